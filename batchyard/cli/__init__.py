@@ -1,0 +1,32 @@
+"""The `batchyard` command."""
+
+import contextlib
+import os
+import sys
+
+from batchyard.spec.errors import Refused
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Exit status 0: done or submitted. 1: a run failed. 2: refused before anything started."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    # Each branch imports only what it needs, so that commands start quickly on a login node.
+    try:
+        if arguments and not arguments[0].startswith(("-", "~")) and "=" not in arguments[0]:
+            from batchyard.cli.commands import run_command
+
+            return run_command(arguments)
+        from batchyard.cli.launch import launch
+
+        return launch(arguments)
+    except Refused as refusal:
+        from batchyard.console.messages import print_problems
+
+        print_problems(refusal.problems)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        with contextlib.suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0

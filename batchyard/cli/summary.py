@@ -1,0 +1,186 @@
+"""What a submission tells its user: the plan, what was queued, and how it ended."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from batchyard.console.messages import command_line, counted, print_table
+from batchyard.launch.control.status import Status
+from batchyard.launch.control.submit import ClaimedJob
+from batchyard.launch.job.policy import max_requeues
+from batchyard.launch.plan.jobs import Job
+from batchyard.launch.plan.planner import Plan
+from batchyard.launch.plan.submission import Submission
+from batchyard.launch.snapshot import snapshot_of
+from batchyard.runs import files
+from batchyard.runs.folder import Root, Run
+from batchyard.spec.durations import to_text
+from batchyard.spec.errors import Refused
+from batchyard.spec.storage import dump_spec, load_spec
+
+_MOST_LISTED = 20
+
+
+def show_specs(plan: Plan, *, as_json: bool) -> int:
+    if any(problem.level == "error" for problem in plan.problems):
+        raise Refused(*plan.problems)
+    if as_json:
+        print(json.dumps([run.spec.model_dump(mode="json") for run in plan.runs], ensure_ascii=False, indent=2))
+    else:
+        print("---\n".join(dump_spec(run.spec) for run in plan.runs), end="")
+    return 0
+
+
+def show_plan(submission: Submission, *, scripts: bool) -> list[dict[str, Any]]:
+    """Returns the plan as data: a row for each run, with no cost or script for one that would be skipped."""
+    show_skipped(submission)
+    for job in submission.jobs:
+        print(f"Would run {counted(len(job.runs), 'run')} {_request(job)}:")
+        _list([(run.id, run.point) for run in job.runs])
+        if scripts and job.script:
+            print(f"\n{job.script}")
+    _show_cost(submission.jobs)
+    shares = {}
+    for job in submission.jobs:
+        share = (job.cost / len(job.runs), job.cost_with_requeues / len(job.runs), job.script or None)
+        shares |= {run.id: share for run in job.runs}
+    rows = []
+    for run in submission.runs:
+        (amount, most, script), placement = shares.get(run.id, (0, 0, None)), run.spec.placement
+        cost = {"amount": round(amount, 6), "unit": run.spec.cluster.billing.unit, "with_requeues": round(most, 6)}
+        where = {"qos": placement.qos, "partition": placement.partition, "nodes": placement.nodes}
+        rows.append(
+            {"id": run.id, **where, "cost": cost, "script": script, "point": run.point, "skipped": run.id not in shares}
+        )
+    return rows
+
+
+def _request(job: Job) -> str:
+    placement = job.placement
+    if job.spec.cluster.scheduler == "local":
+        return "on this machine"
+    each = (
+        counted(placement.gpus_per_node, "GPU")
+        if placement.gpus_per_node
+        else counted(placement.ranks_per_node, "rank")
+    )
+    queue = ", ".join(filter(None, (placement.partition, placement.qos)))
+    text = f"on {counted(placement.nodes, 'node')} × {each} for up to {to_text(60 * (placement.minutes or 0))}"
+    text += f" ({queue})" if queue else ""
+    if (chains := sum(not run.after for run in job.runs)) > len(job.lanes) * job.width:
+        text += f", {counted(len(job.lanes), 'job')} taking turns at {chains:,} points to stay within Slurm's limits"
+    return text
+
+
+def _list(rows: Sequence[tuple[str, ...]]) -> None:
+    print_table([("", *row) for row in rows[:_MOST_LISTED]])
+    if len(rows) > _MOST_LISTED:
+        print(f"  and {len(rows) - _MOST_LISTED:,} more")
+
+
+def _show_cost(jobs: Sequence[Job]) -> None:
+    for unit in dict.fromkeys(job.spec.cluster.billing.unit for job in jobs if job.script):
+        billed = [job for job in jobs if job.spec.cluster.billing.unit == unit]
+        once, most = sum(job.cost for job in billed), sum(job.cost_with_requeues for job in billed)
+        requeues = f", or {_amount(most)} if every run used its {max_requeues(billed[0].spec)} requeues" * (most > once)
+        print(f"Cost: at most {_amount(once)} {unit}{requeues}.")
+
+
+def _amount(cost: float) -> str:
+    return f"{cost:,.2f}".rstrip("0").rstrip(".")
+
+
+def show_skipped(submission: Submission) -> None:
+    if not (skipped := submission.skipped):
+        return
+    rows, other_code = [], False
+    for run in skipped:
+        status = submission.earlier.get(run.id)
+        if status is None or not (status.is_active or status.state == "completed"):
+            rows.append((run.id, run.point, f"submit again once {run.after} has completed"))
+            continue
+        rows.append((run.id, run.point, f"already {status.state}"))
+        claim = run.run.attempt(status.attempt).claim()
+        today = snapshot_of(frozenset([run.spec.action.code]), Path(run.spec.root)).dir.name
+        other_code |= bool(claim and claim["code"] != today)
+    print(f"Skipping {counted(len(rows), 'run')}:")
+    _list(rows)
+    print("The code has changed since. " * other_code + "To run anew beside an earlier run, add fresh=true.")
+
+
+def show_taken(submission: Submission, claimed: int) -> None:
+    if taken := sum(len(job.runs) for job in submission.jobs) - claimed:
+        print(f"Skipping {counted(taken, 'run')} that another shell has just submitted.")
+
+
+def _claimed_rows(jobs: Sequence[ClaimedJob]) -> list[tuple[str, ...]]:
+    claimed = {attempt.run.id for job in jobs for lane in job.attempts for attempt in lane}
+    return [(run.id, run.point) for job in jobs for run in job.job.runs if run.id in claimed]
+
+
+def show_started(jobs: Sequence[ClaimedJob], handle: str, *, waits: bool) -> None:
+    rows = _claimed_rows(jobs)
+    print(f"{'Running' if waits else 'Started in the background:'} {handle}", flush=True)
+    if len(rows) > 1:
+        _list(rows)
+    if not waits:
+        print(f"Follow it with: {_about('status', handle, jobs[0].job.runs[0].run.root)}")
+
+
+def show_queued(jobs: Sequence[ClaimedJob], job_ids: Sequence[str], handle: str) -> None:
+    print(f"Submitted {handle}")
+    for job, job_id in zip(jobs, job_ids, strict=True):
+        print(f"Job {job_id}: {counted(len(rows := _claimed_rows([job])), 'run')} {_request(job.job)}")
+        if rows[0][0] != handle:
+            _list(rows)
+    _show_cost([job.job for job in jobs])
+    print(f"Follow it with: {_about('status', handle, jobs[0].job.runs[0].run.root)}", flush=True)
+
+
+def _about(command: str, handle: str, root: Root) -> str:
+    return command_line(command, handle, *(() if root == Root.locate() else ("--root", str(root.dir))))
+
+
+def show_ends(final: Sequence[Status], handle: str) -> None:
+    if len(final) > 1:
+        print_table([(status.id, status.point, status.state, _outcome_text(status)) for status in final])
+    elif final[0].state == "completed":
+        _show_result(final[0].run)
+    else:
+        print(f"\n{final[0].id} {final[0].state}: {final[0].reason}")
+    if unfinished := [status for status in final if status.state != "completed"]:
+        root = unfinished[0].run.root
+        if failed := next((status for status in unfinished if status.state == "failed"), None):
+            print(f"See the log with: {_about('logs', failed.id, root)}")
+        print(f"Go on with: {_about('resume', handle or unfinished[0].id, root)}")
+
+
+def _metrics(run: Run) -> dict[str, Any]:
+    return (files.read_json(run.result_file) or {}).get("metrics", {})
+
+
+def _scores(metrics: dict[str, Any]) -> dict[str, str]:
+    return {name: f"{value:.4g}" for name, value in metrics.items() if isinstance(value, float)}
+
+
+def _outcome_text(status: Status) -> str:
+    return status.reason or " ".join(f"{name}={value}" for name, value in _scores(_metrics(status.run)).items())
+
+
+def _show_result(run: Run) -> None:
+    metrics = _metrics(run)
+    rows: list[tuple[str, str]] = []
+    if "eval_loss_before" in metrics:
+        before, after = metrics.pop("eval_loss_before"), metrics.pop("eval_loss")
+        rows.append(("Validation loss", f"{before:.4f} before, {after:.4f} after"))
+    names = {"loss": "Last step's loss", "bleu": "BLEU", "chrf": "chrF", "chrf++": "chrF++", "ter": "TER"}
+    rows += [(names.get(name, name), value) for name, value in _scores(metrics).items()]
+    rows.append(("Run folder", str(run.dir.relative_to(Path.cwd()) if run.dir.is_relative_to(Path.cwd()) else run.dir)))
+    if run.model_dir.is_dir() and (spec := load_spec(run.spec_file)).data.task == "translation":
+        words = ["experiment=mt-eval", f"model.name={run.id}"]
+        words += [] if run.root == Root.locate() else [f"root={run.root.dir}"]
+        words += [] if spec.data.validation else ["data.path=TEST_SET"]
+        rows.append(("Evaluate with", command_line(*words)))
+    print(f"\n{run.id} completed")
+    print_table([("", *row) for row in rows])

@@ -1,0 +1,52 @@
+"""Messages for people."""
+
+import os
+import shlex
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from batchyard.spec.errors import Problem
+
+_LABELS = {"error": ("error", 31), "warning": ("warning", 33), "unchecked": ("not checked", 2)}
+_MOST_PER_KEY = 4
+
+
+def print_problems(problems: Iterable[Problem]) -> None:
+    """Errors come last, where the eye lands. A sweep's many bad values of one key are cut short."""
+    colour = sys.stderr.isatty() and "NO_COLOR" not in os.environ
+    groups: dict[tuple[bool, str, str, str], list[str]] = {}
+    for problem in problems:
+        label, code = _LABELS[problem.level]
+        label = f"\033[{code}m{label}:\033[0m" if colour else f"{label}:"
+        tag = f" [{problem.check}]" if problem.check else ""
+        lines = groups.setdefault((problem.level == "error", problem.level, problem.check, problem.key), [])
+        lines.append(f"{label} {problem}{tag}")
+    for (_, _, _, key), lines in sorted(groups.items(), key=lambda group: group[0][:2]):
+        distinct = list(dict.fromkeys(lines))
+        print(*distinct[:_MOST_PER_KEY], sep="\n", file=sys.stderr)
+        if len(distinct) > _MOST_PER_KEY:
+            print(f"  and {len(distinct) - _MOST_PER_KEY} more about {key or 'this'}", file=sys.stderr)
+    if any(is_error and check for is_error, _, check, _ in groups):
+        print("To overrule a check, add skip_checks=[NAME] with its name from the brackets.", file=sys.stderr)
+
+
+def print_table(rows: Sequence[Sequence[object]]) -> None:
+    cells = [["" if cell is None else " ".join(str(cell).splitlines()) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
+
+
+def command_line(*words: str) -> str:
+    """A command for the user to paste, started the way that this process was."""
+    script = sys.argv[0]
+    if Path(script).name != "main.py":
+        return shlex.join(["batchyard", *words])
+    in_active_environment = Path(sys.executable).parent == Path(os.environ.get("PATH", "").split(os.pathsep)[0])
+    python = Path(sys.executable)
+    shown = python.relative_to(Path.cwd()) if python.is_relative_to(Path.cwd()) else python
+    return shlex.join(["python" if in_active_environment else str(shown), script, *words])
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

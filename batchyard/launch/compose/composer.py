@@ -1,0 +1,155 @@
+"""Compose once for each combination of groups, and apply each point's values to that."""
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from hydra._internal.config_repository import CachingConfigRepository, ConfigRepository
+from hydra._internal.defaults_list import create_defaults_list
+from hydra.core.override_parser.types import Override, OverrideType, ValueType
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from batchyard.launch.compose import sources
+from batchyard.launch.compose.overrides import DELETE, Typed
+from batchyard.spec import keys
+from batchyard.spec.data import INPUT_KEYS
+from batchyard.spec.errors import Problem, Refused, nearest
+
+Point = Mapping[str, Any]
+Choices = tuple[tuple[str, str | None], ...]
+_ALWAYS_CHOSEN = ("model", "data", "prompt", "peft", "deepspeed", "cluster", "action", "experiment")
+_INSTEAD_OF_GROUP = {"model": "model.name", "data": "data.path", "prompt": "prompt.name"}
+
+
+class Composer:
+    def __init__(self) -> None:
+        self._repository = CachingConfigRepository(ConfigRepository(sources.search_path()))
+        names = [name for name in keys.names_under("") if self._repository.group_exists(name)]
+        self.groups = {name: self._repository.get_group_options(name) for name in names}
+        self._base = functools.cache(self._compose_groups)
+
+    def base(self, point: Point) -> keys.Tree:
+        """The config of the point's groups, before its values."""
+        return self._base(self._choices(point))[0]
+
+    def compose(self, point: Point) -> keys.Tree:
+        """Sections that the point leaves alone are shared between points, not copied."""
+        tree, interpolates = self._base(self._choices(point))
+        values = {key: value for key, value in point.items() if key not in self.groups or isinstance(value, dict)}
+        if _is_json_file(point.get("deepspeed")):
+            values = {"deepspeed.file": point["deepspeed"]} | values
+        tree = apply_values(tree, values)
+        return _resolve(tree) if interpolates or _interpolates(values) else tree
+
+    def _choices(self, point: Point) -> Choices:
+        chosen: dict[str, str | None] = {}
+        for group, name in point.items():
+            if group not in self.groups or isinstance(name, dict):
+                continue
+            if group == "deepspeed" and _is_json_file(name):
+                name = "none"
+            if name is not None and name is not DELETE and str(name) not in self.groups[group]:
+                fix = nearest(str(name), self.groups[group])
+                if group in _INSTEAD_OF_GROUP and re.search(r"[/.]", str(name)):
+                    fix = f"Did you mean {_INSTEAD_OF_GROUP[group]}={name}?"
+                raise Refused(Problem(group, name, f"no such {group}", fix))
+            chosen[group] = None if name is None or name is DELETE else str(name)
+        return tuple(sorted(chosen.items()))
+
+    def _defaults(self, choices: Choices) -> Any:
+        overrides = []
+        for group, name in choices:
+            kind = OverrideType.CHANGE if group in _ALWAYS_CHOSEN else OverrideType.ADD
+            kind = OverrideType.DEL if name is None else kind
+            overrides.append(Override(kind, group, ValueType.ELEMENT, name, input_line=f"{group}={name}"))
+        try:
+            return create_defaults_list(self._repository, "config", overrides, prepend_hydra=False, skip_missing=False)
+        except MissingConfigException as error:
+            fix = nearest((error.missing_cfg_file or "").rpartition("/")[2], error.options or [])
+            raise Refused(Problem("", None, str(error).splitlines()[0], fix)) from None
+        except (HydraException, ValueError) as error:
+            raise Refused(Problem("", None, " ".join(str(error).split()))) from None
+
+    def _compose_groups(self, choices: Choices) -> tuple[keys.Tree, bool]:
+        defaults, experiment = self._defaults(choices), dict(choices).get("experiment")
+        changed = []
+        if experiment and len(choices) > 1:
+            own = self._defaults((("experiment", experiment),)).overrides.known_choices
+            changed = [group for group, name in choices if own.get(group) != name]
+        tree: keys.Tree = {}
+        for entry in defaults.defaults:
+            loaded = self._repository.load_config(entry.config_path)
+            assert loaded is not None
+            content: Any = OmegaConf.to_container(loaded.config)
+            if entry.package in ("action", "cluster"):
+                content = {"name": entry.config_path.rpartition("/")[2]} | content
+            content = keys.with_value({}, entry.package, content) if entry.package else content
+            if entry.config_path.startswith("experiment/"):
+                content = {name: value for name, value in content.items() if name not in changed}
+                tree = _clear_other_inputs(tree, content.get("data"))
+            tree = keys.merged(tree, content)
+        # Hydra's own place for a grid is honoured too.
+        if (grid := keys.get(tree, "hydra.sweeper.params")) is not None:
+            tree = keys.with_value(keys.without(tree, "hydra"), "sweep.grid", grid)
+        return tree | {"experiment": experiment}, _interpolates(tree)
+
+
+def _is_json_file(name: Any) -> bool:
+    return isinstance(name, str) and name.lower().endswith(".json")
+
+
+def apply_values(tree: keys.Tree, values: Point) -> keys.Tree:
+    tree = _clear_other_inputs(tree, {key.removeprefix("data."): None for key in values if key.startswith("data.")})
+    if "prompt.name" in values or "prompt.language" in values:
+        tree = keys.without(tree, "prompt.templates")
+    for key, value in values.items():
+        tree = keys.without(tree, key) if value is DELETE else keys.with_value(tree, key, value)
+    return tree
+
+
+def _clear_other_inputs(tree: keys.Tree, given: Any) -> keys.Tree:
+    """A new input must not be mixed with the files that belong to the old one."""
+    if not isinstance(given, dict) or not given.keys() & set(INPUT_KEYS):
+        return tree
+    stale = ["source", "target"] if "path" in given else ["path"]
+    if isinstance(keys.get(tree, "data.validation"), str | list):
+        stale.append("validation")
+    return functools.reduce(keys.without, (f"data.{name}" for name in stale), tree)
+
+
+def _interpolates(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_interpolates, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and not isinstance(value, Typed) and "${" in value
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _escaped(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, Typed) else value
+
+
+def _resolve(tree: keys.Tree) -> keys.Tree:
+    pending = [name for name, section in tree.items() if _interpolates(section)]
+    # OmegaConf is slow to build, so it gets only the sections that interpolations mention.
+    mentioned = set(re.findall(r"\w+", str([tree[name] for name in pending])))
+    visible = {name: section for name, section in tree.items() if name in mentioned or name in pending}
+    try:
+        config = OmegaConf.create(keys.merged(keys.defaults_of(mentioned), _escaped(visible)))
+        resolved: Any = OmegaConf.to_container(config, resolve=True)
+    except OmegaConfBaseException as error:
+        reason = f"cannot be interpolated: {str(error).splitlines()[0]}"
+        raise Refused(Problem(error.full_key or "", None, reason, "Write \\${ for the text ${.")) from None
+    return tree | {name: _same_keys(resolved[name], tree[name]) for name in pending}
+
+
+def _same_keys(resolved: Any, given: Any) -> Any:
+    """Without the defaults that were only there to be referred to."""
+    if isinstance(resolved, dict) and isinstance(given, dict):
+        return {name: _same_keys(resolved[name], value) for name, value in given.items()}
+    return resolved

@@ -1,0 +1,108 @@
+"""Read `KEY=VALUE` by Hydra's grammar, except that text is taken as typed."""
+
+import functools
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Glob, IntervalSweep, Override, QuotedString, RangeSweep, Transformer
+from hydra.errors import HydraException
+
+from batchyard.spec import keys
+from batchyard.spec.errors import Problem, Refused
+
+DELETE = object()
+_SWEEP_FUNCTION = re.compile(r"(range|choice|glob|sort|shuffle|interval|tag)\(.*\)", re.S)
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_QUOTED_LIST = re.compile(rf"({_QUOTED})(,({_QUOTED}))*", re.S)
+
+
+class Typed(str):
+    """Text as the user typed it: `${...}` in it is no interpolation."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A key and the values that it takes. They are counted without being listed, since there may be billions."""
+
+    key: str
+    count: int
+    values: Callable[[], Iterable[Any]]
+
+    @classmethod
+    def of(cls, key: str, values: list[Any]) -> "Axis":
+        return cls(key, len(values), lambda: values)
+
+
+@functools.cache
+def _parser() -> OverridesParser:
+    return OverridesParser.create()
+
+
+def parse_word(word: str, groups: Mapping[str, list[str]]) -> Axis:
+    key, equals, text = word.partition("=")
+    if key.startswith("~"):
+        return Axis.of(key[1:], [DELETE])
+    if not equals or not re.fullmatch(r"\+{0,2}[\w-]+(\.[\w-]+)*", key):
+        raise Refused(Problem("", None, f"{word!r} is not KEY=VALUE", "A value with spaces needs quotes."))
+    return parse_value(key.lstrip("+"), text, groups)
+
+
+def parse_value(key: str, text: str, groups: Mapping[str, list[str]]) -> Axis:
+    if re.search("[\ud800-\udfff]", text):
+        raise Refused(Problem(key, ascii(text), "is not UTF-8", "Rename it, or set a UTF-8 locale."))
+    if not _is_text(key, text, groups):
+        return _by_hydra(key, text, groups)
+    if text == "null":
+        return Axis.of(key, [None])
+    if _QUOTED_LIST.fullmatch(text):
+        return Axis.of(key, [Typed(value) for value in _by_hydra(key, text, groups).values()])
+    if key == "command.line" or os.path.lexists(text):
+        return Axis.of(key, [Typed(text)])
+    if _SWEEP_FUNCTION.fullmatch(text):
+        return _by_hydra(key, text, groups)
+    return Axis.of(key, [Typed(part) for part in text.split(",")])
+
+
+def _is_text(key: str, text: str, groups: Mapping[str, list[str]]) -> bool:
+    if key in groups:
+        return True
+    kinds = set(keys.types_of(key)) - {type(None)}
+    if kinds == {str}:
+        return True
+    # A key that also takes other things gets text when the value looks like nothing else.
+    looks_like_other = re.fullmatch(r"\[.*|\{.*|((true|false|[-+.\de]+),?)+", text, re.S) or "${" in text
+    return str in kinds and not looks_like_other
+
+
+def _by_hydra(key: str, text: str, groups: Mapping[str, list[str]]) -> Axis:
+    try:
+        override = _parser().parse_override(f"key={text}")
+    except HydraException as error:
+        if _SWEEP_FUNCTION.fullmatch(text) or text.startswith(("{", "'", '"')):
+            raise Refused(Problem(key, text, f"Hydra cannot read this: {str(error).splitlines()[0]}")) from None
+        # Hydra's grammar has no place for letters such as č outside quotes.
+        if text.startswith("[") and text.endswith("]"):
+            return Axis.of(key, [[Typed(part.strip()) for part in text[1:-1].split(",")]])
+        return Axis.of(key, [Typed(part) for part in text.split(",")])
+    value = override.value()
+    if isinstance(value, Glob):
+        if key not in groups:
+            raise Refused(Problem(key, text, "glob() chooses among a group's options, and this is no group"))
+        return Axis.of(key, value.filter(groups[key]))
+    if isinstance(value, IntervalSweep):
+        raise Refused(Problem(key, text, "an interval has no points to list", "Use range() or a comma list."))
+    if isinstance(value, RangeSweep):
+        assert value.start is not None and value.stop is not None
+        count = math.ceil((value.stop - value.start) / value.step) if value.step else 0
+        return Axis(key, max(count, 0), lambda: override.sweep_iterator())
+    return Axis.of(key, _elements(override) if override.is_sweep_override() else [value])
+
+
+def _elements(override: Override) -> list[Any]:
+    elements = override.sweep_iterator(Transformer.identity)
+    return [item.text if isinstance(item, QuotedString) else Override._convert_value(item) for item in elements]

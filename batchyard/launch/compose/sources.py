@@ -1,0 +1,62 @@
+"""Where Hydra finds batchyard's groups: the user's folders first, then the shipped one."""
+
+import os
+from pathlib import Path
+
+from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+import batchyard
+from batchyard.spec.errors import Problem, Refused
+from batchyard.spec.yaml_files import read_yaml
+
+SHIPPED_DIR = Path(batchyard.__file__).parent / "conf"
+
+
+class _GroupSource(FileConfigSource):
+    """Reads YAML 1.2, and never takes another app's config.yaml for batchyard's."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "batchyard"
+
+    def is_config(self, config_path: str) -> bool:
+        return (self.provider == "batchyard" or "/" in config_path) and super().is_config(config_path)
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = Path(self.path, self._normalize_file_name(config_path))
+        content = read_yaml(path) or {}
+        if not isinstance(content, dict):
+            raise Refused(Problem(str(path), None, "must hold keys and values"))
+        try:
+            header = self._get_header_dict(path.read_text("utf-8-sig", "replace")[:512])
+            config = OmegaConf.create(content)
+        except (ValueError, OmegaConfBaseException) as error:
+            raise Refused(Problem(str(path), None, str(error).splitlines()[0])) from None
+        if config_path.startswith("experiment/"):
+            header["package"] = header["package"] or "_global_"
+        return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, header)
+
+
+def user_folders() -> list[Path]:
+    named = [Path(folder) for folder in os.environ.get("BATCHYARD_CONF", "").split(os.pathsep) if folder]
+    for folder in named:
+        if not folder.is_dir():
+            raise Refused(Problem("BATCHYARD_CONF", folder, "no such folder"))
+    personal = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "batchyard"
+    # In a checkout ./conf is the shipped folder, which must not win over the user's.
+    folders = (Path("conf"), *named, personal)
+    return [folder.absolute() for folder in folders if folder.is_dir() and not folder.samefile(SHIPPED_DIR)]
+
+
+def search_path() -> ConfigSearchPathImpl:
+    SourcesRegistry.instance().register(_GroupSource)
+    path = ConfigSearchPathImpl()
+    for folder in user_folders():
+        path.append("user", f"batchyard://{folder}")
+    path.append("batchyard", f"batchyard://{SHIPPED_DIR}")
+    return path

@@ -1,0 +1,1 @@
+"""Act on runs from outside: submit, follow, ask after, cancel and clean up."""

@@ -1,0 +1,62 @@
+"""Stop runs for good."""
+
+import signal
+import time
+from collections.abc import Sequence
+
+import psutil
+
+from batchyard.launch.control.status import Status, statuses
+from batchyard.launch.job.manifest import Manifest
+from batchyard.runs import processes
+from batchyard.runs.folder import Run
+from batchyard.slurm import commands
+from batchyard.spec.errors import Problem, Refused
+
+_WAIT_SECONDS = 90
+
+
+def cancel(runs: Sequence[Run]) -> list[Status]:
+    """Returns once they have stopped, so that a `resume` can follow. Gives the runs that were still active."""
+    active = [status for status in statuses(runs) if status.is_active]
+    # The mark comes first: a job that finds it does not go on, whatever Slurm does.
+    attempts = [status.run.attempt(status.attempt) for status in active]
+    for attempt in attempts:
+        attempt.request_cancel()
+    job_ids, manifests = set(), {}
+    for status, attempt in zip(active, attempts, strict=True):
+        claim, job = attempt.claim(), attempt.job()
+        assert claim is not None
+        if claim["scheduler"] == "slurm" and status.job_id:
+            root = status.run.root
+            if claim["job"] not in manifests:
+                manifests[claim["job"]] = Manifest.read(root.dir / claim["job"])
+            # A job that holds other runs stays; its supervisor sees the mark.
+            lane = [root.run(run_id) for run_id in manifests[claim["job"]].lanes[claim["lane"]]]
+            if not any(_is_wanted(run, lane) for run in lane):
+                job_ids.add(status.job_id)
+        elif job and "process" in job and processes.is_alive(job["process"]) and attempt.read("foreground"):
+            processes.send([psutil.Process(job["process"]["pid"])], signal.SIGTERM)
+    try:
+        commands.cancel(sorted(job_ids))
+    except commands.SlurmError as error:
+        fix = "The runs are marked, and end as soon as their jobs see that."
+        raise Refused(Problem("", None, f"scancel failed: {error}", fix)) from None
+    deadline, pause = time.monotonic() + _WAIT_SECONDS, 0.2
+    while True:
+        now = statuses([status.run for status in active])
+        if not any(status.is_active for status in now) or time.monotonic() > deadline:
+            return now
+        time.sleep(pause := min(pause * 1.5, 5))
+
+
+def _is_wanted(run: Run, lane: list[Run]) -> bool:
+    attempt = run.latest_attempt()
+    if attempt is None or attempt.cancel_requested() or ((outcome := attempt.outcome()) and not outcome.goes_on):
+        return False
+    claim = attempt.claim()
+    before = next((other for other in lane if claim and other.id == claim["after"]), None)
+    if before and not before.is_completed() and not _is_wanted(before, lane):
+        attempt.request_cancel()
+        return False
+    return True

@@ -1,0 +1,61 @@
+"""Find what can be removed to free space."""
+
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from batchyard.launch.control.select import select_runs
+from batchyard.launch.control.status import statuses
+from batchyard.runs import files
+from batchyard.runs.checkpoints import is_whole, saved_checkpoints
+from batchyard.runs.folder import Root, Run
+
+# A submission in progress may be about to use what was touched this lately.
+_RECENT_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Leftover:
+    path: Path
+    why: str
+
+    @property
+    def bytes(self) -> int:
+        paths = (Path(folder, name) for folder, _, names in os.walk(self.path) for name in names)
+        return sum(path.lstat().st_size for path in paths)
+
+
+def find_leftovers(root: Root, runs: list[Run] | None = None) -> list[Leftover]:
+    """Of some runs, or of the whole root. Models, results, logs and all that an active run needs are never listed."""
+    everything = statuses(select_runs(root, None))
+    active = [status for status in everything if status.is_active]
+    chosen = [status for status in everything if not status.is_active and (runs is None or status.run in runs)]
+    found = [leftover for status in chosen for leftover in _of_run(status.run)]
+    if runs is None:
+        used = {claim["code"] for status in active if (claim := status.run.attempt(status.attempt).claim())}
+        found += [Leftover(path, "snapshot that no job uses") for path in _idle(root.code_dir) if path.name not in used]
+        found += [] if active else [Leftover(path, "cache") for path in _idle(root.cache_dir)]
+    return found
+
+
+def _idle(folder: Path) -> list[Path]:
+    paths = (folder / name for name in sorted(files.names_in(folder)))
+    return [path for path in paths if path.is_dir() and time.time() - path.stat().st_mtime > _RECENT_SECONDS]
+
+
+def _of_run(run: Run) -> Iterator[Leftover]:
+    if run.is_completed():
+        if files.names_in(run.checkpoints_dir):
+            yield Leftover(run.checkpoints_dir, "checkpoints of a completed run")
+        return
+    saved = list(saved_checkpoints(run).values())
+    last_good = next((folder for folder in reversed(saved) if is_whole(folder)), None)
+    if last_good is None:
+        return
+    for folder in saved[: saved.index(last_good)]:
+        yield Leftover(folder, f"older than {last_good.name}")
+    for name in files.names_in(run.checkpoints_dir):
+        if name.startswith(("damaged-", "unfinished", "resharded")):
+            yield Leftover(run.checkpoints_dir / name, "damaged or unfinished")

@@ -1,0 +1,99 @@
+"""Wait for runs to end, showing what they do."""
+
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from batchyard.console.progress import ProgressDisplay, is_progress_line
+from batchyard.launch.control.status import Status, statuses
+from batchyard.runs.folder import Run
+from batchyard.runs.outcome import first_cause
+
+_POLL_SECONDS = 0.25
+# Files are cheap to look at; a busy site's controller is not.
+_SLURM_POLL_SECONDS = (2, 60)
+
+
+class LogTail:
+    """The new lines of one rank's log, across a run's attempts."""
+
+    def __init__(self, run: Run, rank: int, first_attempt: int) -> None:
+        self._run, self._rank, self._first = run, rank, first_attempt
+        self._offsets: dict[Path, int] = {}
+
+    def new_lines(self, *, to_the_end: bool = False) -> Iterator[str]:
+        for attempt in self._run.attempts():
+            path = attempt.rank_log(self._rank)
+            if attempt.number < self._first or not path.exists():
+                continue
+            with path.open("rb") as file:
+                file.seek(self._offsets.get(path, 0))
+                data = file.read()
+            data = data if to_the_end else data[: data.rfind(b"\n") + 1]
+            self._offsets[path] = self._offsets.get(path, 0) + len(data)
+            yield from data.decode(errors="replace").splitlines()
+
+
+def _looks_ended(run: Run) -> bool:
+    attempt = run.latest_attempt()
+    outcome = attempt.outcome() if attempt else None
+    return outcome is not None and not outcome.goes_on
+
+
+def wait_for(runs: Sequence[Run], *, rank: int = 0, from_attempt: int | None = None) -> list[Status]:
+    """One run shows its log and progress; several show each run's end."""
+    current = {status.id: status for status in statuses(runs)}
+    watched = runs[0] if len(runs) == 1 else None
+    tail = LogTail(watched, rank, from_attempt or current[watched.id].attempt) if watched else None
+    live = sys.stderr.isatty()
+    display = ProgressDisplay(live=live)
+    interval, asked_at, announced = _SLURM_POLL_SECONDS[0], time.monotonic(), None
+    try:
+        while True:
+            active = [status for status in current.values() if status.is_active]
+            for line in tail.new_lines(to_the_end=not active) if tail else ():
+                if not (live and is_progress_line(line)):
+                    display.clear()
+                    print(line, flush=True)
+            if not active:
+                return list(current.values())
+            if not watched:
+                display.show({"step": len(runs) - len(active), "total": len(runs)}, unit="run")
+            elif active[0].state == "pending" and active[0].reason != announced:
+                announced = active[0].reason
+                _announce_wait(active[0], display)
+            elif live and (attempt := watched.latest_attempt()):
+                display.show(attempt.progress())
+            time.sleep(_POLL_SECONDS + len(active) / 200)
+            on_slurm = not (active[0].job_id or "").startswith("local")
+            due = not on_slurm or time.monotonic() - asked_at > interval
+            if due:
+                interval, asked_at = min(interval * 3 // 2, _SLURM_POLL_SECONDS[1]), time.monotonic()
+            for status in statuses([status.run for status in active if due or _looks_ended(status.run)]):
+                current[status.id] = status
+                if not watched and not status.is_active:
+                    display.clear()
+                    print(" ".join(filter(None, (status.id, status.point, status.state))), flush=True)
+    finally:
+        display.close()
+
+
+def _announce_wait(status: Status, display: ProgressDisplay) -> None:
+    if status.reason not in (None, "waiting for its turn"):
+        display.clear()
+        print(f"Pending: {status.reason}", flush=True)
+
+
+def log_files(run: Run, rank: int | None) -> list[Path]:
+    """One rank's logs. For None: rank 0's, those of a rank that failed, and what the job said around them."""
+    paths = []
+    for attempt in run.attempts():
+        if rank is not None:
+            paths.append(attempt.rank_log(rank))
+            continue
+        claim, job, cause = attempt.claim(), attempt.job(), attempt.outcome() or first_cause(attempt.reports())
+        paths += [attempt.rank_log(0), attempt.rank_log((cause and cause.rank) or 0), attempt.job_log]
+        if claim and job:
+            paths += [run.root.dir / claim["job"] / name for name in (f"slurm-{job['id']}.log", "local.log")]
+    return [path for path in dict.fromkeys(paths) if path.exists() and path.stat().st_size]

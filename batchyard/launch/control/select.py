@@ -1,0 +1,46 @@
+"""Find the runs that a user means."""
+
+from batchyard.runs import files
+from batchyard.runs.folder import Root, Run
+from batchyard.spec.errors import Problem, Refused, nearest
+
+
+def select_runs(root: Root, name: str | None) -> list[Run]:
+    """By an id, a unique prefix, a sweep's id or a job id; all runs for None."""
+    if name is None:
+        return [root.run(run_id) for run_id in root.run_ids()]
+    if name.replace("_", "").removeprefix("local-").isdigit() and (held := _runs_of_job(root, name)):
+        return held
+    found = root.matching(name)
+    sweeps = [] if found or not name else [sweep for sweep in files.names_in(root.sweeps_dir) if sweep.startswith(name)]
+    if len(candidates := found or sweeps) > 1:
+        listed = ", ".join(sorted(candidates)[:5]) + (", ..." if len(candidates) > 5 else "")
+        raise Refused(Problem("", None, f"{name} fits {len(candidates)} ids: {listed}", "Give more of it."))
+    if sweeps:
+        record = files.read_json(root.sweeps_dir / sweeps[0] / "sweep.json") or {"runs": []}
+        found = [run_id for run_id in record["runs"] if root.run(run_id).dir.exists()]
+    if not found:
+        fix = nearest(name, root.run_ids()) or "If it lies elsewhere, add --root DIR."
+        raise Refused(Problem("", None, f"No run, sweep or job is called {name} in {root.dir}", fix))
+    return [root.run(run_id) for run_id in found]
+
+
+def _runs_of_job(root: Root, job_id: str) -> list[Run]:
+    """Slurm reuses ids, so of the submissions that had this one, the latest is meant."""
+    held: dict[float, dict[str, Run]] = {}
+    for run in select_runs(root, None):
+        for attempt in run.attempts():
+            job = attempt.job()
+            if job and job_id in (job["id"], job["id"].partition("_")[0]) and (claim := attempt.claim()):
+                held.setdefault(claim["time"], {})[run.id] = run
+    return list(held[max(held)].values()) if held else []
+
+
+def latest_run(root: Root) -> Run:
+    def submitted(run: Run) -> float:
+        attempt = run.latest_attempt()
+        return claim["time"] if attempt and (claim := attempt.claim()) else 0.0
+
+    if not (runs := select_runs(root, None)):
+        raise Refused(Problem("", None, f"There are no runs in {root.dir}", "If they lie elsewhere, add --root DIR."))
+    return max(runs, key=submitted)

@@ -1,0 +1,190 @@
+"""The true state of runs, from their folders and one look at the scheduler."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from batchyard.runs import processes
+from batchyard.runs.folder import Attempt, Claim, JobRecord, Run
+from batchyard.runs.outcome import Outcome, first_cause
+from batchyard.slurm import states
+from batchyard.slurm.commands import SlurmError
+
+State = Literal["pending", "running", "completed", "failed", "cancelled", "interrupted"]
+_STATES: dict[str, State] = {
+    "done": "interrupted",
+    "stopped": "interrupted",
+    "cancelled": "cancelled",
+    "error": "failed",
+    "fault": "failed",
+}
+# How long a submitter on another machine is given to get from its claim to sbatch.
+_SUBMIT_SECONDS = 600
+
+
+@dataclass
+class Status:
+    run: Run
+    state: State = "interrupted"
+    job_id: str | None = None
+    step: int | None = None
+    reason: str | None = None
+    point: str = ""
+    attempt: int = 0
+    submitted: float = 0.0
+    # The scheduler could not be asked, so the state is the last one known.
+    doubtful: bool = False
+
+    @property
+    def id(self) -> str:
+        return self.run.id
+
+    @property
+    def is_active(self) -> bool:
+        return self.state in ("pending", "running")
+
+    def as_json(self) -> dict[str, Any]:
+        fields = {"job_id": self.job_id, "dir": str(self.run.dir), "step": self.step, "reason": self.reason}
+        return {"id": self.id, "state": self.state, **fields, "point": self.point}
+
+    def become(self, state: State, reason: str | None = None) -> None:
+        self.state, self.reason = state, reason or None
+
+
+@dataclass
+class _Open:
+    """A run whose folder does not say that it has ended."""
+
+    status: Status
+    attempt: Attempt
+    claim: Claim
+    job: JobRecord | None
+    submitting: bool
+
+    @property
+    def key(self) -> states.JobKey:
+        return states.job_key(self.claim["job"], self.claim["lane"])
+
+
+def statuses(runs: Sequence[Run]) -> list[Status]:
+    """Folders are read before Slurm is asked, and again for a job that is gone, so no race shows a false end."""
+    found = [Status(run) for run in runs]
+    unsettled = [entry for status in found if (entry := _read_folder(status))]
+    on_slurm = [entry for entry in unsettled if entry.claim["scheduler"] == "slurm"]
+    for entry in unsettled:
+        if entry.claim["scheduler"] == "local":
+            _ask_process(entry)
+    if on_slurm:
+        _ask_slurm(on_slurm)
+    return found
+
+
+def _read_folder(status: Status) -> _Open | None:
+    attempt = status.run.latest_attempt()
+    claim = attempt.claim() if attempt else None
+    if attempt is None or claim is None:
+        status.attempt = attempt.number if attempt else 0
+        status.become(
+            *(("completed", None) if status.run.is_completed() else ("interrupted", "it was never submitted"))
+        )
+        return None
+    job = attempt.read("next_job") or attempt.job()
+    submitting = job is None and _is_submitting(claim)
+    job = job or attempt.job()
+    status.attempt, status.point, status.submitted = attempt.number, claim["point"], claim["time"]
+    status.job_id = job["id"] if job else None
+    status.step = attempt.progress().get("step")
+    if status.step is None and attempt.number > 1:
+        status.step = max(earlier.progress().get("saved_step", 0) for earlier in status.run.attempts()) or None
+    return None if _has_ended(status, attempt) else _Open(status, attempt, claim, job, submitting)
+
+
+def _is_submitting(claim: Claim) -> bool:
+    alive = processes.is_alive(claim["submitter"])
+    return time.time() - claim["time"] < _SUBMIT_SECONDS if alive is None else alive
+
+
+def _has_ended(status: Status, attempt: Attempt) -> bool:
+    if status.run.is_completed():
+        status.become("completed")
+    elif (outcome := attempt.outcome()) and not outcome.goes_on:
+        status.become(_STATES[outcome.kind], outcome.describe())
+    elif attempt.cancel_requested() and (outcome or not attempt.has_started()):
+        status.become("cancelled", "cancelled by its user")
+    else:
+        return False
+    return True
+
+
+def _alive(entry: _Open, *, running: bool, why_waiting: str = "") -> None:
+    outcome = entry.attempt.outcome()
+    if running and not outcome and entry.attempt.has_started():
+        cancelling = entry.attempt.cancel_requested()
+        entry.status.become("running", "being cancelled" if cancelling else entry.attempt.progress().get("phase"))
+    elif outcome:
+        entry.status.become("pending", f"{outcome.describe()}; it will go on")
+    elif entry.claim["after"]:
+        entry.status.become("pending", f"waiting for {entry.claim['after']}")
+    else:
+        entry.status.become("pending", "waiting for its turn" if running else why_waiting)
+
+
+def _gone(entry: _Open, state: State, reason: str) -> None:
+    """The job is over and nobody wrote down how it ended."""
+    attempt = entry.status.run.latest_attempt() or entry.attempt
+    if _has_ended(entry.status, attempt):
+        return
+    cause: Outcome | None = first_cause(attempt.reports())
+    if entry.submitting:
+        entry.status.become("pending", "being submitted")
+    elif attempt.cancel_requested():
+        entry.status.become("cancelled", "cancelled by its user")
+    elif cause and cause.kind == "error":
+        entry.status.become("failed", cause.describe())
+    elif entry.job is None:
+        entry.status.become("interrupted", "its submitter died before the job was queued")
+    else:
+        entry.status.become(state, reason)
+
+
+def _ask_process(entry: _Open) -> None:
+    process = entry.job.get("process") if entry.job else None
+    alive = processes.is_alive(process) if process else False
+    if alive is False:
+        _gone(entry, "interrupted", "its process was killed" if entry.attempt.has_started() else "it never started")
+        return
+    _alive(entry, running=True)
+    if process and alive is None:
+        entry.status.reason = f"last seen on {process['host']}; ask there to be sure"
+
+
+def _ask_slurm(entries: list[_Open]) -> None:
+    try:
+        queued = states.queued_jobs({entry.claim["user"] for entry in entries})
+    except SlurmError as error:
+        for entry in entries:
+            _alive(entry, running=entry.attempt.has_started())
+            entry.status.reason, entry.status.doubtful = f"Slurm does not answer: {error}", True
+        return
+    missing = [entry for entry in entries if entry.key not in queued]
+    job_ids = {entry.job["id"] for entry in missing if entry.job}
+    ended = states.ended_jobs(job_ids) if job_ids else {}
+    for entry in entries:
+        if job := queued.get(entry.key):
+            entry.status.job_id = job.id
+            _alive(entry, running=job.is_running, why_waiting=job.reason)
+        else:
+            _gone(entry, *_explain_end(ended.get(entry.key), entry))
+
+
+def _explain_end(job: states.JobState | None, entry: _Open) -> tuple[State, str]:
+    state = job.state if job else ""
+    if state == "CANCELLED":
+        return "cancelled", "cancelled in Slurm"
+    if state in ("FAILED", "OUT_OF_MEMORY", "BOOT_FAIL"):
+        return "failed", f"Slurm says {state}; the log may say why"
+    if state in ("TIMEOUT", "NODE_FAIL", "PREEMPTED", "DEADLINE"):
+        return "interrupted", f"Slurm says {state}"
+    stop = entry.attempt.read("stop")
+    return "cancelled" if stop == "cancelled" else "interrupted", "its job has left the queue"

@@ -1,0 +1,132 @@
+"""Carry out a submission: claim its runs, then start their jobs."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from batchyard.launch.job.manifest import Manifest
+from batchyard.launch.plan.jobs import Job
+from batchyard.launch.plan.planner import PlannedRun
+from batchyard.launch.plan.submission import Submission
+from batchyard.launch.snapshot import entry_command
+from batchyard.runs import files, processes
+from batchyard.runs.folder import Attempt, Claim, JobRecord, Root
+from batchyard.runs.outcome import Outcome
+from batchyard.slurm import commands, executor
+from batchyard.spec.errors import Problem, Refused
+from batchyard.spec.storage import dump_spec
+
+# A site may hide the submitter's environment from the job, and checks found the model through these.
+_CARRIED_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "XDG_CACHE_HOME")
+
+
+@dataclass(frozen=True)
+class ClaimedJob:
+    job: Job
+    dir: Path
+    # By lane. A run that another shell claimed first is not among them.
+    attempts: list[list[Attempt]]
+
+    def record(self, job_id: str, process: processes.ProcessId | None = None) -> None:
+        for lane, attempts in enumerate(self.attempts):
+            record: JobRecord = {"id": f"{job_id}_{lane}" if len(self.attempts) > 1 else job_id}
+            for attempt in attempts:
+                attempt.write("job", record | ({"process": process} if process else {}))
+
+
+def claim(submission: Submission) -> tuple[str, list[ClaimedJob]]:
+    """Write the sweep and the run folders. Returns the sweep's id, and the jobs that have something to run."""
+    root = Root(Path(submission.runs[0].spec.root))
+    sweep_dir = root.sweeps_dir / f"sweep-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    try:
+        sweep_dir.mkdir(parents=True)
+        files.write_json(sweep_dir / "sweep.json", {"runs": [run.id for run in submission.runs]})
+        jobs = [_claim_job(job, sweep_dir, submission) for job in submission.jobs]
+    except OSError as error:
+        raise Refused(Problem("root", root.dir, f"cannot be written: {error.strerror}")) from None
+    return sweep_dir.name, [job for job in jobs if any(job.attempts)]
+
+
+def _claim_job(job: Job, sweep_dir: Path, submission: Submission) -> ClaimedJob:
+    folder = sweep_dir / f"job-{os.urandom(5).hex()}"
+    folder.mkdir()
+    job.snapshot.write()
+    carried = {name: os.environ[name] for name in _CARRIED_VARIABLES if name in os.environ}
+    Manifest([[run.id for run in lane] for lane in job.lanes], job.width, str(Path.cwd()), carried).write(folder)
+    if job.script:
+        files.write_text(folder / executor.SCRIPT_NAME, job.script)
+    shared: Claim = {
+        "job": f"{sweep_dir.parent.name}/{sweep_dir.name}/{folder.name}",
+        "lane": 0,
+        "scheduler": job.spec.cluster.scheduler,
+        "code": job.snapshot.dir.name,
+        "user": processes.user_name(),
+        "submitter": processes.identify(),
+        "time": time.time(),
+        "after": None,
+        "point": "",
+    }
+    attempts: list[list[Attempt]] = [[] for _ in job.lanes]
+    lost: set[str | None] = set()
+    for lane, runs in enumerate(job.lanes):
+        for run in runs:
+            # The number that follows what `status` saw: of two shells that saw the same, only one gets it.
+            number = earlier.attempt + 1 if (earlier := submission.earlier.get(run.id)) else 1
+            own: Claim = {**shared, "lane": lane, "after": run.after, "point": run.point}
+            if run.after not in lost and (attempt := _claim_run(run, number, own, folder)):
+                attempts[lane].append(attempt)
+            else:
+                lost.add(run.id)
+    return ClaimedJob(job, folder, attempts)
+
+
+def _claim_run(planned: PlannedRun, number: int, claim: Claim, job_folder: Path) -> Attempt | None:
+    run = planned.run
+    if attempt := run.add_attempt(number, claim):
+        files.write_text(run.spec_file, dump_spec(planned.spec))
+        if claim["scheduler"] == "slurm":
+            files.link_into(attempt.dir, job_folder / executor.SCRIPT_NAME)
+    return attempt
+
+
+def queue_on_slurm(jobs: Sequence[ClaimedJob]) -> list[str]:
+    """All are queued, or none."""
+    job_ids: list[str] = []
+    try:
+        for job in jobs:
+            # Lanes that another shell took whole are not queued a second time.
+            held = [str(lane) for lane, attempts in enumerate(job.attempts) if attempts]
+            throttle = f"%{job.job.spec.sweep.throttle}" if job.job.spec.sweep.throttle else ""
+            subset = [f"--array={','.join(held)}{throttle}"] if len(held) < len(job.attempts) else []
+            job_ids.append(executor.submit(job.dir, *subset))
+            job.record(job_ids[-1])
+    except commands.SlurmError as error:
+        for attempt in (attempt for job in jobs for lane in job.attempts for attempt in lane):
+            attempt.end(Outcome("cancelled", f"sbatch refused the submission: {error}"))
+        with contextlib.suppress(commands.SlurmError):
+            commands.cancel(job_ids)
+        raise Refused(Problem("", None, f"sbatch refused the submission, and nothing is queued: {error}")) from None
+    return job_ids
+
+
+def start_in_background(job: ClaimedJob) -> subprocess.Popen[bytes]:
+    """In a session of its own, so that it outlives the shell and gets Ctrl-C only when that is passed on."""
+    supervisor, worker = (
+        entry_command(sys.executable, job.job.snapshot.dir, name) for name in ("supervisor", "worker")
+    )
+    with (job.dir / "local.log").open("ab") as log:
+        process = subprocess.Popen(
+            [*supervisor, "--local", *worker],
+            cwd=job.dir,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    job.record(f"local-{process.pid}", processes.identify(process.pid))
+    return process

@@ -1,0 +1,66 @@
+"""Find the functions that an action's file names as `module:function`."""
+
+import ast
+import functools
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+
+def _search_current_folder() -> None:
+    # Last, so that a user's folder never shadows an installed package.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+
+
+def import_function(name: str) -> Callable[..., Any]:
+    module, _, function = name.partition(":")
+    if not module.startswith("batchyard."):
+        _search_current_folder()
+    return getattr(importlib.import_module(module), function)
+
+
+@functools.cache
+def _find(name: str) -> tuple[Path, Path] | None:
+    """A module's file and the folder that it is imported from, found without running any of it."""
+    top, *rest = name.partition(":")[0].split(".")
+    _search_current_folder()
+    try:
+        found = importlib.util.find_spec(top)
+    except (ImportError, ValueError):
+        return None
+    if found is None:
+        return None
+    if not found.submodule_search_locations:
+        return (Path(found.origin), Path(found.origin).parent) if found.origin and not rest else None
+    for package in map(Path, found.submodule_search_locations):
+        for file in (package.joinpath(*rest).with_suffix(".py"), package.joinpath(*rest, "__init__.py")):
+            if file.is_file():
+                return file, package.parent
+    return None
+
+
+@functools.cache
+def is_findable(name: str) -> bool:
+    """Actions import torch, so their source is read instead of imported."""
+    if (found := _find(name)) is None:
+        return False
+    if name.startswith("batchyard.") or found[0].suffix != ".py":
+        return True
+    try:
+        nodes = list(ast.walk(ast.parse(found[0].read_bytes())))
+    except SyntaxError:
+        return False
+    names = {getattr(node, field, None) for node in nodes for field in ("name", "asname", "id")}
+    return bool({name.partition(":")[2], "*"} & names)
+
+
+def code_folder(name: str) -> str | None:
+    """None for batchyard's own and for installed code."""
+    found = None if name.startswith("batchyard.") else _find(name)
+    if found is None or found[1].is_relative_to(sys.base_prefix) or found[1].name in ("site-packages", "dist-packages"):
+        return None
+    return str(found[1])

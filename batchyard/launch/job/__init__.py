@@ -1,0 +1,1 @@
+"""What runs inside a job: a supervisor on its first node, and a worker for each rank."""

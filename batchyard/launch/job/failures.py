@@ -1,0 +1,44 @@
+"""Tell from an exception what went wrong, whether another try can help, and what the user can do."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from batchyard.runs.outcome import Kind
+from batchyard.spec.errors import RunError
+
+_DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
+_OUT_OF_MEMORY = re.compile(r"OutOfMemoryError|^MemoryError|out of memory|can't allocate memory", re.M)
+_MACHINE_FAULT = re.compile(
+    r"^Dist(Backend|Network|Store)Error|gloo/transport|NCCL (error|communicator)|uncorrectable (ECC|NVLink)", re.M
+)
+OUT_OF_MEMORY_FIX = (
+    "Try a smaller trainer.per_device_train_batch_size (or generation.batch_size), "
+    "trainer.activation_checkpointing=true, or deepspeed=zero3."
+)
+
+
+def _chain(error: BaseException | None) -> Iterator[str]:
+    while error is not None:
+        yield f"{type(error).__name__}: {error}"
+        error = error.__cause__ or error.__context__
+
+
+def is_disk_full(error: BaseException, folder: Path) -> bool:
+    # torch.save reports a failed write without its cause.
+    return any(map(_DISK_FULL.search, _chain(error))) or shutil.disk_usage(folder).free < 1 << 16
+
+
+def explain(error: BaseException, *, disk_full: bool) -> tuple[Kind, str]:
+    if isinstance(error, RunError):
+        return "error", str(error)
+    story = "\n".join(_chain(error))
+    headline = story.partition("\n")[0].removesuffix(": ")[:300]
+    if disk_full:
+        return "error", "the disk is full, or its quota is. Free some room, then resume: earlier checkpoints are whole."
+    if _OUT_OF_MEMORY.search(story):
+        return "error", f"out of memory. {OUT_OF_MEMORY_FIX}"
+    if _MACHINE_FAULT.search(story):
+        return "fault", f"communication or device error: {headline}"
+    return "error", headline

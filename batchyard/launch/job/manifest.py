@@ -1,0 +1,24 @@
+"""What a job is to run. It lies in the job's folder, so the script is the same for any runs with one request."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+
+from batchyard.runs import files
+
+
+@dataclass(frozen=True)
+class Manifest:
+    # Run ids, for each task of the array.
+    lanes: list[list[str]]
+    width: int
+    # Ranks start where the user was.
+    cwd: str
+    env: dict[str, str]
+
+    def write(self, job_folder: Path) -> None:
+        files.write_json(job_folder / "manifest.json", dataclasses.asdict(self))
+
+    @classmethod
+    def read(cls, job_folder: Path) -> "Manifest":
+        return cls(**files.read_json(job_folder / "manifest.json"))

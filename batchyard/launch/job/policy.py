@@ -1,0 +1,104 @@
+"""How an attempt's end is judged, and whether another follows."""
+
+import dataclasses
+import time
+
+from batchyard.runs import files
+from batchyard.runs.folder import Attempt
+from batchyard.runs.outcome import Outcome, first_cause
+from batchyard.spec.durations import to_seconds
+from batchyard.spec.spec import PlannedSpec
+
+# Why a job was told to stop. The record `stop` of an attempt holds one of these keys.
+STOP_REASONS = {
+    "time": "it reached the time limit",
+    "requeued": "Slurm requeued it, after preemption or a node's failure",
+    "preempted": "it was preempted",
+    "node_fail": "a node failed",
+    "signal": "it was told to stop by a signal",
+    "user": "it was interrupted by its user",
+    "cancelled": "cancelled by its user",
+}
+_MOST_STALLS = 2
+
+
+def warning_seconds(spec: PlannedSpec) -> int:
+    """A short job keeps most of its time."""
+    return min(to_seconds(spec.recovery.warning), (spec.placement.minutes or 0) * 60 // 4)
+
+
+def max_requeues(spec: PlannedSpec) -> int:
+    queue = spec.placement.queue
+    return 0 if spec.cluster.scheduler == "local" or (queue and not queue.chaining) else spec.recovery.max_requeues
+
+
+def conclude(attempt: Attempt, spec: PlannedSpec, seen: Outcome | None = None, *, supervised: bool = True) -> Outcome:
+    """Record how an attempt ended. `seen` is what only the supervisor can know, such as a kill or a hang."""
+    outcome = _judge(attempt, spec, seen)
+    if outcome.kind == "done":
+        files.write_json(attempt.run.result_file, {"metrics": attempt.read("metrics") or {}})
+    elif supervised and outcome.kind in ("stopped", "fault"):
+        outcome = _with_decision(outcome, attempt, spec)
+    attempt.release_reserve()
+    attempt.end(dataclasses.replace(outcome, time=time.time()))
+    return outcome
+
+
+def _judge(attempt: Attempt, spec: PlannedSpec, seen: Outcome | None) -> Outcome:
+    reports, stop = attempt.reports(), attempt.read("stop")
+    cause = first_cause(reports)
+    if cause is None and len(reports) == spec.placement.ranks:
+        return Outcome("done")
+    if attempt.cancel_requested() or stop == "cancelled":
+        return Outcome("cancelled", STOP_REASONS["cancelled"])
+    if cause and cause.kind == "error":
+        return cause
+    if stop:
+        return Outcome("stopped", STOP_REASONS[stop])
+    # A killed rank leaves no report, and its peers report only the lost connection.
+    return seen or cause or Outcome("fault", "its node went down, or its job was killed without warning")
+
+
+def _with_decision(outcome: Outcome, attempt: Attempt, spec: PlannedSpec) -> Outcome:
+    claim, stop = attempt.claim(), attempt.read("stop")
+    if outcome.kind == "stopped" and (stop == "user" or spec.cluster.scheduler == "local"):
+        return outcome
+    # Counted since the user last submitted or resumed.
+    history = [earlier for earlier in attempt.run.attempts() if earlier.claim() == claim]
+    faults = sum((earlier.outcome() or outcome).kind == "fault" for earlier in history)
+    allocations = len({(earlier.read("started") or {}).get("allocation") for earlier in history})
+    leaves_allocation = outcome.kind == "stopped" or not _is_this_allocation(attempt)
+
+    if outcome.kind == "fault" and faults > spec.recovery.max_retries:
+        verdict = f"gave up after {faults - 1} retries (recovery.max_retries)"
+    elif stop == "time" and not any(attempt.progress().get(key) for key in ("saved_step", "total", "phase")):
+        verdict = "it saved nothing to go on from. Raise resources.time"
+    elif stop == "time" and _stalls(history) >= _MOST_STALLS:
+        outcome = dataclasses.replace(outcome, kind="error")
+        verdict = f"{_MOST_STALLS} jobs in a row saved no progress. Raise resources.time or recovery.warning"
+    elif leaves_allocation and allocations > max_requeues(spec):
+        verdict = f"its {max_requeues(spec)} requeues are used up (recovery.max_requeues)"
+    else:
+        return dataclasses.replace(outcome, goes_on=True)
+    return dataclasses.replace(outcome, reason=f"{outcome.reason.rstrip('.')}; {verdict}")
+
+
+def _stalls(history: list[Attempt]) -> int:
+    """How many of the latest attempts saved nothing beyond the attempts before them."""
+    best = max(
+        (earlier.progress().get("saved_step", 0) for earlier in history[0].run.attempts() if earlier not in history),
+        default=0,
+    )
+    stalls = 0
+    for attempt in history:
+        saved = attempt.progress().get("saved_step", 0)
+        stalls, best = 0 if saved > best else stalls + (attempt.read("stop") == "time"), max(best, saved)
+    return stalls
+
+
+def _is_this_allocation(attempt: Attempt) -> bool:
+    return (attempt.read("started") or {}).get("allocation") == ALLOCATION
+
+
+# Tells this supervisor's attempts from those of the jobs before it.
+ALLOCATION = time.time()

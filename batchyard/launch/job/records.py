@@ -1,0 +1,43 @@
+"""Record what an attempt runs on."""
+
+import functools
+import importlib.metadata
+import os
+import platform
+import time
+from typing import Any
+
+import psutil
+
+from batchyard.launch.job.policy import ALLOCATION
+from batchyard.runs.folder import Attempt
+from batchyard.spec.spec import PlannedSpec
+
+_PACKAGES = ("batchyard", "torch", "transformers", "accelerate", "peft", "deepspeed", "bitsandbytes", "sacrebleu")
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    installed = {name: found.version for name in _PACKAGES for found in importlib.metadata.distributions(name=name)}
+    return {"python": platform.python_version(), **installed}
+
+
+def record_start(attempt: Attempt, spec: PlannedSpec) -> None:
+    hardware: dict[str, Any] = {
+        "host": platform.node(),
+        "nodes": os.environ.get("SLURM_JOB_NODELIST") if spec.cluster.scheduler == "slurm" else None,
+        "system": f"{platform.system()} {platform.release()} {platform.machine()}",
+        "cores": os.cpu_count(),
+        "memory_bytes": psutil.virtual_memory().total,
+    }
+    attempt.hold_reserve()
+    attempt.write(
+        "started",
+        {
+            "time": time.time(),
+            "allocation": ALLOCATION,
+            "placement": spec.placement.model_dump(exclude={"queue", "node"}),
+            "versions": _versions(),
+            "hardware": hardware,
+        },
+    )

@@ -1,0 +1,232 @@
+"""A job's first process. It runs the job's lane, retries faults, and comes back for what is left.
+
+It is the only process in a job that calls Slurm.
+"""
+
+import contextlib
+import math
+import os
+import signal
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from batchyard.launch.job import policy
+from batchyard.launch.job.manifest import Manifest
+from batchyard.launch.job.records import record_start
+from batchyard.launch.job.watch import Watch
+from batchyard.runs import files
+from batchyard.runs.folder import Attempt, Root, Run
+from batchyard.runs.outcome import Outcome
+from batchyard.slurm import commands, executor, this_job
+from batchyard.spec.errors import Refused
+from batchyard.spec.storage import load_spec
+
+_POLL_SECONDS = 0.05
+# A lost node ends srun just before Slurm ends the job; no retry should start in between.
+_BEFORE_RETRY_SECONDS = 2
+_CAUSES = {"running": "signal", "timeout": "time"}
+
+
+def main(arguments: list[str]) -> int:
+    """The arguments are the command that starts the ranks."""
+    if arguments[0] == "--local":
+        return Supervisor(Path.cwd(), arguments[1:], on_slurm=False).run()
+    return Supervisor(Path(os.environ["SLURM_SUBMIT_DIR"]), arguments, on_slurm=True).run()
+
+
+class Supervisor:
+    def __init__(self, folder: Path, command: Sequence[str], *, on_slurm: bool) -> None:
+        self.signals: list[int] = []
+        for number in (signal.SIGUSR2, signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda number, frame: self.signals.append(number))
+        self.folder, self.command, self.on_slurm = folder, command, on_slurm
+        self.manifest = Manifest.read(folder)
+        self.root = Root(folder.parents[2])
+        self.lane = [self.root.run(name) for name in self.manifest.lanes[this_job.lane() if on_slurm else 0]]
+        self.watches: list[Watch] = []
+        # Why the job is ending: a key of policy.STOP_REASONS.
+        self.cause: str | None = None
+        # Whether Slurm is ending it, and whether what is left has been seen to.
+        self.is_terminated = self.has_successor = self.has_failures = False
+        left = this_job.seconds_left() if on_slurm else None
+        self.ends_at = math.inf if left is None else time.monotonic() + left
+        with contextlib.suppress(OSError):
+            os.chdir(self.manifest.cwd)
+
+    def run(self) -> int:
+        while self._take_turn() and not self.on_slurm and not self.cause:
+            pass
+        if self.on_slurm and self.cause != "cancelled":
+            self._come_back()
+        for run in self.lane if self.cause == "cancelled" else ():
+            if attempt := self._open_attempt(run):
+                attempt.end(Outcome("cancelled", policy.STOP_REASONS["cancelled"]))
+        return int(self.has_failures)
+
+    def _open_attempt(self, run: Run) -> Attempt | None:
+        """The run's latest attempt, if this job holds it and there is more to do."""
+        attempt = run.latest_attempt()
+        claim = attempt.claim() if attempt else None
+        if not attempt or not claim or not claim["job"].endswith(self.folder.name) or run.is_completed():
+            return None
+        outcome = attempt.outcome()
+        if (outcome and not outcome.goes_on) or attempt.cancel_requested():
+            return None
+        first = self.root.run(claim["after"]) if claim["after"] else None
+        if first and not first.is_completed() and not self._open_attempt(first):
+            attempt.end(Outcome("cancelled", f"dropped, because {first.id} did not complete"))
+            return None
+        return attempt
+
+    def _waits_for(self, run: Run) -> Run | None:
+        attempt = run.latest_attempt()
+        claim = attempt.claim() if attempt else None
+        return self.root.run(claim["after"]) if claim and claim["after"] else None
+
+    def _take_turn(self) -> bool:
+        """Run as many runs as fit side by side, with their follow-ups. Returns whether there were any."""
+        self._handle_signals()
+        for run in self.lane:
+            first = self._waits_for(run)
+            if len(self.watches) < self.manifest.width and (first is None or first.is_completed()):
+                self._start(run, slot=len(self.watches))
+        started, looked_at = bool(self.watches), 0.0
+        while self.watches:
+            time.sleep(_POLL_SECONDS)
+            self._handle_signals()
+            if time.monotonic() - looked_at >= 1:
+                looked_at = time.monotonic()
+                self._look_after_all()
+            for watch in [watch for watch in self.watches if watch.has_ended()]:
+                self._finish(watch)
+        return started
+
+    def _start(self, run: Run, slot: int) -> None:
+        attempt = None if self.cause else self._open_attempt(run)
+        if attempt is None:
+            return
+        try:
+            spec = load_spec(run.spec_file)
+        except Refused as refusal:
+            attempt.end(Outcome("error", str(refusal)))
+            self.has_failures = True
+            return
+        if attempt.has_started():
+            # An earlier job may have been killed before it could write down its end.
+            outcome = attempt.outcome() or policy.conclude(attempt, spec)
+            attempt = self._next_attempt(attempt) if outcome.goes_on else None
+            if attempt is None:
+                self.has_failures |= outcome.kind != "done"
+                return
+        if self.on_slurm:
+            attempt.write("job", {"id": this_job.job_id()})
+        record_start(attempt, spec)
+        self.watches.append(Watch(attempt, spec, self.command, self.manifest, slot))
+
+    def _next_attempt(self, last: Attempt) -> Attempt | None:
+        claim = last.claim()
+        assert claim is not None
+        attempt = last.run.add_attempt(last.number + 1, claim)
+        if attempt:
+            attempt.write("job", last.job())
+            if self.on_slurm:
+                files.link_into(attempt.dir, self.folder / executor.SCRIPT_NAME)
+            if last.cancel_requested():
+                attempt.request_cancel()
+        return attempt
+
+    def _finish(self, watch: Watch) -> None:
+        attempt = watch.attempt
+        kinds = {report.kind for report in attempt.reports()}
+        if self.on_slurm and not self.cause and "error" not in kinds and (watch.seen or kinds != {"done"}):
+            time.sleep(_BEFORE_RETRY_SECONDS)
+        if not self.cause and not watch.is_stopping and not watch.seen and "stopped" in kinds:
+            # Only the ranks were signalled, as in the grace time before preemption.
+            self.signals.append(signal.SIGTERM)
+        self._handle_signals()
+        self.watches.remove(watch)
+        try:
+            outcome = policy.conclude(attempt, watch.spec, watch.seen)
+        except OSError as error:
+            print(f"The end of {attempt.run.id} could not be written down: {error}")
+            self.has_failures, self.has_successor, self.cause = True, True, "user"
+            return
+        if outcome.kind != "done":
+            watch.note(outcome.describe() + ("; it will go on." if outcome.goes_on else "."))
+        self.has_failures |= outcome.kind != "done" and not outcome.goes_on
+        if outcome.kind == "fault":
+            self._start(attempt.run, watch.slot)
+        for run in self.lane if outcome.kind == "done" else ():
+            if self._waits_for(run) == attempt.run:
+                self._start(run, watch.slot)
+
+    def _look_after_all(self) -> None:
+        for watch in self.watches:
+            watch.look_after()
+            margin = watch.seconds_to_stop + policy.warning_seconds(watch.spec) / 2
+            if not self.cause and time.monotonic() + margin >= self.ends_at and self._is_time_really_up(margin):
+                self._stop_all("time")
+
+    def _is_time_really_up(self, margin: float) -> bool:
+        """An administrator may have extended the job."""
+        left = this_job.seconds_left()
+        self.ends_at = self.ends_at if left is None else time.monotonic() + left
+        return time.monotonic() + margin >= self.ends_at
+
+    def _handle_signals(self) -> None:
+        while self.signals:
+            number = self.signals.pop(0)
+            if not self.on_slurm:
+                for watch in self.watches if self.cause and number == signal.SIGINT else ():
+                    watch.kill()
+                self._stop_all("user")
+            elif number == signal.SIGUSR2:
+                self._stop_all(self.cause or "time")
+            elif not self.is_terminated:
+                self._on_termination()
+
+    def _on_termination(self) -> None:
+        """Slurm kills this process within seconds, so what must outlive it is arranged first."""
+        self._stop_all(self.cause or "signal")
+        fate = this_job.fate()
+        self._stop_all(_CAUSES.get(fate, fate))
+        self.is_terminated, self.has_successor = fate != "running", self.has_successor or fate == "requeued"
+        if fate in ("timeout", "preempted", "node_fail"):
+            # Past its time limit, a run that saves nothing would only start over.
+            doomed = [watch.attempt.run for watch in self.watches if fate == "timeout" and not watch.attempt.progress()]
+            if any(self._open_attempt(run) for run in self.lane if {run, self._waits_for(run)}.isdisjoint(doomed)):
+                self._submit_follow_on()
+
+    def _stop_all(self, cause: str) -> None:
+        if cause != self.cause:
+            self.cause = cause
+            for watch in self.watches:
+                watch.stop(cause)
+
+    def _come_back(self) -> None:
+        unfinished = [run for run in self.lane if self._open_attempt(run)]
+        if not unfinished or self.has_successor:
+            return
+        if not self.is_terminated and load_spec(unfinished[0].spec_file).cluster.requeue:
+            try:
+                commands.requeue(this_job.job_id())
+                return
+            except commands.SlurmError as error:
+                print(f"Slurm did not requeue the job ({error}); a follow-on job goes on.")
+        self._submit_follow_on()
+
+    def _submit_follow_on(self) -> None:
+        self.has_successor = True
+        in_array = "SLURM_ARRAY_TASK_ID" in os.environ
+        options = [f"--dependency=afterany:{this_job.job_id()}", *([f"--array={this_job.lane()}"] if in_array else [])]
+        attempts = list(filter(None, map(self._open_attempt, self.lane)))
+        try:
+            job_id = executor.submit(self.folder, *options) + (f"_{this_job.lane()}" if in_array else "")
+        except commands.SlurmError as error:
+            self.has_failures = True
+            for attempt in attempts:
+                attempt.end(Outcome("stopped", f"its job ended, and Slurm refused a follow-on job: {error}"))
+            return
+        for attempt in attempts:
+            attempt.write("next_job" if attempt.has_started() else "job", {"id": job_id})

@@ -1,0 +1,172 @@
+"""Start one attempt's ranks and watch them until they have all ended."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import time
+from collections.abc import Sequence
+
+import psutil
+
+from batchyard.hpc_tech.ranks import free_port, gpu_slot_env
+from batchyard.launch.job import worker
+from batchyard.launch.job.failures import OUT_OF_MEMORY_FIX
+from batchyard.launch.job.manifest import Manifest
+from batchyard.runs import processes
+from batchyard.runs.folder import Attempt, Progress
+from batchyard.runs.outcome import Outcome
+from batchyard.slurm import this_job
+from batchyard.slurm.local_ranks import start_ranks
+from batchyard.spec.durations import to_seconds, to_text
+from batchyard.spec.spec import PlannedSpec
+
+# How long ranks get to end by themselves before they are killed.
+_AFTER_FAILURE_SECONDS = 3
+_AFTER_CANCEL_SECONDS = 60
+_FOR_STACKS_SECONDS = 3
+# A step may take this many times the slowest so far.
+_SLOW_STEP_FACTOR = 10
+
+
+class Watch:
+    def __init__(
+        self, attempt: Attempt, spec: PlannedSpec, command: Sequence[str], manifest: Manifest, slot: int
+    ) -> None:
+        self.attempt, self.spec, self.slot = attempt, spec, slot
+        # What the ranks cannot report themselves.
+        self.seen: Outcome | None = None
+        self.is_stopping = False
+        self._through_srun = command[0] == "srun"
+        self._kill_at: float | None = None
+        self._killed = False
+        self._progress: Progress = {}
+        self._progress_at = time.monotonic()
+        self._family: set[psutil.Process] = set()
+        self._processes = self._start(command, manifest)
+
+    def _start(self, command: Sequence[str], manifest: Manifest) -> list[subprocess.Popen[bytes]]:
+        placement = self.spec.placement
+        env = {**manifest.env, worker.ATTEMPT_VARIABLE: str(self.attempt.dir)}
+        env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        if self._through_srun:
+            # The batch script runs on the first node, and so does rank 0.
+            env["MASTER_ADDR"] = os.environ.get("MASTER_ADDR") or os.environ["SLURMD_NODENAME"]
+            env["MASTER_PORT"] = os.environ.get("MASTER_PORT") or env["MASTER_PORT"]
+            with self.attempt.job_log.open("ab") as log:
+                env = {**os.environ, **env, worker.LAUNCHER_VARIABLE: "slurm"}
+                return [subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)]
+        if manifest.width > 1 and placement.node:
+            env |= gpu_slot_env(self.slot, placement.node.vendor)
+        ranks = start_ranks(
+            command, placement.ranks, env | {worker.LAUNCHER_VARIABLE: "submitit"}, self.attempt.job_log
+        )
+        if manifest.width > 1 and (share := len(cores := sorted(os.sched_getaffinity(0))) // manifest.width):
+            os.sched_setaffinity(ranks[0].pid, cores[self.slot * share : (self.slot + 1) * share])
+        return ranks
+
+    def note(self, text: str) -> None:
+        with contextlib.suppress(OSError), self.attempt.job_log.open("a", encoding="utf-8") as log:
+            log.write(f"{time.strftime('%F %T')} {text}\n")
+
+    @property
+    def seconds_to_stop(self) -> float:
+        """What the ranks need between a warning and the time limit, by their own measurements, doubled."""
+        return 2 * (self._progress.get("stop_seconds", 0) + self._progress.get("step_seconds", 0))
+
+    def stop(self, cause: str) -> None:
+        """Ask the ranks to save and end."""
+        with contextlib.suppress(OSError):
+            self.attempt.write("stop", cause)
+        self.is_stopping = True
+        # srun answers SIGTERM by killing its tasks at once.
+        self._signal(signal.SIGUSR2 if self._through_srun or cause == "time" else signal.SIGTERM)
+        if cause == "cancelled":
+            self._kill_in(_AFTER_CANCEL_SECONDS)
+
+    def kill(self) -> None:
+        self._killed = True
+        self._remember_family()
+        # srun takes its tasks with it on SIGTERM, and would leave them behind on SIGKILL.
+        self._signal(signal.SIGTERM if self._through_srun else signal.SIGKILL)
+
+    def has_ended(self) -> bool:
+        statuses = [process.poll() for process in self._processes]
+        if self.seen is None and not self._killed and any(statuses):
+            self.seen = self._explain_exit(statuses)
+            if not self.is_stopping:
+                self._kill_in(_AFTER_FAILURE_SECONDS if self.seen and self.seen.kind == "fault" else 0)
+        if None not in statuses:
+            processes.send(self._family, signal.SIGKILL)
+            return True
+        if self._kill_at is not None and time.monotonic() >= self._kill_at and not self._killed:
+            self.kill()
+        return False
+
+    def look_after(self) -> None:
+        """The slower part of watching, done about once a second."""
+        self._remember_family()
+        if self.attempt.cancel_requested() and self.attempt.read("stop") != "cancelled":
+            self.stop("cancelled")
+        if (progress := self.attempt.progress()) != self._progress:
+            self._progress, self._progress_at = progress, time.monotonic()
+        if self.seen is None and (limit := self._quiet_limit()) and time.monotonic() - self._progress_at > limit:
+            doing = progress.get("phase") or f"after step {progress.get('step')}"
+            self.seen = Outcome("fault", f"it hung: nothing for {to_text(limit)} ({doing}); the logs have the stacks")
+            self._signal(worker.STACK_SIGNAL)
+            # A stopped process writes its stack only once it runs again, and is killed before it can go far.
+            self._wake_stopped_ranks()
+            self._kill_in(_FOR_STACKS_SECONDS)
+
+    def _quiet_limit(self) -> float | None:
+        """None for an action that reports no progress, such as a shell line."""
+        recovery, phase = self.spec.recovery, self._progress.get("phase")
+        if phase is None:
+            return None
+        if phase:
+            return to_seconds(recovery.slow_phase_limit)
+        return max(to_seconds(recovery.hang_after), _SLOW_STEP_FACTOR * self._progress.get("step_seconds", 0))
+
+    def _explain_exit(self, statuses: list[int | None]) -> Outcome | None:
+        reported = {report.rank for report in self.attempt.reports()}
+        if self._through_srun:
+            log = self.attempt.job_log.read_text(errors="replace")
+            if re.search(r"oom[-_]kill|Out Of Memory", log):
+                return Outcome("error", f"out of memory on the host. Raise resources.memory_gb. {OUT_OF_MEMORY_FIX}")
+            endings = [(int(rank), how) for rank, how in re.findall(r"srun: error: \S+ tasks? (\d+)\S*: (.*)", log)]
+            if not endings:
+                return Outcome("fault", f"srun failed: {(log.strip().splitlines() or ['no message'])[-1]}")
+        else:
+            endings = [(rank, _ending(status)) for rank, status in enumerate(statuses) if status]
+        # A rank's peers end because it did, and those that can say so have reported.
+        rank, how = next(((rank, how) for rank, how in endings if rank not in reported), (None, ""))
+        if rank is None:
+            return None
+        if how.startswith("Exited"):
+            return Outcome("error", f"{how.lower()} before it could report; the log may say why", rank)
+        return Outcome("fault", f"its process died ({how})", rank)
+
+    def _kill_in(self, seconds: float) -> None:
+        self._kill_at = min(self._kill_at or float("inf"), time.monotonic() + seconds)
+
+    def _signal(self, number: int) -> None:
+        for process in self._processes:
+            process.send_signal(number)
+
+    def _wake_stopped_ranks(self) -> None:
+        if self._through_srun:
+            this_job.wake_steps()
+        else:
+            self._signal(signal.SIGCONT)
+
+    def _remember_family(self) -> None:
+        """What a rank has started would be out of reach once that rank is killed. Slurm sees to its own tasks."""
+        if not self._through_srun:
+            self._family = {child for child in self._family if child.is_running()}
+            self._family.update(*(processes.descendants(rank.pid) for rank in self._processes if rank.poll() is None))
+
+
+def _ending(status: int) -> str:
+    """In srun's words."""
+    return f"Exited with exit code {status}" if status > 0 else signal.strsignal(-status) or f"signal {-status}"

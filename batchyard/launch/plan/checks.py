@@ -1,0 +1,88 @@
+"""Everything that can be known about a run before it is queued."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from batchyard.hpc_tech.rules import check_site
+from batchyard.hpc_tech.storage import check_root
+from batchyard.launch.functions import import_function, is_findable
+from batchyard.launch.plan.planner import PlannedRun
+from batchyard.slurm.options import check_passed_options
+from batchyard.spec import keys
+from batchyard.spec.errors import Problem, Refused
+from batchyard.spec.spec import PlannedSpec
+
+_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|API_KEY|ACCESS_KEY|JWT)(_KEY)?$", re.I)
+# A follow-up's model and test set do not exist yet.
+_NOT_YET_KNOWN = ("model", "offline", "data-files")
+_SAME_FOR_ALL = ("root", "dry_run", "wait", "budget", "cluster.scheduler")
+
+
+def check_runs(runs: Sequence[PlannedRun]) -> Iterator[Problem]:
+    secrets = {name: value for name, value in os.environ.items() if _SECRET_NAME.search(name) and len(value) >= 8}
+    seen = set()
+    for run in runs:
+        spec = run.spec
+        problems = [*_check_action(spec), *_check_secrets(spec, secrets)]
+        if (request := (id(spec.cluster), id(spec.placement), spec.root, *spec.skip_checks)) not in seen:
+            seen.add(request)
+            problems += check_site(spec.cluster, spec.placement)
+            problems += check_passed_options(spec.cluster)
+            problems += check_root(Path(spec.root), spec.cluster)
+        if spec.sweep.share_node:
+            problems = [problem for problem in problems if problem.check != "idle-gpus"] + list(_check_sharing(spec))
+        yield from not_overruled(problems, [*spec.skip_checks, *(_NOT_YET_KNOWN if run.after else ())])
+    for key in _SAME_FOR_ALL:
+        if len({_value_of(run.spec, key) for run in runs}) > 1:
+            yield Problem(key, None, "must be the same for all points of a sweep", "Submit them separately.")
+
+
+def not_overruled(problems: Iterable[Problem], skipped: Sequence[str]) -> Iterator[Problem]:
+    return (problem for problem in problems if not (problem.check and problem.check in skipped))
+
+
+def _value_of(value: object, key: str) -> object:
+    for name in key.split("."):
+        value = getattr(value, name)
+    return value
+
+
+def _check_action(spec: PlannedSpec) -> Iterator[Problem]:
+    if not is_findable(spec.action.run):
+        fix = "Write it as module:function, with the module installed or in the current folder."
+        yield Problem("action.run", spec.action.run, "no such function", fix, "action")
+    for name in spec.action.checks:
+        try:
+            check = import_function(name)
+        except (ImportError, AttributeError, SyntaxError) as error:
+            yield Problem("action.checks", name, f"cannot be imported: {error}")
+            continue
+        try:
+            yield from check(spec) or ()
+        except Refused as refusal:
+            yield from refusal.problems
+
+
+def _check_secrets(spec: PlannedSpec, secrets: dict[str, str]) -> Iterator[Problem]:
+    fix = "Export it in your shell instead: jobs inherit the environment, and a shell line can use it as $NAME."
+    for section, variables in (("env", spec.env), ("cluster.env", spec.cluster.env)):
+        for name in filter(_SECRET_NAME.search, variables):
+            yield Problem(f"{section}.{name}", None, "a secret would be written to spec.yaml", fix, "secrets")
+    text = spec.model_dump_json() if secrets else ""
+    for name, secret in secrets.items():
+        if secret in text:
+            key = next((key for key, value in keys.leaves(spec.model_dump()) if secret in str(value)), "")
+            yield Problem(key, None, f"holds the value of ${name}, which would be written to spec.yaml", fix, "secrets")
+
+
+def _check_sharing(spec: PlannedSpec) -> Iterator[Problem]:
+    placement = spec.placement
+    if spec.cluster.scheduler == "local":
+        return
+    if placement.ranks != 1 or placement.gpus_per_node != 1:
+        reason = f"only one-GPU points can share a node, and this one has {placement.gpus_per_node * placement.nodes}"
+        yield Problem("sweep.share_node", "true", reason, "Set resources.gpus_per_node=1.")
+    elif not (placement.node and placement.node.gpus):
+        yield Problem("sweep.share_node", "true", "needs to know a node's size", "Set cluster.node.gpus.")

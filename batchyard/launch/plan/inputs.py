@@ -1,0 +1,162 @@
+"""Locate what a spec refers to, and read small files into it, so that later edits cannot change a queued run."""
+
+import functools
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from batchyard.data_tools import inputs as data_inputs
+from batchyard.data_tools.prompts import check_templates, read_templates
+from batchyard.hpc_tech.storage import project_root
+from batchyard.launch.compose.composer import Point
+from batchyard.launch.functions import code_folder
+from batchyard.models import locate as model_files
+from batchyard.runs.folder import Root
+from batchyard.spec import keys
+from batchyard.spec.data import INPUT_KEYS, DataSpec
+from batchyard.spec.errors import Problem, Refused, nearest
+from batchyard.spec.model import DeepSpeedSpec, ModelSpec
+from batchyard.spec.spec import PlannedSpec, Spec
+from batchyard.spec.storage import load_spec
+from batchyard.spec.validation import validate
+
+
+def locate(spec: Spec, root: Root, problems: list[Problem]) -> keys.Tree:
+    """The parts of the spec that change, with the root and the fingerprints."""
+    readers = {
+        "model": lambda: _locate_model(spec.model, root),
+        "data": lambda: _locate_data(spec.data, root),
+        "prompt": lambda: _read_prompt(spec),
+        "deepspeed": lambda: _read_deepspeed(spec.deepspeed),
+    }
+    located: keys.Tree = {"root": str(root.dir), "fingerprints": {}}
+    for name in spec.action.reads:
+        try:
+            located[name] = readers[name]()
+        except Refused as refusal:
+            problems += refusal.problems
+    if "data" in located:
+        located["fingerprints"]["data"] = data_inputs.fingerprint(located["data"], str(root.dir))
+    if "model" in located and Path(name := located["model"].name or "").is_absolute():
+        located["fingerprints"]["model"] = model_files.fingerprint(Path(name))
+    if code := spec.action.code or code_folder(spec.action.run):
+        located["action"] = spec.action.model_copy(update={"code": _absolute(code)})
+    return located
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
+
+
+def _find_run(key: str, name: str, root: Root) -> str | None:
+    """Only what ends like an id's hash is taken for a run, so a Hub id is never mistaken for the start of one."""
+    if "/" in name or not re.search(r"(^|-)[0-9a-f]{4,10}(-\d+)?$", name):
+        return None
+    found = [name] if model_files.source_run(name, root) else root.matching(name)
+    if len(found) > 1:
+        raise Refused(Problem(key, name, f"fits {len(found)} runs: {', '.join(found[:5])}", "Give more of the id."))
+    if not found and re.search(r"-[0-9a-f]{8,10}(-\d+)?$", name):
+        fix = nearest(name, root.run_ids()) or "Give its root with root=DIR."
+        raise Refused(Problem(key, name, f"no such run in {root.dir}", fix))
+    return found[0] if found else None
+
+
+def _locate_model(model: ModelSpec, root: Root) -> ModelSpec:
+    if model.name is None:
+        return model
+    path = Path(_absolute(model.name))
+    if os.path.isdir(path):  # noqa: PTH112
+        is_run_folder = (path / "spec.yaml").exists()
+        return model.model_copy(update={"name": str(path / "model" if is_run_folder else path)})
+    if model.name.startswith(("/", ".", "~")):
+        raise Refused(Problem("model.name", model.name, "no such folder", check="model"))
+    return model.model_copy(update={"name": _find_run("model.name", model.name, root) or model.name})
+
+
+def _locate_data(data: DataSpec, root: Root) -> DataSpec:
+    def located(name: str) -> str:
+        if name.startswith(data_inputs.RUN_PREFIX):
+            run = name.removeprefix(data_inputs.RUN_PREFIX)
+            # A follow-up's run does not exist yet.
+            return data_inputs.RUN_PREFIX + (root.matching(run)[0] if len(root.matching(run)) == 1 else run)
+        return _absolute(name) if data_inputs.is_path(name) else name
+
+    changes: keys.Tree = {key: located(name) for key in INPUT_KEYS if (name := getattr(data, key))}
+    if names := [located(name) for name in data.validation_inputs]:
+        changes["validation"] = names
+    return data.model_copy(update=changes)
+
+
+def _read_prompt(spec: Spec) -> Any:
+    prompt = spec.prompt
+    if spec.data.task == "text":
+        return prompt
+    if prompt.templates is None:
+        templates = read_templates(prompt.name, prompt.language, spec.data.source_lang)
+        prompt = prompt.model_copy(update={"templates": templates})
+    check_templates(prompt)
+    return prompt
+
+
+def _read_deepspeed(deepspeed: DeepSpeedSpec) -> DeepSpeedSpec:
+    if deepspeed.file:
+        config = keys.merged(_read_json_object(deepspeed.file), deepspeed.config or {})
+        deepspeed = DeepSpeedSpec(config=config)
+    zero = (deepspeed.config or {}).get("zero_optimization", {})
+    parts = (
+        [zero, *(zero.get(f"offload_{part}") or {} for part in ("optimizer", "param"))]
+        if isinstance(zero, dict)
+        else []
+    )
+    if not parts or not all(isinstance(part, dict) for part in parts) or zero.get("stage", 0) not in (0, 1, 2, 3):
+        fix = 'Write it like {"stage": 2, "offload_optimizer": {"device": "cpu"}}, with a stage from 0 to 3.'
+        raise Refused(Problem("deepspeed.config.zero_optimization", zero, "is not valid", fix))
+    return deepspeed
+
+
+@functools.cache
+def _read_json_object(file: str) -> keys.Tree:
+    try:
+        content = json.loads(Path(file).expanduser().read_bytes())
+    except OSError as error:
+        raise Refused(Problem("deepspeed", file, f"cannot be read: {error.strerror}")) from None
+    except (ValueError, RecursionError) as error:
+        raise Refused(Problem("deepspeed", file, f"is not valid JSON: {error}")) from None
+    if not isinstance(content, dict):
+        raise Refused(Problem("deepspeed", file, "must hold one JSON object"))
+    return content
+
+
+def inherit(tree: keys.Tree, point: Point) -> keys.Tree:
+    """Apply the `inherit` key, if the model is a run."""
+    name = keys.get(tree, "model.name")
+    if not tree.get("inherit") or not isinstance(name, str):
+        return tree
+    root = _root_of(tree)
+    run = _find_run("model.name", name, root)
+    return inherit_from(tree, point, run, load_spec(root.run(run).spec_file)) if run else tree
+
+
+def _root_of(tree: keys.Tree) -> Root:
+    spec, _ = validate(tree)
+    return Root.locate(spec.root, project_root(spec.cluster)) if spec else Root.locate()
+
+
+def inherit_from(tree: keys.Tree, point: Point, run_id: str, trained: PlannedSpec) -> keys.Tree:
+    """A model is scored as it was trained. The command line still wins, and so does any test set but a sample."""
+    sections, values = tree.get("inherit") or [], {}
+    if trained.data.task != "translation":
+        return tree
+    if "data" in sections and "data" not in point:
+        values = {f"data.{name}": getattr(trained.data, name) for name in ("source_lang", "target_lang", "max_length")}
+        if str(keys.get(tree, "data.path")).startswith(data_inputs.SAMPLE_PREFIX):
+            values["data.path"] = data_inputs.RUN_PREFIX + run_id
+    if "prompt" in sections and not any(key.partition(".")[0] == "prompt" for key in point):
+        values["prompt"] = trained.prompt.model_dump()
+        if point.get("data.source_lang", trained.data.source_lang) != trained.data.source_lang:
+            values["prompt"]["templates"] = None
+    for key, value in values.items():
+        tree = tree if key in point else keys.with_value(tree, key, value)
+    return tree

@@ -1,0 +1,95 @@
+"""What can be known only of a whole submission: its cost, its room on disk, and Slurm's own word."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from batchyard.hpc_tech.storage import check_room
+from batchyard.launch.functions import import_function
+from batchyard.launch.job.policy import max_requeues
+from batchyard.launch.plan.jobs import Job
+from batchyard.slurm import commands, limits
+from batchyard.slurm.executor import test_submission
+from batchyard.spec.durations import to_text
+from batchyard.spec.errors import Problem
+from batchyard.spec.spec import PlannedSpec
+
+# Words in Slurm's refusal, and the key that is then at fault.
+_BLAMED_KEYS = {
+    "invalid account": "cluster.account",
+    "invalid qos": "cluster.qos",
+    "invalid partition": "cluster.partition",
+    "wall|time limit": "resources.time",
+    "gres|gpu": "resources.gpus_per_node",
+    "node ?count|nodeper|nodelimit": "resources.nodes",
+    "memory": "resources.memory_gb",
+    "cpu|processors": "resources.cpus_per_rank",
+    "option|feature": "cluster.sbatch",
+}
+
+
+def is_on_site(spec: PlannedSpec) -> bool:
+    """Whether this machine's Slurm is the one that the spec is for. A submission takes it that it is."""
+    if spec.cluster.scheduler == "local" or not commands.is_installed():
+        return False
+    if not spec.dry_run:
+        return True
+    offered, known = limits.partitions(), {queue.partition for queue in spec.cluster.queues} - {None}
+    return bool(known & offered.keys() if known else offered)
+
+
+def check_totals(jobs: Sequence[Job]) -> Iterator[Problem]:
+    spec, runs = jobs[0].spec, [run for job in jobs for run in job.runs]
+    needed = sum(import_function(run.spec.action.disk)(run.spec) for run in runs if run.spec.action.disk)
+    yield from check_room(Path(spec.root), needed)
+    if spec.budget and (most := sum(job.cost_with_requeues for job in jobs)) > spec.budget:
+        once, unit = sum(job.cost for job in jobs), spec.cluster.billing.unit
+        reason = f"this can cost {most:,.6g} {unit} with {max_requeues(spec)} requeues a run, and {once:,.6g} with none"
+        fix = "Ask for less time, fewer nodes or fewer points, or raise the budget."
+        if once <= spec.budget:
+            fix = f"Set recovery.max_requeues={int(spec.budget // once) - 1}, or raise the budget."
+        yield Problem("budget", f"{spec.budget:g}", reason, fix, "budget")
+    for job in jobs:
+        queue = job.placement.queue
+        if queue and not queue.chaining and any(len(lane) > job.width for lane in job.lanes):
+            reason = "this queue forbids chains of jobs, and the sweep needs several turns"
+            yield Problem("cluster.qos", queue.qos, reason, "Submit fewer points.", "chaining")
+
+
+def check_with_slurm(jobs: Sequence[Job], on_site: bool) -> Iterator[Problem]:
+    for job in jobs:
+        spec = job.spec
+        if spec.cluster.scheduler == "local":
+            continue
+        if on_site:
+            yield from _test_only(job)
+        elif spec.dry_run:
+            reason = f"The account, QOS and live limits, as {spec.cluster.name}'s Slurm is not on this machine"
+            yield Problem("", None, reason, check="slurm", level="unchecked")
+        else:
+            fix = "Submit from a login node. Here, dry_run=true shows the plan."
+            yield Problem("cluster", spec.cluster.name, "this machine has no sbatch", fix)
+
+
+def _test_only(job: Job) -> Iterator[Problem]:
+    try:
+        test_submission(job.script)
+    except commands.SlurmError as error:
+        cluster, placement, message = job.spec.cluster, job.placement, str(error)
+        key = next((key for words, key in _BLAMED_KEYS.items() if re.search(words, message, re.I)), "")
+        asked = {
+            "cluster.account": cluster.account,
+            "cluster.qos": placement.qos,
+            "cluster.partition": placement.partition,
+            "resources.time": to_text(60 * (placement.minutes or 0)),
+            "resources.nodes": placement.nodes,
+            "resources.gpus_per_node": placement.gpus_per_node,
+            "resources.cpus_per_rank": placement.cpus_per_rank,
+            "resources.memory_gb": placement.memory_gb,
+        }
+        reason = f"Slurm refuses it: {message}"
+        if not key:
+            request = " ".join(f"{name}={value}" for name, value in asked.items() if value)
+            reason = f"Slurm refuses a job with {request}: {message}"
+        limit = limits.explain_refusal(message, cluster.account, placement.partition, placement.qos)
+        yield Problem(key, asked.get(key), reason, limit, "slurm")

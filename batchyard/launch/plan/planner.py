@@ -1,0 +1,128 @@
+"""Turn points into runs: validated, with their files located, a place on the cluster, and an id."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from batchyard.hpc_tech.placement import place
+from batchyard.hpc_tech.storage import project_root
+from batchyard.launch.compose.composer import Composer, Point
+from batchyard.launch.compose.overrides import Typed
+from batchyard.launch.compose.sweep import expand
+from batchyard.launch.plan import inputs
+from batchyard.launch.plan.identity import run_id
+from batchyard.launch.plan.rehearsal import rehearsal_of
+from batchyard.runs.folder import Root, Run
+from batchyard.spec import keys
+from batchyard.spec.cluster import Placement
+from batchyard.spec.errors import Problem, Refused
+from batchyard.spec.section import Section
+from batchyard.spec.spec import PlannedSpec, Spec
+from batchyard.spec.validation import validate
+
+# What a follow-up run takes from the command line of the run before it.
+_FOLLOW_UP_KEYS = ("generation", "metrics", "env", "model.precision", "model.attention")
+_SHARED_WITH_FOLLOW_UP = (
+    "cluster", "resources", "recovery", "root", "budget", "rehearse", "skip_checks", "dry_run", "wait", "fresh",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    id: str
+    spec: PlannedSpec
+    # The values that tell it from the other runs of its sweep.
+    point: str = ""
+    # The run that must complete first.
+    after: str | None = None
+
+    @property
+    def run(self) -> Run:
+        return Root(Path(self.spec.root)).run(self.id)
+
+
+@dataclass
+class Plan:
+    runs: list[PlannedRun] = dataclasses.field(default_factory=list)
+    problems: list[Problem] = dataclasses.field(default_factory=list)
+
+
+class Planner:
+    def __init__(self) -> None:
+        self.composer = Composer()
+        # By the id of the raw section, which the entry keeps alive. Points share sections, so each is validated once.
+        self._sections: dict[int, tuple[Any, Section]] = {}
+        self._placements: dict[tuple[int, int, bool], tuple[Spec, Placement]] = {}
+
+    def plan(self, words: Sequence[str]) -> Plan:
+        points, plan = expand(words, self.composer), Plan()
+        swept = [key for key in {key: None for point in points for key in point} if _varies(key, points)]
+        runs: dict[str, PlannedRun] = {}
+        repeated = 0
+        for point in points:
+            label = " ".join(f"{key}={point[key]}" for key in swept if key in point)
+            try:
+                tree = inputs.inherit(self.composer.compose(point), point)
+                spec = self.spec_of(tree, plan.problems)
+                run = PlannedRun(run_id(spec), spec, label) if spec else None
+                follow_up = run and run.spec.then and self._follow_up(run, tree, point, plan.problems)
+            except Refused as refusal:
+                plan.problems += refusal.problems
+                continue
+            for found in filter(None, (run, follow_up)):
+                repeated += runs.setdefault(found.id, found) is not found
+        if repeated:
+            reason = f"{repeated} of the points repeat another in all that changes a result, and run only once"
+            plan.problems.append(Problem("", None, reason, check="repeats", level="warning"))
+        plan.runs = list(runs.values())
+        return plan
+
+    def spec_of(self, tree: keys.Tree, problems: list[Problem]) -> PlannedSpec | None:
+        """Adds what is wrong to `problems`, and goes on as far as it can."""
+        known = {name: self._sections[id(raw)][1] for name, raw in tree.items() if id(raw) in self._sections}
+        spec, found = validate(tree | known)
+        problems += found
+        if spec is None:
+            return None
+        for name, raw in tree.items() if not found else ():
+            if isinstance(raw, dict) and isinstance(section := getattr(spec, name), Section):
+                self._sections[id(raw)] = (raw, section)
+        spec = rehearsal_of(spec) if spec.rehearse else spec
+        root = Root.locate(spec.root, project_root(spec.cluster))
+        located = inputs.locate(spec, root, problems)
+        return PlannedSpec.model_construct(**{**dict(spec), **located}, placement=self._place(spec))
+
+    def _place(self, spec: Spec) -> Placement:
+        key = (id(spec.cluster), id(spec.resources), spec.rehearse)
+        if key not in self._placements:
+            self._placements[key] = (spec, place(spec.resources, spec.cluster, debug=spec.rehearse))
+        return self._placements[key][1]
+
+    def _follow_up(
+        self, first: PlannedRun, tree: keys.Tree, point: Point, problems: list[Problem]
+    ) -> PlannedRun | None:
+        """It runs in the job of the run before it, so it has that run's resources."""
+        values = {key: value for key, value in point.items() if key.startswith(_FOLLOW_UP_KEYS)}
+        try:
+            own = self.composer.compose({"experiment": first.spec.then, **values, "model.name": Typed(first.id)})
+        except Refused as refusal:
+            raise Refused(*(dataclasses.replace(problem, key="then") for problem in refusal.problems)) from None
+        if first.spec.action.name == "evaluation" or "model" not in first.spec.action.reads:
+            raise Refused(Problem("then", first.spec.then, f"action={first.spec.action.name} leaves no model for it"))
+        own = {name: section for name, section in own.items() if name not in _SHARED_WITH_FOLLOW_UP}
+        own |= {name: tree[name] for name in _SHARED_WITH_FOLLOW_UP if name in tree} | {"then": None}
+        own = inputs.inherit_from(own, values, first.id, first.spec)
+        if keys.get(own, "data.path") == f"run:{first.id}" and not first.spec.data.validation:
+            fix = "Give data.validation, or an experiment with its own test set."
+            raise Refused(Problem("then", first.spec.then, "would find no held-out pairs", fix))
+        spec = self.spec_of(keys.without(own, "model.name"), problems)
+        if spec is None:
+            return None
+        spec = spec.model_copy(update={"model": spec.model.model_copy(update={"name": first.id})})
+        return PlannedRun(run_id(spec), spec, first.point, after=first.id)
+
+
+def _varies(key: str, points: list[Point]) -> bool:
+    return any(point.get(key) != points[0].get(key) for point in points)

@@ -1,0 +1,35 @@
+"""The same spec, cut down to a few steps that fit the site's debug queue."""
+
+from typing import Any
+
+from batchyard.hpc_tech.placement import candidate_queues
+from batchyard.spec.durations import to_seconds, to_text
+from batchyard.spec.section import Section
+from batchyard.spec.spec import Spec
+
+_STEPS = 5
+_TIME = "20m"
+
+
+def _with(section: Section, **changes: Any) -> Any:
+    return section.model_copy(update=changes)
+
+
+def rehearsal_of(spec: Spec) -> Spec:
+    """The model, lengths and micro-batch stay, so that it meets the same memory peak, and it saves a checkpoint."""
+    cluster, resources, trainer = spec.cluster, spec.resources, spec.trainer
+    if any(queue.debug for queue in cluster.queues):
+        cluster = _with(cluster, partition=None, qos=None)
+    queues = candidate_queues(cluster, debug=True)
+    nodes = min(resources.nodes, max((queue.max_nodes or resources.nodes for queue in queues), default=resources.nodes))
+    batch = max(1, trainer.global_batch_size * nodes // resources.nodes)
+    seconds = min(map(to_seconds, filter(None, (_TIME, resources.time, *(queue.max_time for queue in queues)))))
+    examples = spec.generation.batch_size * 2 if spec.action.name == "evaluation" else max(batch * _STEPS * 2, 256)
+    return _with(
+        spec,
+        cluster=cluster,
+        resources=_with(resources, nodes=nodes, time=to_text(seconds)),
+        trainer=_with(trainer, max_steps=_STEPS, global_batch_size=batch, warmup_steps=0, save_strategy="steps"),
+        data=_with(spec.data, max_examples=min(examples, spec.data.max_examples or examples)),
+        recovery=_with(spec.recovery, max_requeues=0, max_retries=0),
+    )

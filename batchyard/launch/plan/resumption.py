@@ -1,0 +1,60 @@
+"""Plan runs again from their stored specs, under the same ids."""
+
+from collections.abc import Sequence
+
+from batchyard.data_tools.inputs import fingerprint
+from batchyard.launch.compose.composer import apply_values
+from batchyard.launch.compose.sweep import parse_words
+from batchyard.launch.plan.planner import Plan, PlannedRun, Planner
+from batchyard.runs.folder import Run
+from batchyard.spec import keys
+from batchyard.spec.errors import Problem, Refused
+from batchyard.spec.storage import load_spec
+from batchyard.spec.validation import unknown_key
+
+# None of these changes what is learned.
+_CHANGEABLE = (
+    "cluster", "resources", "recovery", "budget", "wait", "dry_run", "skip_checks",
+    "sweep.throttle", "sweep.share_node",
+    "trainer.per_device_train_batch_size", "trainer.per_device_eval_batch_size", "trainer.gradient_accumulation_steps",
+    "trainer.activation_checkpointing", "trainer.save_steps", "trainer.save_total_limit", "trainer.logging_steps",
+)  # fmt: skip
+_PER_SUBMISSION = ("placement", "fingerprints", "wait", "dry_run", "fresh", "then")
+
+
+def plan_resumption(runs: Sequence[Run], words: Sequence[str]) -> Plan:
+    planner, plan = Planner(), Plan()
+    changes = _read_changes(words, planner)
+    groups = {name: changes.pop(name) for name in list(changes) if name in planner.composer.groups}
+    for run in runs:
+        stored = load_spec(run.spec_file)
+        tree = stored.model_dump(exclude=set(_PER_SUBMISSION)) | {"root": str(run.root.dir)}
+        tree |= {name: planner.composer.compose(groups)[name] for name in groups}
+        spec = planner.spec_of(apply_values(tree, changes), plan.problems)
+        if spec is None:
+            continue
+        if "data" in stored.fingerprints and fingerprint(spec.data, spec.root) != stored.fingerprints["data"]:
+            fix = "Restore the data, or submit the command again to start a new run on it."
+            plan.problems.append(Problem("data", None, f"has changed since {run.id} was submitted", fix))
+        attempt = run.latest_attempt()
+        claim = attempt.claim() if attempt else None
+        spec = spec.model_copy(update={"fingerprints": stored.fingerprints})
+        plan.runs.append(PlannedRun(run.id, spec, claim["point"] if claim else "", claim["after"] if claim else None))
+    # A follow-up is laid out behind the run that it waits for.
+    plan.runs.sort(key=lambda run: run.after is not None)
+    return plan
+
+
+def _read_changes(words: Sequence[str], planner: Planner) -> keys.Tree:
+    axes, problems = parse_words(words, planner.composer), []
+    for key, axis in axes.items():
+        if not keys.types_of(key):
+            problems.append(unknown_key(key, None))
+        elif not any(key == allowed or key.startswith(f"{allowed}.") for allowed in _CHANGEABLE):
+            fix = "Submit it as a new run. resume takes resources, cluster, recovery and micro-batch settings."
+            problems.append(Problem(key, None, "would change the result", fix))
+        elif axis.count != 1:
+            problems.append(Problem(key, None, "resume takes one value, not a sweep"))
+    if problems:
+        raise Refused(*problems)
+    return {key: next(iter(axis.values())) for key, axis in axes.items()}

@@ -1,0 +1,82 @@
+"""Decide what a submission will do: which runs to skip, which jobs to queue, and whether it may go ahead."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from batchyard.launch.control.status import Status, statuses
+from batchyard.launch.plan.checks import check_runs, not_overruled
+from batchyard.launch.plan.job_checks import check_totals, check_with_slurm, is_on_site
+from batchyard.launch.plan.jobs import Job, lay_out
+from batchyard.launch.plan.planner import Plan, PlannedRun
+from batchyard.spec.errors import Problem, Refused
+
+# These look at this machine, which in a dry run may not be the site.
+_ONLY_THE_SITE_KNOWS = {
+    "offline": "Whether the model is in the site's cache",
+    "packages": "Whether the site's Python has the packages",
+    "root": "Whether the root is writable there",
+    "disk-space": "Whether the root has room there",
+}
+
+
+@dataclass(frozen=True)
+class Submission:
+    runs: list[PlannedRun]
+    jobs: list[Job]
+    # Of the runs that exist already.
+    earlier: dict[str, Status]
+    notes: list[Problem]
+    on_site: bool
+
+    @property
+    def skipped(self) -> list[PlannedRun]:
+        queued = {run.id for job in self.jobs for run in job.runs}
+        return [run for run in self.runs if run.id not in queued]
+
+
+def prepare(plan: Plan, overruled: Sequence[str] = ()) -> Submission:
+    """Raises `Refused` with every problem, if there is one error among them."""
+    problems = [*plan.problems, *not_overruled(check_runs(plan.runs), overruled)]
+    if not plan.runs:
+        raise Refused(*problems)
+    spec = plan.runs[0].spec
+    on_site = is_on_site(spec)
+    remote = spec.dry_run and spec.cluster.scheduler == "slurm" and not on_site
+
+    earlier = {status.id: status for status in statuses([run.run for run in plan.runs if run.run.dir.exists()])}
+    if doubtful := next((status for status in earlier.values() if status.doubtful), None):
+        fix = "Try again when Slurm answers, so that it does not run twice."
+        problems.append(Problem("", None, f"{doubtful.id} may still be queued ({doubtful.reason})", fix))
+    active = {status.id for status in earlier.values() if status.is_active}
+    settled = active | {status.id for status in earlier.values() if status.state == "completed"}
+    to_run = [run for run in plan.runs if run.id not in settled and run.after not in active]
+
+    jobs: list[Job] = []
+    try:
+        jobs = lay_out(to_run, ask_slurm=on_site)
+    except Refused as refusal:
+        problems += refusal.problems
+    if jobs:
+        # Slurm would only repeat, less clearly, what is already known to be wrong with the request.
+        request_is_sound = not any(
+            _is_error(found) and found.key.startswith(("cluster", "resources")) for found in problems
+        )
+        late = [*check_totals(jobs), *(check_with_slurm(jobs, on_site) if request_is_sound else ())]
+        problems += not_overruled(late, spec.skip_checks)
+    if remote:
+        problems = [_left_to_the_site(problem) for problem in problems]
+    problems = [problem for problem in problems if problem.level != "unchecked" or spec.dry_run]
+    if any(map(_is_error, problems)):
+        raise Refused(*problems)
+    return Submission(plan.runs, jobs, earlier, problems, on_site)
+
+
+def _is_error(problem: Problem) -> bool:
+    return problem.level == "error"
+
+
+def _left_to_the_site(problem: Problem) -> Problem:
+    if question := _ONLY_THE_SITE_KNOWS.get(problem.check):
+        return dataclasses.replace(problem, key="", value=None, reason=question, fix="", level="unchecked")
+    return problem

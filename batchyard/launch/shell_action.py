@@ -1,0 +1,99 @@
+"""The `command` action: a shell line on every rank."""
+
+import codecs
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+
+from batchyard.runs import processes
+from batchyard.runs.context import Context
+from batchyard.spec.errors import Interrupted, Problem, RunError
+from batchyard.spec.spec import PlannedSpec
+
+# EX_TEMPFAIL: the program has saved its work and wants to be run again.
+SAVED_STATUS = 75
+
+
+def check(spec: PlannedSpec) -> Iterator[Problem]:
+    if spec.command.line is None:
+        yield Problem("command.line", None, "is required", "Give a shell line, such as command.line='hostname'.")
+    elif complaint := _syntax_error(spec.command.line):
+        yield Problem("command.line", spec.command.line, f"bash cannot read it: {complaint}", check="shell-syntax")
+
+
+_checked_lines: dict[str, str] = {}
+
+
+def _syntax_error(line: str) -> str:
+    # Only a line with such characters can be malformed, which spares most sweeps a process a point.
+    if line not in _checked_lines and set(line) & set("\"'`(){};|&<>\n"):
+        done = subprocess.run(["bash", "-n"], input=line, capture_output=True, text=True, check=False)
+        _checked_lines[line] = done.stderr.splitlines()[0].removeprefix("bash: ") if done.returncode else ""
+    return _checked_lines.get(line, "")
+
+
+def run(spec: PlannedSpec, context: Context) -> dict[str, Any]:
+    assert spec.command.line is not None
+    context.should_stop()
+    env = os.environ | {"BATCHYARD_RUN_DIR": str(context.run_dir)}
+    shell = subprocess.Popen(
+        ["bash", "-c", spec.command.line], env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
+    copier = threading.Thread(target=_copy_output, args=(shell.stdout,), daemon=True)
+    copier.start()
+    passed_on = None
+    try:
+        while shell.poll() is None:
+            if context.stop_signal != passed_on:
+                passed_on = context.stop_signal
+                _pass_on(passed_on)
+            time.sleep(0.05)
+    except BaseException:
+        processes.send(processes.descendants(), signal.SIGKILL)
+        raise
+    # Not for ever: a program left in the background keeps the pipe open.
+    copier.join(timeout=2)
+
+    if shell.returncode == SAVED_STATUS and context.stop_signal:
+        context.saved(context.attempt.number)
+        raise Interrupted
+    if shell.returncode < 0 or shell.returncode > 128:
+        # The signal that killed the program may reach this process a moment later.
+        time.sleep(0.5)
+    if context.stop_signal in (signal.SIGTERM, signal.SIGINT):
+        raise Interrupted
+    if shell.returncode < 0:
+        raise RunError(f"the command was killed by {signal.Signals(-shell.returncode).name}")
+    if shell.returncode > 0:
+        raise RunError(f"the command exited with status {shell.returncode}")
+    return {}
+
+
+def _copy_output(stream: IO[bytes]) -> None:
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    while chunk := os.read(stream.fileno(), 1 << 16):
+        sys.stdout.write(decoder.decode(chunk))
+
+
+def _pass_on(signal_number: int | None) -> None:
+    if signal_number == signal.SIGUSR2:
+        # The warning would kill a program that does not expect it, so such a one keeps its last minutes.
+        processes.send(filter(_handles_warning, processes.descendants()), signal.SIGUSR2)
+    else:
+        processes.send(processes.descendants(), signal.SIGTERM)
+
+
+def _handles_warning(process: psutil.Process) -> bool:
+    try:
+        caught = Path(f"/proc/{process.pid}/status").read_text().partition("SigCgt:")[2].split()[0]
+    except (OSError, IndexError):
+        return False
+    return bool(int(caught, 16) >> (signal.SIGUSR2 - 1) & 1)

@@ -1,0 +1,1 @@
+"""Finding, sizing and loading models. Only `loading` imports torch."""

@@ -1,0 +1,120 @@
+"""Will the model and its tokenizer load where the job runs?"""
+
+import functools
+import importlib.util
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from batchyard.models import locate
+from batchyard.models.shape import ModelShape, read_header, read_shape
+from batchyard.runs import files
+from batchyard.runs.folder import Root
+from batchyard.spec.errors import Problem
+from batchyard.spec.spec import PlannedSpec
+
+
+def model_folder(spec: PlannedSpec) -> Path | None:
+    return _folder(spec.model.name, spec.root, spec.model.revision) if spec.model.name else None
+
+
+@functools.cache
+def _folder(name: str, root: str, revision: str | None) -> Path | None:
+    return locate.local_folder(name, Root(Path(root)), revision)
+
+
+def model_shape(spec: PlannedSpec) -> ModelShape | None:
+    folder = model_folder(spec)
+    return read_shape(folder) if folder else None
+
+
+def check_model(spec: PlannedSpec) -> Iterator[Problem]:
+    name, node = spec.model.name, spec.placement.node
+    if name is None:
+        yield Problem("model.name", None, "is required", "Give a Hub id, a folder or a run's id.")
+        return
+    yield from _check_files(name, spec.root, spec.model.revision, spec.cluster.internet)
+    shape = model_shape(spec)
+    if shape and shape.positions and spec.data.max_length > shape.positions:
+        reason, fix = f"the model has {shape.positions} positions", f"Set data.max_length={shape.positions} or less."
+        yield Problem("data.max_length", spec.data.max_length, reason, fix, "positions")
+    if spec.model.precision == "bf16" and spec.placement.gpus_per_node and node and not node.bf16:
+        reason = f"{node.gpu or 'this GPU'} has no bf16"
+        yield Problem("model.precision", "bf16", reason, "Use model.precision=fp16.", "precision")
+    if spec.cluster.scheduler == "slurm" and not spec.placement.gpus_per_node and spec.resources.gpus_per_node is None:
+        reason, fix = "no GPU is asked for, so the model runs on CPUs", "Set it, to 0 if that is meant."
+        yield Problem("resources.gpus_per_node", None, reason, fix, "no-gpus", "warning")
+
+
+@functools.cache
+def _check_files(name: str, root: str, revision: str | None, internet: bool) -> tuple[Problem, ...]:
+    folder, on_hub = _folder(name, root, revision), not Path(name).is_absolute()
+    if run := locate.source_run(name, Root(Path(root))):
+        on_hub = False
+        if not run.model_dir.is_dir():
+            fix = "Wait until it completes, or queue an evaluation behind training with then=mt-eval."
+            return (Problem("model.name", name, "this run has saved no model", fix, "model"),)
+    if on_hub and not locate.is_whole(folder):
+        return tuple(_check_download(name, revision, internet))
+    assert folder is not None
+    if damage := _find_damage(folder):
+        return (Problem("model.name", name, damage, "Download or copy the model again.", "model"),)
+    base = locate.adapter_base(folder)
+    return _check_files(base, root, None, internet) if base else ()
+
+
+def _check_download(name: str, revision: str | None, internet: bool) -> Iterator[Problem]:
+    import huggingface_hub as hub
+    from huggingface_hub import errors
+
+    if not internet:
+        command = shlex.join(["hf", "download", name, *(["--revision", revision] if revision else [])])
+        reason = "not in the Hugging Face cache, and the compute nodes are offline"
+        yield Problem("model.name", name, reason, f"Run `{command}` first, or set cluster.internet=true.", "offline")
+        return
+    try:
+        try:
+            hub.hf_hub_download(name, "config.json", revision=revision)
+        except errors.RemoteEntryNotFoundError:
+            hub.hf_hub_download(name, "adapter_config.json", revision=revision)
+        _folder.cache_clear()
+    except errors.GatedRepoError:
+        fix = f"Ask for access at https://huggingface.co/{name}, then run `hf auth login` or export HF_TOKEN."
+        yield Problem("model.name", name, "this model is gated", fix, "model")
+    except (OSError, ValueError, errors.HfHubHTTPError, errors.EntryNotFoundError):
+        reason = "not a folder, a run, or a model that the Hub gives this machine"
+        yield Problem("model.name", name, reason, "Check the spelling, the network and HF_TOKEN.", "model")
+
+
+def _find_damage(folder: Path) -> str | None:
+    config = files.read_json(folder / "config.json")
+    if not (config or locate.adapter_base(folder)):
+        return f"{folder} has no readable config.json"
+    if config and config.get("is_encoder_decoder"):
+        return "it is an encoder-decoder model, and only causal language models are supported"
+    if not (weights := locate.weight_files(folder)):
+        return f"{folder} has no weights"
+    for path in weights:
+        try:
+            read_header(path) if path.suffix == ".safetensors" else path.stat()
+        except FileNotFoundError:
+            return f"{path.name} is missing"
+        except (OSError, ValueError) as error:
+            return f"{path.name} is damaged: {error}"
+    if config and not locate.has_tokenizer(folder):
+        return f"{folder} has no tokenizer"
+    if (folder / "tokenizer.json").exists() and files.read_json(folder / "tokenizer.json") is None:
+        return "tokenizer.json is damaged"
+    return None
+
+
+@functools.cache
+def _is_installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def check_installed(extra: str, *modules: str) -> Iterator[Problem]:
+    """Jobs run this process's Python, so what it lacks they lack."""
+    if missing := [module for module in modules if not _is_installed(module)]:
+        fix = f"Install batchyard with its extra, as in: pip install '.[{extra}]'"
+        yield Problem("", None, f"This Python lacks {', '.join(missing)}", fix, "packages")

@@ -1,0 +1,101 @@
+"""Estimate one rank's peak memory in training. docs/checks.md gives the measured error."""
+
+import functools
+import math
+import re
+from dataclasses import dataclass
+
+from batchyard.models.shape import ModelShape
+from batchyard.spec.model import PeftSpec
+
+GIB = 2**30
+# Four bits a weight, and a byte of scale for every 64.
+_QUANTIZED_BYTES = 0.5 + 1 / 64
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that memory depends on, besides the model."""
+
+    ranks: int
+    micro_batch: int
+    length: int
+    half_precision: bool = True
+    # None without DeepSpeed.
+    zero_stage: int | None = None
+    offload_optimizer: bool = False
+    offload_parameters: bool = False
+    recompute: bool = False
+    eager_attention: bool = False
+    # None when all weights are trained.
+    adapter_parameters: int | None = None
+    quantized: bool = False
+    optimizer_bytes: int = 8
+
+
+def matches_target(module: str, targets: list[str] | str) -> bool:
+    """PEFT's rule: a list holds the ends of names, and a single string is a pattern for the whole name."""
+    if isinstance(targets, str):
+        return re.fullmatch(targets, module) is not None
+    return any(module == target or module.endswith(f".{target}") for target in targets)
+
+
+def adapter_parameters(shape: ModelShape, peft: PeftSpec) -> int:
+    targets = peft.target_modules
+    return peft.r * _adapted_width(shape, targets if isinstance(targets, str) else tuple(targets))
+
+
+@functools.cache
+def _adapted_width(shape: ModelShape, targets: str | tuple[str, ...]) -> int:
+    if targets == "all-linear":
+        return sum(map(sum, shape.linears.values()))
+    wanted = targets if isinstance(targets, str) else list(targets)
+    return sum(sum(sizes) for name, sizes in shape.matrices.items() if matches_target(name, wanted))
+
+
+@functools.cache
+def peak_bytes(shape: ModelShape, layout: Layout) -> float:
+    """Activations peak as the backward pass starts and gradients as it ends, but accumulation holds both at once."""
+    return _weights(shape, layout) + _training_state(shape, layout) + _activations(shape, layout)
+
+
+def _weights(shape: ModelShape, layout: Layout) -> float:
+    width = 2 if layout.half_precision else 4
+    if layout.quantized:
+        packed = sum(map(math.prod, shape.linears.values()))
+        return packed * _QUANTIZED_BYTES + (shape.parameters - packed) * width
+    if layout.zero_stage is None and layout.adapter_parameters is None:
+        # fp32 weights, and the copy that autocast keeps for the backward pass.
+        return shape.parameters * (6 if layout.half_precision and not layout.recompute else 4)
+    if layout.zero_stage == 3:
+        # Layers are gathered ahead of use, up to DeepSpeed's default of 1e9 live parameters.
+        gathered = min(shape.parameters, 1e9) * width
+        return gathered + (0 if layout.offload_parameters else shape.parameters * width / layout.ranks)
+    return shape.parameters * width
+
+
+def _training_state(shape: ModelShape, layout: Layout) -> float:
+    adapter = layout.adapter_parameters or 0
+    trained, width = adapter or shape.parameters, 2 if layout.half_precision else 4
+    if layout.zero_stage is None:
+        buckets = 4 if layout.ranks > 1 else 0
+        return 4 * adapter + trained * (4 + buckets + layout.optimizer_bytes)
+    buckets = 2 * width * min(trained, 5e8)
+    gradients = trained * width / (layout.ranks if layout.zero_stage >= 2 else 1)
+    if layout.offload_optimizer:
+        return width * adapter + buckets + (gradients if layout.zero_stage < 2 else 0)
+    # Master weights and the optimizer's moments.
+    optimizer = trained * (4 + layout.optimizer_bytes) / (layout.ranks if layout.zero_stage >= 1 else 1)
+    return width * adapter + buckets + gradients + optimizer
+
+
+def _activations(shape: ModelShape, layout: Layout) -> float:
+    width, hidden, inner = 2 if layout.half_precision else 4, shape.hidden, shape.intermediate
+    # What a Llama layer keeps for each token: the norms work in fp32.
+    layer = 16 * hidden + width * (4 * hidden + 2 * shape.kv_width + 4 * inner)
+    if layout.eager_attention:
+        layer += (4 + width) * shape.heads * layout.length
+    layers = shape.layers * width * hidden + layer if layout.recompute else shape.layers * layer
+    # The logits, their fp32 log-probabilities, and the gradients of both.
+    head = shape.vocabulary * (width + 8)
+    return layout.micro_batch * layout.length * (layers + head)

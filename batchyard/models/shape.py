@@ -1,0 +1,94 @@
+"""A model's size and modules, read from its config and the headers of its weights."""
+
+import functools
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from batchyard.models.locate import weight_files
+from batchyard.runs import files
+
+_MAX_HEADER_BYTES = 100_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class ModelShape:
+    layers: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_width: int
+    vocabulary: int
+    positions: int | None
+    tensors: dict[str, tuple[int, ...]]
+
+    @functools.cached_property
+    def parameters(self) -> int:
+        return sum(math.prod(shape) for shape in self.tensors.values())
+
+    @functools.cached_property
+    def matrices(self) -> dict[str, tuple[int, ...]]:
+        """By module name."""
+        return {name.removesuffix(".weight"): shape for name, shape in self.tensors.items() if len(shape) == 2}
+
+    @functools.cached_property
+    def linears(self) -> dict[str, tuple[int, ...]]:
+        """The matrices inside the layers: what `all-linear` adapts and what QLoRA quantizes."""
+        return {name: shape for name, shape in self.matrices.items() if any(map(str.isdigit, name.split(".")))}
+
+
+def read_header(path: Path) -> dict[str, tuple[int, ...]]:
+    """Raises ValueError for a file that is cut short. The safetensors library would need torch or numpy for this."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if length > _MAX_HEADER_BYTES:
+            raise ValueError("it is not a safetensors file; a clone made without Git LFS looks like this")
+        tensors = {name: entry for name, entry in json.loads(file.read(length)).items() if name != "__metadata__"}
+    expected = 8 + length + max((entry["data_offsets"][1] for entry in tensors.values()), default=0)
+    if (size := path.stat().st_size) != expected:
+        raise ValueError(f"it has {size} bytes instead of {expected}")
+    return {name: tuple(entry["shape"]) for name, entry in tensors.items()}
+
+
+def _llama_tensors(layers: int, hidden: int, intermediate: int, kv_width: int) -> dict[str, tuple[int, ...]]:
+    attention = {"q": hidden, "k": kv_width, "v": kv_width, "o": hidden}
+    block = {f"self_attn.{name}_proj": (width, hidden) for name, width in attention.items()}
+    block |= {f"mlp.{name}_proj": (intermediate, hidden) for name in ("gate", "up", "down")}
+    return {f"model.layers.{layer}.{name}.weight": shape for layer in range(layers) for name, shape in block.items()}
+
+
+def shape_from_config(config: dict[str, Any], tensors: dict[str, tuple[int, ...]] | None = None) -> ModelShape | None:
+    """Without `tensors`, the layers are taken to be Llama's. None for a config that names its sizes in another way."""
+    config = config.get("text_config") or config
+
+    def size(*names: str) -> int:
+        return next((config[name] for name in names if isinstance(config.get(name), int)), 0)
+
+    layers, hidden = size("num_hidden_layers", "n_layer"), size("hidden_size", "n_embd")
+    heads, vocabulary = size("num_attention_heads", "n_head"), size("vocab_size")
+    if not (layers and hidden and heads and vocabulary):
+        return None
+    intermediate = size("intermediate_size", "n_inner") or 4 * hidden
+    kv_width = (size("num_key_value_heads") or heads) * (size("head_dim") or hidden // heads)
+    if not tensors:
+        tables = ("model.embed_tokens",) if config.get("tie_word_embeddings") else ("model.embed_tokens", "lm_head")
+        tensors = _llama_tensors(layers, hidden, intermediate, kv_width)
+        tensors |= {f"{name}.weight": (vocabulary, hidden) for name in tables}
+    positions = size("max_position_embeddings", "n_positions") or None
+    return ModelShape(layers, hidden, intermediate, heads, kv_width, vocabulary, positions, tensors)
+
+
+@functools.cache
+def read_tensors(folder: Path) -> dict[str, tuple[int, ...]]:
+    """Empty where the weights are absent, damaged, or not safetensors."""
+    try:
+        return {name: shape for path in weight_files(folder) for name, shape in read_header(path).items()}
+    except (OSError, ValueError):
+        return {}
+
+
+@functools.cache
+def read_shape(folder: Path) -> ModelShape | None:
+    return shape_from_config(files.read_json(folder / "config.json") or {}, read_tensors(folder))

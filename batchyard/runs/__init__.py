@@ -1,0 +1,1 @@
+"""The run folder, and the context that an action is handed."""

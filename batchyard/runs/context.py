@@ -1,0 +1,120 @@
+"""What an action is handed besides its spec."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from batchyard.runs import files
+from batchyard.runs.folder import Attempt, Progress, Run
+from batchyard.spec.errors import Interrupted
+
+_PROGRESS_INTERVAL_SECONDS = 0.5
+
+
+class Peers:
+    """How an action's ranks talk to each other. This one is for ranks that do not."""
+
+    def any(self, flag: bool) -> bool:
+        return flag
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value]
+
+    def barrier(self) -> None:
+        self.any(False)
+
+
+@dataclass
+class Context:
+    attempt: Attempt
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    peers: Peers = field(default_factory=Peers)
+    show_progress: Callable[[Progress], None] = lambda progress: None
+    # The signal that asked this rank to stop.
+    stop_signal: int | None = None
+    # Until an action first asks `should_stop`, it has nothing to save and may be ended at once.
+    can_stop_cleanly: bool = False
+    _progress: Progress = field(default_factory=Progress)
+    _published_at: float = -math.inf
+    _step_began: float | None = None
+
+    @property
+    def run(self) -> Run:
+        return self.attempt.run
+
+    @property
+    def run_dir(self) -> Path:
+        return self.run.dir
+
+    def should_stop(self) -> bool:
+        """Whether to save and raise `Interrupted`. Connected ranks must ask together, and all get one answer."""
+        self.can_stop_cleanly = True
+        return self.peers.any(self.stop_signal is not None)
+
+    def stop_if_asked(self) -> None:
+        if self.should_stop():
+            raise Interrupted
+
+    def log(self, step: int, **metrics: float) -> None:
+        """Add a row to `metrics.jsonl`."""
+        if self.rank == 0:
+            files.append_json_lines(self.run.metrics_file, [{"step": step, **metrics}])
+        if "loss" in metrics:
+            self._progress["loss"] = metrics["loss"]
+
+    def resume_from(self, step: int) -> None:
+        """Say where this attempt starts. Later rows leave `metrics.jsonl`, because their steps are run again."""
+        if self.rank == 0 and self.run.metrics_file.exists():
+            rows = [row for row in files.read_json_lines(self.run.metrics_file) if row["step"] <= step]
+            files.write_text(self.run.metrics_file, files.as_json_lines(rows))
+        self._publish({"step": step, "saved_step": step})
+
+    def step_done(self, step: int, total: int) -> None:
+        """Feed the progress bar and the watchdog."""
+        now = time.monotonic()
+        if self._step_began is not None:
+            self._progress["step_seconds"] = max(self._progress.get("step_seconds", 0), now - self._step_began)
+        first, self._step_began = self._step_began is None, now
+        self._publish({"step": step, "total": total, "phase": ""}, throttled=not first and step < total)
+
+    def saved(self, step: int, *, throttled: bool = False) -> None:
+        """Say that the work up to this step would survive a kill."""
+        self._publish({"saved_step": step}, throttled=throttled)
+
+    def expect_stop_to_take(self, seconds: float) -> None:
+        """The time-limit warning comes early enough for this."""
+        self._publish({"stop_seconds": seconds})
+
+    def begin(self, phase: str) -> None:
+        """Name something slow that lasts until the next step, so that the watchdog does not take it for a hang."""
+        self._step_began = None
+        self._publish({"phase": phase})
+
+    @contextlib.contextmanager
+    def busy(self, phase: str) -> Iterator[None]:
+        """Like `begin`, for something slow between two steps."""
+        before, began = self._progress.get("phase", ""), time.monotonic()
+        self._publish({"phase": phase})
+        yield
+        if self._step_began is not None:
+            self._step_began += time.monotonic() - began
+        self._publish({"phase": before})
+
+    def flush(self) -> None:
+        if self._progress:
+            self._publish({})
+
+    def _publish(self, news: Progress, *, throttled: bool = False) -> None:
+        self._progress.update(news)
+        now = time.monotonic()
+        if self.rank != 0 or (throttled and now - self._published_at < _PROGRESS_INTERVAL_SECONDS):
+            return
+        self._published_at = now
+        self.attempt.write("progress", {**self._progress, "time": time.time()})
+        self.show_progress(self._progress)

@@ -1,0 +1,92 @@
+"""Plain files that appear whole or not at all. Only renames are relied on, never locks."""
+
+import contextlib
+import errno
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+
+def _temporary_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{os.urandom(6).hex()}")
+
+
+def write_text(path: Path, text: str) -> None:
+    temporary = _temporary_name(path)
+    try:
+        temporary.write_text(text, encoding="utf-8")
+        temporary.replace(path)
+    except BaseException:
+        temporary.unlink(missing_ok=True)
+        raise
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    """None for a file that is absent, or that a crashed machine left empty."""
+    try:
+        with path.open("rb", buffering=0) as file:
+            return json.loads(file.read())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+
+
+def as_json_lines(rows: Iterable[Any]) -> str:
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def append_json_lines(path: Path, rows: Iterable[Any]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(as_json_lines(rows))
+
+
+def read_json_lines(path: Path) -> list[Any]:
+    """The rows up to the first one that a kill or a full disk cut short."""
+    rows = []
+    with contextlib.suppress(FileNotFoundError, ValueError), path.open("rb") as file:
+        for line in file:
+            rows.append(json.loads(line))
+    return rows
+
+
+def names_in(folder: Path) -> list[str]:
+    """Entries that are in place: those still being written start with a dot."""
+    try:
+        return [name for name in os.listdir(folder) if not name.startswith(".")]  # noqa: PTH208
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+@contextlib.contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Fill a folder, then put it in place. Of several processes one wins; the others get `FileExistsError`."""
+    temporary = _temporary_name(path)
+    temporary.mkdir(parents=True)
+    try:
+        yield temporary
+        temporary.rename(path)
+    except BaseException as error:
+        shutil.rmtree(temporary, ignore_errors=True)
+        if isinstance(error, OSError) and error.errno == errno.ENOTEMPTY:
+            raise FileExistsError(path) from None
+        raise
+
+
+def link_into(folder: Path, file: Path) -> None:
+    """A hard link where the file system has them: sites ration inodes."""
+    try:
+        (folder / file.name).hardlink_to(file)
+    except OSError:
+        shutil.copyfile(file, folder / file.name)
+
+
+def remove_folder(path: Path) -> None:
+    """Remove a folder so that no reader ever sees half of it."""
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(path.rename(_temporary_name(path)), ignore_errors=True)

@@ -1,0 +1,208 @@
+"""The names of everything under the root."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NotRequired, TypedDict
+
+from batchyard.runs import files
+from batchyard.runs.outcome import Outcome
+from batchyard.runs.processes import ProcessId
+
+
+class Claim(TypedDict):
+    """Who may run an attempt. A job that does not hold a run's latest claim leaves the run alone."""
+
+    job: str  # the job's folder, relative to the root
+    lane: int
+    scheduler: str
+    code: str
+    user: str
+    submitter: ProcessId
+    time: float
+    after: str | None  # the run that must complete first
+    point: str  # the values that tell this run from the rest of its sweep
+
+
+class JobRecord(TypedDict):
+    id: str
+    process: NotRequired[ProcessId]
+
+
+class Progress(TypedDict, total=False):
+    step: int
+    total: int
+    loss: float
+    phase: str  # what slow thing is going on; empty between steps
+    saved_step: int
+    step_seconds: float
+    stop_seconds: float  # how long stopping cleanly is expected to take
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One start of a run's ranks."""
+
+    dir: Path
+
+    @property
+    def number(self) -> int:
+        return int(self.dir.name)
+
+    @property
+    def run(self) -> "Run":
+        return Run(self.dir.parents[1])
+
+    @property
+    def job_log(self) -> Path:
+        return self.dir / "job.log"
+
+    def rank_log(self, rank: int) -> Path:
+        return self.dir / f"rank-{rank}.log"
+
+    def read(self, record: str) -> Any:
+        return files.read_json(self.dir / f"{record}.json")
+
+    def write(self, record: str, value: Any) -> None:
+        files.write_json(self.dir / f"{record}.json", value)
+
+    def claim(self) -> Claim | None:
+        return self.read("claim")
+
+    def job(self) -> JobRecord | None:
+        return self.read("job")
+
+    def progress(self) -> Progress:
+        return self.read("progress") or {}
+
+    def has_started(self) -> bool:
+        return (self.dir / "started.json").exists()
+
+    def outcome(self) -> Outcome | None:
+        record = self.read("outcome")
+        return Outcome(**record) if record else None
+
+    def end(self, outcome: Outcome) -> None:
+        self.write("outcome", dataclasses.asdict(outcome))
+
+    def report(self, outcome: Outcome) -> None:
+        self.write(f"rank-{outcome.rank}", dataclasses.asdict(outcome))
+
+    def reports(self) -> list[Outcome]:
+        """The outcomes of the ranks that lived to write one."""
+        return [Outcome(**record) for path in self.dir.glob("rank-*.json") if (record := files.read_json(path))]
+
+    def hold_reserve(self) -> None:
+        """Room that is given up when the disk is full, so that this can still be written down."""
+        (self.dir / ".reserve").write_bytes(os.urandom(1 << 17))
+
+    def release_reserve(self) -> None:
+        (self.dir / ".reserve").unlink(missing_ok=True)
+
+    def request_cancel(self) -> None:
+        (self.dir / "cancel").touch()
+
+    def cancel_requested(self) -> bool:
+        return (self.dir / "cancel").exists()
+
+
+@dataclass(frozen=True)
+class Run:
+    dir: Path
+
+    @property
+    def id(self) -> str:
+        return self.dir.name
+
+    @property
+    def root(self) -> "Root":
+        return Root(self.dir.parents[1])
+
+    @property
+    def spec_file(self) -> Path:
+        return self.dir / "spec.yaml"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.dir / "metrics.jsonl"
+
+    @property
+    def result_file(self) -> Path:
+        return self.dir / "result.json"
+
+    @property
+    def predictions_file(self) -> Path:
+        return self.dir / "predictions.jsonl"
+
+    @property
+    def validation_file(self) -> Path:
+        return self.dir / "validation.jsonl"
+
+    @property
+    def checkpoints_dir(self) -> Path:
+        return self.dir / "checkpoints"
+
+    @property
+    def model_dir(self) -> Path:
+        return self.dir / "model"
+
+    def is_completed(self) -> bool:
+        return self.result_file.exists()
+
+    def attempt(self, number: int) -> Attempt:
+        return Attempt(self.dir / f"attempts/{number}")
+
+    def attempts(self) -> list[Attempt]:
+        numbers = sorted(int(name) for name in files.names_in(self.dir / "attempts") if name.isdigit())
+        return [self.attempt(number) for number in numbers]
+
+    def latest_attempt(self) -> Attempt | None:
+        attempts = self.attempts()
+        return attempts[-1] if attempts else None
+
+    def add_attempt(self, number: int, claim: Claim) -> Attempt | None:
+        """None if another process took this number first."""
+        attempt = self.attempt(number)
+        try:
+            with files.new_folder(attempt.dir) as folder:
+                (folder / "claim.json").write_text(files.as_json_lines([claim]), encoding="utf-8")
+        except FileExistsError:
+            return None
+        return attempt
+
+
+@dataclass(frozen=True)
+class Root:
+    dir: Path
+
+    @classmethod
+    def locate(cls, given: str | None = None, site_root: str | None = None) -> "Root":
+        chosen = given or os.environ.get("BATCHYARD_ROOT") or site_root or "outputs"
+        return cls(Path(os.path.abspath(os.path.expanduser(chosen))))  # noqa: PTH100, PTH111
+
+    @property
+    def code_dir(self) -> Path:
+        return self.dir / "code"
+
+    @property
+    def cache_dir(self) -> Path:
+        return self.dir / "cache"
+
+    @property
+    def sweeps_dir(self) -> Path:
+        return self.dir / "sweeps"
+
+    def run(self, run_id: str) -> Run:
+        return Run(self.dir / f"runs/{run_id}")
+
+    def run_ids(self) -> list[str]:
+        return sorted(files.names_in(self.dir / "runs"))
+
+    def matching(self, prefix: str) -> list[str]:
+        """The run with this id, or else all whose id or hash starts this way."""
+        ids = self.run_ids() if prefix else []
+        if prefix in ids:
+            return [prefix]
+        by_hash = [name for name in ids if len(prefix) >= 4 and f"-{prefix}" in name]
+        return [name for name in ids if name.startswith(prefix)] or by_hash

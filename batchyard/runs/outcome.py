@@ -1,0 +1,32 @@
+"""How a rank or an attempt ended."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal[
+    "done",
+    "stopped",  # on request, with its work saved
+    "cancelled",
+    "error",  # in the code or the data, so that another try would end the same way
+    "fault",  # of the machine, and so worth another try
+]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    kind: Kind
+    reason: str = ""
+    rank: int | None = None
+    time: float = 0.0
+    # A later attempt follows without the user doing anything.
+    goes_on: bool = False
+
+    def describe(self) -> str:
+        return self.reason if self.rank is None else f"rank {self.rank}: {self.reason}"
+
+
+def first_cause(outcomes: list[Outcome]) -> Outcome | None:
+    """Of the ranks' outcomes, the one that explains the others: a rank's error breaks its peers' connections."""
+    order = ("error", "stopped", "fault")
+    causes = [outcome for outcome in outcomes if outcome.kind in order]
+    return min(causes, key=lambda outcome: (order.index(outcome.kind), outcome.time), default=None)

@@ -1,0 +1,66 @@
+"""The model, and how it is adapted, partitioned and sampled from."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from batchyard.spec.section import Count, Fraction, Positive, Section, Text, Whole
+
+
+class ModelSpec(Section):
+    name: Text | None = None
+    revision: Text | None = None
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    attention: Text | None = None
+
+
+class PeftSpec(Section):
+    """All keys but `method` are those of PEFT's `LoraConfig`."""
+
+    method: Literal["none", "lora", "qlora"] = "none"
+    r: Count = 16
+    lora_alpha: Positive = 32
+    lora_dropout: Fraction = 0.0
+    target_modules: list[str] | Text = "all-linear"
+    exclude_modules: list[str] | Text | None = None
+    modules_to_save: list[str] | None = None
+    layers_to_transform: list[int] | None = None
+    bias: Literal["none", "all", "lora_only"] = "none"
+    use_rslora: bool = False
+    use_dora: bool = False
+
+
+class DeepSpeedSpec(Section):
+    """`config` is DeepSpeed's own JSON. A `file` is read into it when the run is planned."""
+
+    file: Text | None = None
+    config: dict[str, Any] | None = None
+
+    @property
+    def zero(self) -> dict[str, Any]:
+        return (self.config or {}).get("zero_optimization") or {}
+
+    @property
+    def stage(self) -> int:
+        return int(self.zero.get("stage", 0))
+
+    def offloads(self, part: Literal["optimizer", "param"]) -> bool:
+        return (self.zero.get(f"offload_{part}") or {}).get("device", "none") != "none"
+
+
+class GenerationSpec(Section):
+    """All keys but `batch_size` and `seed` are those of Transformers' `GenerationConfig`."""
+
+    batch_size: Count = 32
+    seed: Whole = 42
+    max_new_tokens: Count = 256
+    min_new_tokens: Whole | None = None
+    num_beams: Count = 1
+    do_sample: bool = False
+    temperature: Positive | None = None
+    top_k: Whole | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    min_p: Fraction | None = None
+    repetition_penalty: Positive | None = None
+    length_penalty: float | None = None
+    no_repeat_ngram_size: Whole | None = None

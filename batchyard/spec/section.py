@@ -1,0 +1,36 @@
+"""What all parts of the spec have in common."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints
+
+from batchyard.spec.durations import to_seconds
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False, defer_build=True
+    )
+
+
+def _check_duration(text: str) -> str:
+    if to_seconds(text) <= 0:
+        raise ValueError("must be longer than zero")
+    return text
+
+
+def _spell_boolean(value: Any) -> Any:
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+Duration = Annotated[str, AfterValidator(_check_duration)]
+Count = Annotated[int, Field(ge=1)]
+Whole = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+Variables = dict[
+    Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")],
+    Annotated[str, BeforeValidator(_spell_boolean)],
+]

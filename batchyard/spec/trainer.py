@@ -1,0 +1,122 @@
+"""Transformers' `TrainingArguments` as a table, because importing the class takes seconds.
+
+Every argument is either a field here or in `REFUSED`; a test holds both to the library.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from batchyard.spec.section import Count, Fraction, NonNegative, Positive, Section, Whole
+
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Strategy = Literal["no", "steps", "epoch"]
+LogLevel = Literal["debug", "info", "warning", "error", "critical", "passive"]
+Scheduler = Literal[
+    "linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup", "inverse_sqrt",
+    "cosine_with_min_lr", "cosine_warmup_with_min_lr", "warmup_stable_decay",
+]  # fmt: skip
+Optimizer = Literal[
+    "adamw_torch", "adamw_torch_fused", "adafactor", "adagrad", "rmsprop", "sgd", "adamw_8bit", "adamw_bnb_8bit",
+    "paged_adamw_8bit", "paged_adamw_32bit", "lion_8bit", "lion_32bit", "ademamix", "ademamix_8bit",
+]  # fmt: skip
+
+
+class TrainerSpec(Section):
+    """A key left at None keeps the library's default."""
+
+    global_batch_size: Count = 32
+    per_device_train_batch_size: Count = 8
+    per_device_eval_batch_size: Count | None = None
+    gradient_accumulation_steps: Count | None = None
+    num_train_epochs: Positive = 1
+    max_steps: Count | Literal[-1] = -1
+    seed: Seed = 42
+    data_seed: Seed | None = None
+
+    learning_rate: NonNegative = 5e-5
+    lr_scheduler_type: Scheduler = "linear"
+    lr_scheduler_kwargs: dict[str, Any] | None = None
+    warmup_steps: NonNegative = 0
+    optim: Optimizer = "adamw_torch_fused"
+    optim_args: str | None = None
+    weight_decay: NonNegative = 0
+    adam_beta1: Fraction = 0.9
+    adam_beta2: Fraction = 0.999
+    adam_epsilon: Positive = 1e-8
+    max_grad_norm: NonNegative = 1
+    label_smoothing_factor: Fraction = 0
+    neftune_noise_alpha: Positive | None = None
+
+    logging_steps: Positive = 1
+    eval_strategy: Strategy | None = None
+    eval_steps: Positive | None = None
+    eval_delay: NonNegative | None = None
+    save_strategy: Strategy = "steps"
+    save_steps: Positive | None = None
+    save_total_limit: Count | None = 2
+    report_to: list[str] | str | None = None
+    run_name: str | None = None
+    project: str | None = None
+    log_level: LogLevel | None = None
+    log_level_replica: LogLevel | None = None
+
+    activation_checkpointing: bool = False
+    activation_checkpointing_kwargs: dict[str, Any] | None = None
+    tf32: bool | None = None
+    torch_compile: bool | None = None
+    torch_compile_backend: str | None = None
+    torch_compile_mode: str | None = None
+    torch_empty_cache_steps: Count | None = None
+    full_determinism: bool | None = None
+    ddp_find_unused_parameters: bool = False
+    ddp_bucket_cap_mb: Whole | None = None
+    ddp_broadcast_buffers: bool | None = None
+
+
+RENAMED = {
+    "evaluation_strategy": "eval_strategy",
+    "warmup_ratio": "warmup_steps (a value below 1 is a share of all steps)",
+    "gradient_checkpointing": "activation_checkpointing",
+    "gradient_checkpointing_kwargs": "activation_checkpointing_kwargs",
+    "per_gpu_train_batch_size": "per_device_train_batch_size",
+    "per_gpu_eval_batch_size": "per_device_eval_batch_size",
+}
+
+_REASONS = {
+    "it would change which examples make a step. The seed and trainer.global_batch_size fix that, on any layout": (
+        "train_sampling_strategy group_by_length length_column_name packing packing_strategy padding_free "
+        "dataloader_drop_last ignore_data_skip auto_find_batch_size average_tokens_across_devices accelerator_config"
+    ),
+    "use model.precision": "bf16 fp16 bf16_full_eval fp16_full_eval",
+    "use data.max_length": "max_length max_seq_length",
+    "use the deepspeed group, such as deepspeed=zero3": "deepspeed fsdp fsdp_config parallelism_config",
+    "the run folder decides this. Use root to move it, and fresh=true to start anew": (
+        "output_dir logging_dir overwrite_output_dir resume_from_checkpoint save_on_each_node save_safetensors"
+    ),
+    "every checkpoint is whole, and one is saved when a job is told to stop": (
+        "save_only_model enable_jit_checkpoint restore_callback_states_from_checkpoint"
+    ),
+    "the last model is kept": "load_best_model_at_end metric_for_best_model greater_is_better",
+    "compute nodes may be offline. Upload the run's model folder afterwards": (
+        "push_to_hub hub_token hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision "
+        "trackio_space_id trackio_bucket_id trackio_static_space_id"
+    ),
+    "every step is recorded in metrics.jsonl as it is": (
+        "logging_strategy logging_first_step logging_nan_inf_filter log_on_each_node disable_tqdm "
+        "include_num_input_tokens_seen skip_memory_metrics debug"
+    ),
+    "batches are made from tokens in memory, with no data loader": (
+        "dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor "
+        "dataloader_multiprocessing_context dataloader_in_order remove_unused_columns label_names"
+    ),
+    "validation is the loss over all held-out tokens, and always runs before and after training": (
+        "eval_on_start prediction_loss_only eval_do_concat_batches eval_use_gather_object eval_accumulation_steps "
+        "include_for_metrics batch_eval_metrics do_train do_eval do_predict"
+    ),
+    "the worker sets up devices and ranks. Use resources.gpus_per_node=0 to stay on the CPU": (
+        "use_cpu no_cuda local_rank ddp_backend ddp_timeout ddp_static_graph"
+    ),
+    "batchyard makes the model's forward call and computes the loss": "use_cache use_liger_kernel liger_kernel_config",
+}
+REFUSED = {name: reason for reason, names in _REASONS.items() for name in names.split()}

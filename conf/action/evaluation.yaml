@@ -1,0 +1,4 @@
+name: evaluation
+run: batchyard.evaluation.action:evaluate
+checks: [batchyard.evaluation.checks:check]
+reads: [model, data, prompt]

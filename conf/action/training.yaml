@@ -1,0 +1,5 @@
+name: training
+run: batchyard.training.action:train
+checks: [batchyard.training.checks:check]
+disk: batchyard.training.fit:disk_bytes
+reads: [model, data, prompt, deepspeed]

@@ -1,0 +1,28 @@
+# Frontier (OLCF). From https://github.com/olcf/olcf-user-docs. A GPU is one GCD: half an MI250X.
+name: frontier
+requires_account: true
+node: {gpus: 8, gpu: MI250X GCD, gpu_memory_gb: 64, vendor: amd, cores: 56, memory_gb: 500}
+gpu_option: none
+max_submitted: 100
+queues:
+  - {partition: batch, max_nodes: 91, max_time: 2h, whole_nodes: true}
+  - {partition: batch, min_nodes: 92, max_nodes: 183, max_time: 6h, whole_nodes: true}
+  - {partition: batch, min_nodes: 184, max_nodes: 9472, max_time: 12h, whole_nodes: true}
+  - {partition: extended, max_nodes: 64, max_time: 24h, whole_nodes: true}
+  - {partition: batch, qos: debug, debug: true, max_time: 2h, max_submitted: 1, chaining: false, whole_nodes: true}
+sbatch:
+  export: NONE
+# Every rank then sees its own GCD as device 0.
+srun: [--gpus-per-task=1, --gpu-bind=closest]
+env:
+  NCCL_SOCKET_IFNAME: hsn0,hsn1,hsn2,hsn3
+  NCCL_NET_GDR_LEVEL: PHB
+  NCCL_CROSS_NIC: 1
+  FI_MR_CACHE_MONITOR: kdreg2
+  MASTER_PORT: 3442
+job_scratch_env: [MIOPEN_USER_DB_PATH, MIOPEN_CUSTOM_CACHE_DIR]
+storage:
+  root: $MEMBERWORK/$account/batchyard
+  purged: [{path: $MEMBERWORK, days: 90}]
+  node_local: [/tmp, /mnt/bb]
+billing: {unit: node-hours, per_node_hour: 1}

@@ -1,0 +1,27 @@
+# Leonardo Booster (CINECA). From https://docs.hpc.cineca.it/hpc/leonardo.html and users' reports.
+name: leonardo
+requires_account: true
+node: {gpus: 4, gpu: A100 64 GB, gpu_memory_gb: 64, cores: 32, memory_gb: 482}
+queues:
+  - {partition: boost_usr_prod, qos: normal, max_nodes: 64, max_time: 24h}
+  - {partition: boost_usr_prod, qos: boost_qos_bprod, min_nodes: 65, max_nodes: 256, max_time: 24h, whole_nodes: true}
+  - {partition: boost_usr_prod, qos: boost_qos_lprod, max_nodes: 8, max_time: 4d}
+  # The documentation of 2025 says 2 nodes; users report 8.
+  - partition: boost_usr_prod
+    qos: boost_qos_dbg
+    debug: true
+    max_nodes: 2
+    max_time: 30m
+    max_submitted: 2
+    unconfirmed: [max_nodes]
+refuses:
+  - {option: gres, containing: tmpfs, reason: Booster nodes have no local disk}
+env:
+  NCCL_SOCKET_IFNAME: ib
+  NCCL_IB_HCA: mlx5
+  NCCL_NET_GDR_LEVEL: PHB
+storage:
+  root: $WORK/batchyard-$USER
+  purged: [{path: $CINECA_SCRATCH, days: 40}]
+  node_local: [/tmp]
+billing: {unit: core-hours, per_node_hour: 32, shares: [gpus, cores, memory]}

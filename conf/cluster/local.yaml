@@ -1,0 +1,3 @@
+name: local
+scheduler: local
+internet: true

@@ -1,0 +1,2 @@
+# Any Slurm cluster. Its limits are not known here, so `sbatch --test-only` has the only word.
+name: slurm

@@ -1,0 +1,3 @@
+path: sample:en-hr
+source_lang: en
+target_lang: hr

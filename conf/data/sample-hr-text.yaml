@@ -1,0 +1,2 @@
+task: text
+path: sample:hr-text

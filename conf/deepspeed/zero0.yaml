@@ -1,0 +1,3 @@
+config:
+  zero_optimization:
+    stage: 0

@@ -1,0 +1,4 @@
+config:
+  zero_optimization:
+    stage: 1
+    reduce_bucket_size: auto

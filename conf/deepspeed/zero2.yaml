@@ -1,0 +1,4 @@
+config:
+  zero_optimization:
+    stage: 2
+    reduce_bucket_size: auto

@@ -1,0 +1,1 @@
+"""Readers, prompt rendering, tokenizing and batching."""

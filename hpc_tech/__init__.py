@@ -1,0 +1,1 @@
+"""Sites and hardware: rules, billing, storage, ranks and devices."""

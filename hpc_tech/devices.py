@@ -1,0 +1,113 @@
+"""Take this rank's device and connect it to the other ranks. Only workers import this."""
+
+import functools
+import os
+import platform
+import socket
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from batchyard.runs.context import Context, Peers
+from batchyard.spec.durations import to_seconds
+from batchyard.spec.errors import RunError
+from batchyard.spec.spec import PlannedSpec
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd")
+
+
+class _ConnectedPeers(Peers):
+    """Talks over gloo beside NCCL, so that agreeing on a flag never waits for a GPU."""
+
+    def __init__(self, timeout: timedelta) -> None:
+        self._group = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo", timeout=timeout)
+
+    def any(self, flag: bool) -> bool:
+        vote = torch.tensor(int(flag))
+        dist.all_reduce(vote, group=self._group)
+        return bool(vote)
+
+    def gather(self, value: Any) -> list[Any]:
+        values = [None] * dist.get_world_size()
+        dist.all_gather_object(values, value, group=self._group)
+        return values
+
+
+@functools.cache
+def rendezvous(rank: int, world_size: int) -> Any:
+    """The store through which ranks find each other, at MASTER_ADDR and MASTER_PORT."""
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    # Left alone, the store listens on every interface, even for ranks that share a laptop.
+    listener = socket.create_server((address, port)).detach() if serves and address.startswith("127.") else None
+    return dist.TCPStore(address, port, world_size, serves, timedelta(minutes=30), master_listen_fd=listener)
+
+
+def connect(spec: PlannedSpec, context: Context) -> torch.device:
+    """Call this on every rank before anything else touches torch.distributed."""
+    device = _take_device(spec, context)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    uses_deepspeed = "deepspeed" in spec.action.reads and spec.deepspeed.config is not None
+    if uses_deepspeed or context.world_size > 1:
+        dist.init_process_group(
+            backend,
+            store=dist.PrefixStore(f"attempt-{context.attempt.number}", rendezvous(context.rank, context.world_size)),
+            rank=context.rank,
+            world_size=context.world_size,
+            # Ranks wait for each other through slow phases; the watchdog decides what is a hang.
+            timeout=timedelta(seconds=to_seconds(spec.recovery.slow_phase_limit)),
+            device_id=device if device.type == "cuda" else None,
+        )
+    if uses_deepspeed:
+        _import_deepspeed(device).init_distributed(backend, auto_mpi_discovery=False, verbose=False)
+    if context.world_size > 1:
+        context.peers = _ConnectedPeers(timedelta(seconds=to_seconds(spec.recovery.slow_phase_limit)))
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU ({platform.machine()})"
+    devices = context.peers.gather({"rank": context.rank, "device": name, "threads": torch.get_num_threads()})
+    if context.rank == 0:
+        context.attempt.write("devices", devices)
+    return device
+
+
+def _take_device(spec: PlannedSpec, context: Context) -> torch.device:
+    count = torch.cuda.device_count() if spec.resources.gpus_per_node != 0 else 0
+    ranks_here = spec.placement.ranks_per_node
+    # Under --gpus-per-task every rank sees its own GPU as device 0.
+    bound = count == 1 and spec.placement.gpus_per_node >= ranks_here and spec.cluster.scheduler == "slurm"
+    if count >= ranks_here or bound:
+        index = 0 if bound else context.local_rank
+        if "LOCAL_RANK" in os.environ:
+            os.environ["LOCAL_RANK"] = str(index)
+        torch.cuda.set_device(index)
+        return torch.device("cuda", index)
+    if spec.placement.gpus_per_node and any(Path(name).exists() for name in _DRIVER_FILES):
+        raise RunError(
+            f"{spec.placement.gpus_per_node} GPUs a node were asked for, and torch {torch.__version__} sees {count}. "
+            "Install the torch build for this machine's GPUs, or ask for fewer."
+        )
+    if context.rank == 0 and (spec.placement.gpus_per_node or count):
+        print(f"Running on the CPU: this node has {count} GPUs for {ranks_here} ranks.")
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    return torch.device("cpu")
+
+
+def _import_deepspeed(device: torch.device) -> Any:
+    import deepspeed
+
+    if device.type == "cpu":
+        # Its shared-memory collectives take a minute to compile, and a killed build hangs every later start.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+def resolve_precision(precision: str, device: torch.device) -> str:
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    if precision == "auto":
+        return "fp32" if device.type == "cpu" else "bf16" if has_bf16 else "fp16"
+    if precision == "bf16" and device.type == "cuda" and not has_bf16:
+        raise RunError(f"{torch.cuda.get_device_name(device)} has no bf16. Use model.precision=fp16.")
+    return precision

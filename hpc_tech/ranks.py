@@ -1,0 +1,57 @@
+"""Which rank this process is, by the word of whatever started it."""
+
+import os
+import socket
+from dataclasses import dataclass
+
+# The variables that hold the rank, the number of ranks, and the rank within the node.
+LAUNCHERS = {
+    "torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK"),
+    "openmpi": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    "mpich": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
+    "slurm": ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"),
+    "submitit": ("SUBMITIT_LOCAL_GLOBALID", "SUBMITIT_LOCAL_NTASKS", "SUBMITIT_LOCAL_LOCALID"),
+}
+
+
+@dataclass(frozen=True)
+class Rank:
+    index: int = 0
+    world_size: int = 1
+    local_index: int = 0
+
+    @classmethod
+    def from_launcher(cls, launcher: str) -> "Rank | None":
+        values = [os.environ.get(name, "") for name in LAUNCHERS[launcher]]
+        return cls(*map(int, values)) if all(value.isdigit() for value in values) else None
+
+    def export(self, ranks_per_node: int) -> None:
+        """Set the variables that PyTorch, Accelerate and DeepSpeed read."""
+        os.environ.update(
+            RANK=str(self.index),
+            WORLD_SIZE=str(self.world_size),
+            LOCAL_RANK=str(self.local_index),
+            LOCAL_WORLD_SIZE=str(ranks_per_node),
+            NODE_RANK=str(self.index // ranks_per_node),
+        )
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def gpu_slot_env(slot: int, vendor: str) -> dict[str, str]:
+    """Variables that leave a process only the `slot`-th of the GPUs that this one sees."""
+    name = "ROCR_VISIBLE_DEVICES" if vendor == "amd" else "CUDA_VISIBLE_DEVICES"
+    visible = os.environ.get(name) or os.environ.get("CUDA_VISIBLE_DEVICES")
+    device = visible.split(",")[slot] if visible else str(slot)
+    # HIP counts within what ROCr leaves visible, and reads CUDA's variable too.
+    return (
+        {"CUDA_VISIBLE_DEVICES": "0", "HIP_VISIBLE_DEVICES": "0", name: device} if vendor == "amd" else {name: device}
+    )

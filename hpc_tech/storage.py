@@ -1,0 +1,53 @@
+"""Where a site keeps runs, and whether the root can take them."""
+
+import os
+import shutil
+import string
+from collections.abc import Iterator
+from pathlib import Path
+
+from batchyard.spec.cluster import ClusterSpec
+from batchyard.spec.errors import Problem
+
+
+def _expand(template: str, cluster: ClusterSpec) -> Path | None:
+    """None where a variable is unset, as it is on any machine but the site's."""
+    variables = {**os.environ, **({"account": cluster.account} if cluster.account else {})}
+    try:
+        return Path(string.Template(template).substitute(variables))
+    except (KeyError, ValueError):
+        return None
+
+
+def project_root(cluster: ClusterSpec) -> str | None:
+    """The site's place for runs, if this machine has the folder that it goes in."""
+    root = _expand(cluster.storage.root, cluster) if cluster.storage.root else None
+    return str(root) if root and root.parent.is_dir() else None
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+
+
+def check_root(root: Path, cluster: ClusterSpec) -> Iterator[Problem]:
+    existing, fix = _nearest_existing(root), "Choose another with root=DIR or $BATCHYARD_ROOT."
+    if not existing.is_dir():
+        yield Problem("root", root, f"{existing} is not a folder", fix)
+    elif not os.access(existing, os.W_OK | os.X_OK):
+        yield Problem("root", root, f"{existing} is not writable", fix, "root")
+    for purge in cluster.storage.purged:
+        if (folder := _expand(purge.path, cluster)) and root.resolve().is_relative_to(folder.resolve()):
+            reason = f"{cluster.name} deletes files under {purge.path} after {purge.days} days"
+            yield Problem("root", root, reason, "Copy what you keep elsewhere.", "purge", "warning")
+    for template in cluster.storage.node_local:
+        if (folder := _expand(template, cluster)) and root.is_relative_to(folder):
+            reason = f"on {cluster.name}, compute nodes do not share {template} with this machine"
+            yield Problem("root", root, reason, fix, "shared-root", "warning")
+
+
+def check_room(root: Path, needed_bytes: int) -> Iterator[Problem]:
+    free = shutil.disk_usage(_nearest_existing(root)).free
+    if needed_bytes > free:
+        reason = f"has {free / 1e9:,.2f} GB free, and checkpoints and models need about {needed_bytes / 1e9:,.2f} GB"
+        fix = "Free space with the clean command, lower trainer.save_total_limit, or choose another root."
+        yield Problem("root", root, reason, fix, "disk-space")

@@ -1,0 +1,1 @@
+"""The scheduler: submitting through submitit, job states, and control."""

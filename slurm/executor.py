@@ -1,0 +1,53 @@
+"""Write and submit job scripts through submitit."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from submitit.slurm.slurm import SlurmExecutor
+
+from batchyard.slurm.commands import call
+
+SCRIPT_NAME = "job.sh"
+
+
+class _ScriptExecutor(SlurmExecutor):
+    @classmethod
+    def affinity(cls) -> int:
+        # A dry run writes the script on machines without Slurm too.
+        return 1
+
+
+def _quote_for_sbatch(value: str) -> str:
+    """sbatch reads its `#SBATCH` lines itself: a backslash escapes the next character, even inside quotes."""
+    return value.replace("\\", "\\\\")
+
+
+def write_script(
+    options: Mapping[str, str | int | bool], setup: Sequence[str], command: Sequence[Sequence[str]]
+) -> str:
+    """`setup` is shell code; all else is quoted. `command` is one command, in the lines that it is shown on."""
+    escaped = {name: _quote_for_sbatch(value) if isinstance(value, str) else value for name, value in options.items()}
+    executor = _ScriptExecutor(".")
+    executor.update_parameters(
+        # Some sites refuse the wckey that submitit adds.
+        wckey=None,
+        stderr_to_stdout=True,
+        use_srun=False,
+        setup=list(setup),
+        job_name=escaped.pop("job-name"),
+        additional_parameters=escaped,
+    )
+    return executor._make_submission_file_text(
+        "exec " + " \\\n    ".join(map(shlex.join, filter(None, command))), uid=""
+    )
+
+
+def submit(job_folder: Path, *options: str) -> str:
+    """Queue the folder's script, to run in that folder, and return the job's id."""
+    return SlurmExecutor._get_job_id_from_submission_command(call("sbatch", *options, SCRIPT_NAME, cwd=job_folder))
+
+
+def test_submission(script: str) -> None:
+    """Raises `SlurmError` if Slurm would refuse the script."""
+    call("sbatch", "--test-only", script=script)

@@ -1,0 +1,77 @@
+"""The limits that the live cluster sets, as far as it tells them."""
+
+import contextlib
+import functools
+import re
+
+from batchyard.runs.processes import user_name
+from batchyard.slurm.commands import SlurmError, call
+
+
+def _ask(*command: str) -> str:
+    """Sites restrict these commands, and some have no accounting."""
+    with contextlib.suppress(SlurmError):
+        return call(*command, timeout=20)
+    return ""
+
+
+def _table(entity: str, fields: str, *where: str) -> list[dict[str, str]]:
+    text = _ask("sacctmgr", "--noheader", "--parsable2", "show", entity, *where, f"format={fields}")
+    return [dict(zip(fields.split(","), line.split("|"), strict=False)) for line in text.splitlines()]
+
+
+@functools.cache
+def _associations(account: str | None) -> list[dict[str, str]]:
+    rows = _table("assoc", "Account,DefaultQOS,QOS,MaxSubmit", f"user={user_name()}")
+    return [row for row in rows if account is None or row["Account"] == account.lower()]
+
+
+@functools.cache
+def _qos_limits(account: str | None, qos: str | None) -> dict[str, str]:
+    name = qos or next((row["DefaultQOS"] for row in _associations(account)), "") or "normal"
+    fields = "Name,MaxWall,MaxTRES,MaxTRESPU,MaxSubmitPU,MaxSubmitPA"
+    return next(iter(_table("qos", fields, f"name={name}")), {})
+
+
+@functools.cache
+def max_array_size() -> int | None:
+    match = re.search(r"^MaxArraySize\s*=\s*(\d+)", _ask("scontrol", "show", "config"), re.M)
+    return max(1, int(match[1])) if match else None
+
+
+def max_submitted(account: str | None, qos: str | None) -> int | None:
+    limits = [_qos_limits(account, qos).get(name, "") for name in ("MaxSubmitPU", "MaxSubmitPA")]
+    limits += [row.get("MaxSubmit", "") for row in _associations(account)]
+    return min((int(limit) for limit in limits if limit.isdigit()), default=None)
+
+
+def jobs_in_queue(partition: str | None, qos: str | None) -> int:
+    """Every task of an array counts against a submit limit."""
+    scope = [f"--qos={qos}"] if qos else [f"--partition={partition}"] if partition else []
+    return len(_ask("squeue", "--noheader", "--array", f"--user={user_name()}", "--format=%i", *scope).split())
+
+
+@functools.cache
+def partitions() -> dict[str, str]:
+    """Each partition's description, by name. Some sites refuse sinfo and allow this."""
+    lines = _ask("scontrol", "--all", "--oneliner", "show", "partition").splitlines()
+    return {line.split()[0].removeprefix("PartitionName="): line for line in lines if line.startswith("PartitionName=")}
+
+
+def explain_refusal(message: str, account: str | None, partition: str | None, qos: str | None) -> str:
+    """The values behind a refusal, which sbatch leaves out."""
+    if "Invalid account" in message:
+        return f"Your accounts: {', '.join(sorted({row['Account'] for row in _associations(None)})) or 'none found'}."
+    if "Invalid qos" in message:
+        names = {name for row in _associations(account) for name in row["QOS"].split(",")}
+        return f"Your QOS: {', '.join(sorted(names)) or 'none found'}."
+    if "QOS" in message:
+        limits = {name: value for name, value in _qos_limits(account, qos).items() if value}
+        return f"The QOS has {', '.join(f'{name}={value}' for name, value in limits.items())}." if limits else ""
+    if "invalid partition" in message.lower():
+        return f"Partitions: {', '.join(partitions())}."
+    line = partitions().get(partition or "") or next(
+        (line for line in partitions().values() if "Default=YES" in line), ""
+    )
+    facts = re.findall(r"\b(?:PartitionName|MaxNodes|MaxTime|TotalNodes|TRES)=\S+", line)
+    return f"The partition has {', '.join(facts)}." if facts else ""

@@ -1,0 +1,95 @@
+"""Turn a placement into sbatch and srun options."""
+
+import math
+import re
+import shlex
+from collections.abc import Iterator
+
+from batchyard.hpc_tech.placement import takes_whole_nodes
+from batchyard.spec.cluster import ClusterSpec, Placement
+from batchyard.spec.errors import Problem
+
+# Options that the plan, its checks and its cost rest on, with the key that sets each.
+_MANAGED = {
+    "resources.nodes": "nodes",
+    "resources.ranks_per_node": "ntasks ntasks-per-node ntasks-per-gpu",
+    "resources.gpus_per_node": "gpus gpus-per-node gpus-per-task",
+    "resources.cpus_per_rank": "cpus-per-task cpus-per-gpu",
+    "resources.time": "time",
+    "cluster.account": "account",
+    "cluster.partition": "partition",
+    "cluster.qos": "qos",
+    "cluster.requeue": "requeue no-requeue",
+    "recovery.warning": "signal",
+    "sweep.throttle": "array",
+    "wait": "wait",
+    "dry_run": "test-only",
+    "command.line": "wrap",
+    "root": "chdir",
+}
+
+
+def _passed_through(cluster: ClusterSpec) -> dict[str, str | bool | None]:
+    return {name.lstrip("-").replace("_", "-"): value for name, value in cluster.sbatch.items()}
+
+
+def check_passed_options(cluster: ClusterSpec) -> Iterator[Problem]:
+    for name, value in _passed_through(cluster).items():
+        key = f"cluster.sbatch.{name}"
+        if owner := next((owner for owner, names in _MANAGED.items() if name in names.split()), None):
+            yield Problem(key, value, "batchyard sets this option", f"Use {owner} instead.", "managed-option")
+        elif not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+            yield Problem(
+                key, value, "not the long name of an sbatch option", "Write it like cluster.sbatch.mail-type."
+            )
+    named = {f"cluster.{key}": getattr(cluster, key) for key in ("account", "partition", "qos")}
+    for key, value in (named | {f"cluster.sbatch.{name}": value for name, value in cluster.sbatch.items()}).items():
+        if isinstance(value, str) and re.search(r"[\r\n]", value):
+            yield Problem(key, repr(value), "an #SBATCH line cannot hold a line break", "Remove it.")
+
+
+def sbatch_options(cluster: ClusterSpec, placement: Placement, warning_seconds: int) -> dict[str, str | int | bool]:
+    gpus = placement.gpus_per_node
+    gpu_request = {"gres": f"gpu:{gpus}", "gpus-per-node": gpus, "gpus-per-task": gpus // placement.ranks_per_node}
+    options: dict[str, str | int | bool | None] = {
+        "account": cluster.account,
+        "partition": placement.partition,
+        "qos": placement.qos,
+        "nodes": placement.nodes,
+        "ntasks-per-node": placement.ranks_per_node,
+        "cpus-per-task": placement.cpus_per_rank,
+        "mem": f"{math.ceil(placement.memory_gb)}G" if placement.memory_gb else None,
+        "time": placement.minutes,
+        "requeue" if cluster.requeue else "no-requeue": True,
+        # B: only the batch script is signalled, and it passes the warning on.
+        "signal": f"B:USR2@{min(warning_seconds, 65535)}",
+        cluster.gpu_option: gpu_request.get(cluster.gpu_option) if gpus else None,
+    }
+    passed = _passed_through(cluster)
+    if options.get("gres") and isinstance(extra := passed.get("gres"), str) and "gpu" not in extra:
+        passed["gres"] = f"{options['gres']},{extra}"
+    if passed.keys() & {"mem-per-cpu", "mem-per-gpu"}:
+        del options["mem"]
+    return {name: value for name, value in (options | passed).items() if value is not None and value is not False}
+
+
+def srun_command(cluster: ClusterSpec, placement: Placement) -> list[str]:
+    command = ["srun", "--kill-on-bad-exit=1", f"--ntasks={placement.ranks}"]
+    node = placement.node
+    if node and takes_whole_nodes(placement) and placement.ranks_per_node == node.gpus and cluster.whole_node_srun:
+        command += cluster.whole_node_srun
+    if placement.cpus_per_rank:
+        # From Slurm 22.05 to 23.02, srun does not inherit this from sbatch.
+        command.append(f"--cpus-per-task={placement.cpus_per_rank}")
+    return command + cluster.srun
+
+
+def setup_lines(cluster: ClusterSpec, placement: Placement) -> list[str]:
+    lines = []
+    if _passed_through(cluster).get("export") == "NONE":
+        # Otherwise srun would hide this script's variables from the ranks.
+        lines.append("unset SLURM_EXPORT_ENV")
+    variables = (placement.queue.env if placement.queue else {}) | cluster.env
+    if placement.cpus_per_rank:
+        variables = {"SRUN_CPUS_PER_TASK": str(placement.cpus_per_rank)} | variables
+    return [*lines, *cluster.setup, *(f"export {name}={shlex.quote(value)}" for name, value in variables.items())]

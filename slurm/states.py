@@ -1,0 +1,63 @@
+"""Ask Slurm what became of jobs.
+
+Job ids are reused, so a job is known by the unique folder that it was submitted from, and by its array index.
+"""
+
+import contextlib
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from batchyard.slurm.commands import SlurmError, call
+
+JobKey = tuple[str, int]
+_RECORD = re.compile(
+    r"^(\d+)(?:_(\d+|\[[^|]*\]))?\|([A-Z_]+)[^|\n]*\|([^|\n]*)\|(.*?)\n(?=\d[^|\n]*\||\Z)", re.M | re.S
+)
+
+
+@dataclass(frozen=True)
+class JobState:
+    id: str
+    state: str
+    reason: str
+
+    @property
+    def is_running(self) -> bool:
+        return self.state in ("RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING", "STAGE_OUT")
+
+
+def job_key(job_folder: str | Path, lane: int) -> JobKey:
+    return str(job_folder).rpartition("/")[2], lane
+
+
+def _indices(text: str) -> Iterator[int]:
+    """Read `7`, or `[1-3,9%2]` as sacct writes the tasks that never started."""
+    for first, last in re.findall(r"(\d+)(?:-(\d+))?", text.partition("%")[0]):
+        yield from range(int(first), int(last or first) + 1)
+
+
+def parse_jobs(text: str) -> dict[JobKey, JobState]:
+    jobs: dict[JobKey, JobState] = {}
+    # By id, so that a follow-on job replaces the one before it.
+    for job, indices, state, reason, folder in sorted(_RECORD.findall(text), key=lambda record: int(record[0])):
+        for index in _indices(indices or "0"):
+            job_id = f"{job}_{index}" if indices else job
+            jobs[job_key(folder, index)] = JobState(job_id, state, "" if reason == "None" else reason)
+    return jobs
+
+
+def queued_jobs(users: Collection[str]) -> dict[JobKey, JobState]:
+    """Jobs that are pending or running. This is the truth; sacct lags, and shows a requeued job's past."""
+    user_list = ",".join(sorted(users))
+    return parse_jobs(call("squeue", "--noheader", "--all", "--array", f"--user={user_list}", "--format=%i|%T|%r|%Z"))
+
+
+def ended_jobs(job_ids: Collection[str]) -> dict[JobKey, JobState]:
+    """What accounting remembers; nothing where a site has none."""
+    arrays = ",".join(sorted({job_id.partition("_")[0] for job_id in job_ids}))
+    with contextlib.suppress(SlurmError):
+        fields = "--format=JobID,State,Reason,WorkDir"
+        return parse_jobs(call("sacct", "--noheader", "--parsable2", "-X", f"--jobs={arrays}", fields, timeout=20))
+    return {}

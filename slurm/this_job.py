@@ -1,0 +1,63 @@
+"""What the process that runs a batch script can learn about its own job."""
+
+import contextlib
+import os
+import re
+import time
+from typing import Literal
+
+from batchyard.slurm.commands import SlurmError, call
+from batchyard.spec.durations import to_seconds
+
+Fate = Literal["running", "requeued", "cancelled", "timeout", "preempted", "node_fail"]
+_FATES: dict[str, Fate] = {"TIMEOUT": "timeout", "PREEMPTED": "preempted", "NODE_FAIL": "node_fail"}
+
+
+def job_id() -> str:
+    if "SLURM_ARRAY_JOB_ID" in os.environ:
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ["SLURM_JOB_ID"]
+
+
+def lane() -> int:
+    return int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))
+
+
+def _describe() -> dict[str, str]:
+    with contextlib.suppress(SlurmError):
+        text = call("scontrol", "--oneliner", "show", "job", job_id(), timeout=20)
+        return dict(reversed(re.findall(r"(\w+)=(\S*)", text)))
+    return {}
+
+
+def seconds_left() -> float | None:
+    job = _describe()
+    with contextlib.suppress(KeyError, ValueError):
+        return to_seconds(job["TimeLimit"]) - to_seconds(job["RunTime"])
+    return None
+
+
+def wake_steps() -> None:
+    with contextlib.suppress(SlurmError):
+        call("scancel", "--signal=CONT", job_id(), timeout=20)
+
+
+def fate() -> Fate:
+    """Why this job was signalled. While its processes live, Slurm shows every way of ending as COMPLETING."""
+    job = _describe()
+    if int(job.get("Restarts", 0)) > int(os.environ.get("SLURM_RESTART_COUNT", 0)):
+        return "requeued"
+    if job.get("JobState") == "RUNNING":
+        return "running"
+    if job.get("Reason") == "TimeLimit":
+        return "timeout"
+    for _ in range(8):
+        try:
+            state = call("sacct", "--noheader", "--parsable2", "-X", f"--jobs={job_id()}", "--format=State", timeout=5)
+        except SlurmError:
+            break
+        if not state.startswith("RUNNING") and state.strip():
+            return _FATES.get(state.split()[0], "cancelled")
+        time.sleep(0.25)
+    # Only a job that is known to have been taken away comes back: one that its user cancelled must not.
+    return "preempted" if job.get("PreemptTime", "None") != "None" else "cancelled"

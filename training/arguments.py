@@ -1,0 +1,62 @@
+"""Build Transformers' arguments and DeepSpeed's config from the spec."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+
+from batchyard.spec import keys
+from batchyard.spec.errors import RunError
+from batchyard.spec.spec import PlannedSpec
+
+
+def training_arguments(
+    spec: PlannedSpec, device: torch.device, precision: str, output_dir: Path, *, universal: bool = False
+) -> TrainingArguments:
+    trainer = spec.trainer
+    options = trainer.model_dump(exclude={"global_batch_size", "save_total_limit"}, exclude_none=True)
+    options.setdefault("per_device_eval_batch_size", trainer.per_device_train_batch_size)
+    options.setdefault("eval_strategy", "steps" if trainer.eval_steps else "no")
+    if trainer.save_strategy == "steps" and trainer.save_steps is None:
+        options["save_strategy"] = "no"
+    options |= {
+        "output_dir": str(output_dir),
+        # A step's micro-batches are looped over inside `training_step`, since their number varies.
+        "gradient_accumulation_steps": 1,
+        # Without this, ranks on the CPU each train alone.
+        "use_cpu": device.type == "cpu",
+        "bf16": precision == "bf16",
+        "fp16": precision == "fp16",
+        "logging_nan_inf_filter": False,
+        "disable_tqdm": True,
+        "deepspeed": _deepspeed_config(spec, device, universal),
+    }
+    try:
+        return TrainingArguments(**options)
+    except (TypeError, ValueError) as error:
+        raise RunError(f"Transformers refused the trainer's settings: {error}") from None
+
+
+def _deepspeed_config(spec: PlannedSpec, device: torch.device, universal: bool) -> dict[str, Any] | None:
+    if spec.deepspeed.config is None:
+        return None
+    # A config that is silent on these must still follow the spec.
+    defaults = {
+        "train_micro_batch_size_per_gpu": "auto",
+        "gradient_accumulation_steps": "auto",
+        "gradient_clipping": "auto",
+        "bf16": {"enabled": "auto"},
+        "fp16": {"enabled": "auto"},
+        # Offloading uses the trainer's optimizer: DeepSpeed's own takes minutes to compile, on every new node type.
+        "zero_force_ds_cpu_optimizer": False,
+    }
+    config = keys.merged(defaults, copy.deepcopy(spec.deepspeed.config))
+    if spec.deepspeed.stage == 3:
+        # Otherwise the saved model is empty.
+        config = keys.with_value(config, "zero_optimization.stage3_gather_16bit_weights_on_model_save", True)
+    if device.type == "cpu":
+        for part in ("optimizer", "param"):
+            config = keys.without(config, f"zero_optimization.offload_{part}.pin_memory")
+    return keys.with_value(config, "checkpoint.load_universal", True) if universal else config

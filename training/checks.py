@@ -1,0 +1,146 @@
+"""What can be known about a training run before it starts."""
+
+import functools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from batchyard.data_tools.checks import check_data
+from batchyard.models import locate
+from batchyard.models.checks import check_installed, check_model, model_folder
+from batchyard.models.memory import matches_target
+from batchyard.models.shape import read_tensors
+from batchyard.spec import keys
+from batchyard.spec.errors import Problem, nearest
+from batchyard.spec.spec import PlannedSpec
+from batchyard.training.fit import check_memory
+
+_TRACKERS = {"tensorboard": "tensorboard", "mlflow": "mlflow", "wandb": "wandb"}
+
+
+def check(spec: PlannedSpec) -> Iterator[Problem]:
+    yield from check_installed("train", "torch", "transformers", "accelerate", "peft")
+    yield from check_model(spec)
+    corpus, problems = check_data(spec, split=True)
+    yield from problems
+    yield from _check_batch(spec)
+    yield from _check_schedule(spec)
+    yield from _check_deepspeed(spec)
+    adapter_problems = list(_check_adapter(spec))
+    yield from adapter_problems
+    if not adapter_problems:
+        yield from check_memory(spec, corpus)
+
+
+def _check_batch(spec: PlannedSpec) -> Iterator[Problem]:
+    trainer, ranks = spec.trainer, spec.placement.ranks
+    size, micro = trainer.global_batch_size, trainer.per_device_train_batch_size
+    if size < ranks:
+        reason = f"gives {ranks - size} of the {ranks} ranks no example"
+        yield Problem("trainer.global_batch_size", size, reason, f"Raise it to {ranks}, or use fewer ranks.", "batch")
+    if (steps := trainer.gradient_accumulation_steps) and (product := micro * steps * ranks) != size:
+        reason = f"{micro} a device × {steps} × {ranks} ranks is {product}, but trainer.global_batch_size is {size}"
+        fix = f"Leave it out, since accumulation follows from the rest; or set trainer.global_batch_size={product}."
+        yield Problem("trainer.gradient_accumulation_steps", steps, reason, fix, "batch")
+
+
+def _check_schedule(spec: PlannedSpec) -> Iterator[Problem]:
+    trainer = spec.trainer
+    for name in ("logging_steps", "eval_steps", "save_steps", "warmup_steps"):
+        if (value := getattr(trainer, name) or 0) > 1 and value != int(value):
+            yield Problem(f"trainer.{name}", value, "must be a whole number of steps, or a share below 1")
+    if (trainer.eval_steps or trainer.eval_strategy not in (None, "no")) and not spec.data.validation:
+        yield Problem(
+            "data.validation", 0, "leaves nothing to validate on during training", "Give it a share or files."
+        )
+    if trainer.eval_strategy == "steps" and not trainer.eval_steps:
+        yield Problem("trainer.eval_strategy", "steps", "needs an interval", "Set trainer.eval_steps.")
+    if 0 < trainer.max_steps < trainer.warmup_steps:
+        reason = f"exceeds trainer.max_steps={trainer.max_steps}, so the learning rate is never reached"
+        yield Problem("trainer.warmup_steps", int(trainer.warmup_steps), reason, "Lower it.", "warmup", "warning")
+    needs_floor = trainer.lr_scheduler_type.endswith("with_min_lr")
+    if needs_floor and not {"min_lr", "min_lr_rate"} & set(trainer.lr_scheduler_kwargs or {}):
+        fix = "Set trainer.lr_scheduler_kwargs.min_lr_rate=0.1, for example."
+        yield Problem("trainer.lr_scheduler_type", trainer.lr_scheduler_type, "needs a lowest rate", fix)
+    if spec.data.max_length < 2:
+        yield Problem("data.max_length", spec.data.max_length, "leaves no token to predict", "Raise it.")
+    if spec.model.precision == "fp16" and spec.resources.gpus_per_node == 0:
+        yield Problem("model.precision", "fp16", "training in fp16 needs a GPU", "Use bf16 or fp32.", "precision")
+    if "bit" in trainer.optim:
+        yield from check_installed("qlora", "bitsandbytes")
+    for tracker in [trainer.report_to] if isinstance(trainer.report_to, str) else trainer.report_to or []:
+        if tracker in _TRACKERS:
+            yield from check_installed(tracker, _TRACKERS[tracker])
+        elif tracker != "none":
+            yield Problem("trainer.report_to", tracker, "not a tracker", nearest(tracker, _TRACKERS), "tracker")
+
+
+def _check_deepspeed(spec: PlannedSpec) -> Iterator[Problem]:
+    deepspeed, trainer = spec.deepspeed, spec.trainer
+    if deepspeed.config is None:
+        return
+    yield from check_installed("deepspeed", "deepspeed")
+    if deepspeed.offloads("param") and deepspeed.stage != 3:
+        reason = f"offloading parameters needs ZeRO stage 3, not {deepspeed.stage}"
+        yield Problem("deepspeed", deepspeed.file, reason, "Use deepspeed=zero3_offload.", "zero")
+    if spec.peft.method == "qlora" and deepspeed.stage == 3:
+        reason = "ZeRO-3 cannot partition 4-bit weights"
+        yield Problem("peft", "qlora", reason, "Use deepspeed=zero2, or peft=lora.", "qlora-zero3")
+    if deepspeed.stage and (
+        trainer.optim == "adafactor" or ("bit" in trainer.optim and deepspeed.offloads("optimizer"))
+    ):
+        reason = "this optimizer cannot work on ZeRO's flat or offloaded partitions"
+        yield Problem("trainer.optim", trainer.optim, reason, "Use adamw_torch_fused.", "zero")
+    # DeepSpeed's JSON may repeat a value of the spec, and must then agree with it.
+    micro = trainer.per_device_train_batch_size
+    owned = {
+        "train_batch_size": (micro * spec.placement.ranks, "trainer.global_batch_size"),
+        "train_micro_batch_size_per_gpu": (micro, "trainer.per_device_train_batch_size"),
+        "gradient_accumulation_steps": (1, "trainer.global_batch_size"),
+        "gradient_clipping": (trainer.max_grad_norm, "trainer.max_grad_norm"),
+        "optimizer.params.lr": (trainer.learning_rate, "trainer.learning_rate"),
+        "optimizer.params.betas": ([trainer.adam_beta1, trainer.adam_beta2], "trainer.adam_beta1 and adam_beta2"),
+        "optimizer.params.eps": (trainer.adam_epsilon, "trainer.adam_epsilon"),
+        "optimizer.params.weight_decay": (trainer.weight_decay, "trainer.weight_decay"),
+        "scheduler.params.warmup_max_lr": (trainer.learning_rate, "trainer.learning_rate"),
+        "bf16.enabled": (spec.model.precision == "bf16", "model.precision"),
+        "fp16.enabled": (spec.model.precision == "fp16", "model.precision"),
+    }
+    for name, (expected, key) in owned.items():
+        if (value := keys.get(deepspeed.config, name)) not in (None, "auto", expected):
+            fix = f'Make it "auto" in the JSON, and set {key}.'
+            yield Problem(f"deepspeed.config.{name}", value, f"disagrees with {key}", fix, "deepspeed-config")
+
+
+def _check_adapter(spec: PlannedSpec) -> Iterator[Problem]:
+    folder, peft = model_folder(spec), spec.peft
+    if locate.adapter_base(folder):
+        reason = "is an adapter, and training starts from full weights"
+        yield Problem("model.name", spec.model.name, reason, "Merge it into its base model first.")
+    if peft.method == "none":
+        if changed := sorted(peft.model_dump(exclude_defaults=True)):
+            fix = "Add peft=lora or action=finetuning."
+            yield Problem(f"peft.{changed[0]}", getattr(peft, changed[0]), "has no effect without LoRA", fix, "peft")
+        return
+    if peft.method == "qlora":
+        yield from check_installed("qlora", "bitsandbytes")
+    if folder and peft.target_modules != "all-linear":
+        targets = peft.target_modules
+        yield from _check_targets(folder, targets if isinstance(targets, str) else tuple(targets))
+
+
+@functools.cache
+def _check_targets(folder: Path, targets: str | tuple[str, ...]) -> list[Problem]:
+    # A head that is tied to the embedding has no tensor of its own.
+    modules = {name.removesuffix(".weight") for name, shape in read_tensors(folder).items() if len(shape) == 2}
+    names, problems = {module.rpartition(".")[2] for module in modules}, []
+    for target in [targets] if isinstance(targets, str) else targets:
+        try:
+            wanted = target if isinstance(targets, str) else [target]
+            missing = modules and not any(matches_target(module, wanted) for module in modules | {"lm_head"})
+        except re.error:
+            missing = True
+        if missing:
+            fix = f"Write it as a list: [{target}]." if target in names else f"It has: {', '.join(sorted(names))}."
+            problems.append(Problem("peft.target_modules", target, "the model has no such module", fix, "lora-targets"))
+    return problems

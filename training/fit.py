@@ -1,0 +1,108 @@
+"""Does a training run fit its devices and its disk?"""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from batchyard.data_tools.corpus import Corpus
+from batchyard.models.checks import model_shape
+from batchyard.models.memory import GIB, Layout, adapter_parameters, peak_bytes
+from batchyard.models.shape import ModelShape
+from batchyard.spec.errors import Problem
+from batchyard.spec.model import PeftSpec
+from batchyard.spec.spec import PlannedSpec
+
+# Between these shares of a device's memory the estimate cannot tell, and only warns.
+_SURELY_FITS, _SURELY_FAILS = 0.85, 1.1
+
+
+def layout_of(spec: PlannedSpec, shape: ModelShape, length: int, *, on_gpu: bool) -> Layout:
+    trainer, deepspeed, ranks = spec.trainer, spec.deepspeed, spec.placement.ranks
+    return Layout(
+        ranks=ranks,
+        micro_batch=min(trainer.per_device_train_batch_size, -(-trainer.global_batch_size // ranks)),
+        length=length,
+        half_precision=spec.model.precision in ("bf16", "fp16") or (spec.model.precision == "auto" and on_gpu),
+        zero_stage=None if deepspeed.config is None else deepspeed.stage,
+        offload_optimizer=on_gpu and deepspeed.offloads("optimizer"),
+        offload_parameters=on_gpu and deepspeed.offloads("param"),
+        recompute=trainer.activation_checkpointing,
+        eager_attention=spec.model.attention == "eager",
+        adapter_parameters=None if spec.peft.method == "none" else adapter_parameters(shape, spec.peft),
+        quantized=spec.peft.method == "qlora",
+        optimizer_bytes=0 if trainer.optim in ("sgd", "adafactor") else 2 if "8bit" in trainer.optim else 8,
+    )
+
+
+def _capacity(spec: PlannedSpec) -> tuple[float | None, bool]:
+    """The bytes that one rank has, if known, and whether they are a GPU's."""
+    placement = spec.placement
+    if spec.cluster.scheduler == "local" and not placement.node:
+        has_driver = any(Path(name).exists() for name in ("/dev/nvidiactl", "/dev/kfd"))
+        if spec.resources.gpus_per_node == 0 or not has_driver:
+            return psutil.virtual_memory().total / placement.ranks_per_node, False
+    if placement.gpus_per_node and placement.node and placement.node.gpu_memory_gb:
+        return placement.node.gpu_memory_gb * GIB, True
+    return None, True
+
+
+def check_memory(spec: PlannedSpec, corpus: Corpus | None) -> Iterator[Problem]:
+    shape, (capacity, on_gpu) = model_shape(spec), _capacity(spec)
+    if shape is None or capacity is None:
+        unknown = "the model's size" if shape is None else "cluster.node.gpu_memory_gb"
+        yield Problem("", None, f"Whether the model fits, as {unknown} is not known", check="memory", level="unchecked")
+        return
+    length = spec.data.max_length
+    if corpus and spec.data.task == "translation":
+        # No tokenizer makes as much as a token of every two bytes, over a whole sentence in a European language.
+        length = min(length, (corpus.longest_bytes + max(map(len, spec.prompt.templates or [""]))) // 2)
+    layout = layout_of(spec, shape, length, on_gpu=on_gpu)
+    if (needed := peak_bytes(shape, layout)) > _SURELY_FITS * capacity:
+        device = f"a {spec.placement.node.gpu or 'GPU'}" if on_gpu and spec.placement.node else "a rank here"
+        reason = (
+            f"training needs about {needed / GIB:.0f} GiB at length {length}, and {device} has {capacity / GIB:.0f}"
+        )
+        fix = _setting_that_fits(shape, layout, _SURELY_FITS * capacity, on_gpu)
+        certain = needed > _SURELY_FAILS * capacity
+        yield Problem("model.name", spec.model.name, reason, fix, "memory", "error" if certain else "warning")
+
+
+def _setting_that_fits(shape: ModelShape, layout: Layout, budget: float, on_gpu: bool) -> str:
+    """The first that fits, from those that cost the least speed to those that change what is trained."""
+    lora = {"adapter_parameters": layout.adapter_parameters or adapter_parameters(shape, PeftSpec())}
+    offload = {"offload_optimizer": True}
+    strategies: dict[str, dict[str, Any]] = {"": {}}
+    if on_gpu and not layout.quantized:
+        strategies |= {
+            "deepspeed=zero2": {"zero_stage": 2},
+            "deepspeed=zero3": {"zero_stage": 3},
+            "deepspeed=zero2_offload": {"zero_stage": 2, **offload},
+            "deepspeed=zero3_offload": {"zero_stage": 3, "offload_parameters": True, **offload},
+        }
+    strategies |= {"peft=lora": lora, "peft=qlora deepspeed=none": {"quantized": True, "zero_stage": None, **lora}}
+    for strategy, changes in strategies.items():
+        for recompute in sorted({layout.recompute, True}):
+            for micro_batch in range(layout.micro_batch, 0, -1):
+                trial = dataclasses.replace(layout, **changes, recompute=recompute, micro_batch=micro_batch)
+                if (needed := peak_bytes(shape, trial)) <= budget:
+                    settings = [
+                        strategy,
+                        "trainer.activation_checkpointing=true" * (recompute != layout.recompute),
+                        f"trainer.per_device_train_batch_size={micro_batch}" * (micro_batch != layout.micro_batch),
+                    ]
+                    return f"With {' '.join(filter(None, settings))} it needs about {needed / GIB:.0f}."
+    return "No setting fits: use a smaller model, or a shorter data.max_length."
+
+
+def disk_bytes(spec: PlannedSpec) -> int:
+    """The kept checkpoints, one more being written, and the final model."""
+    shape, trainer = model_shape(spec), spec.trainer
+    if shape is None:
+        return 0
+    trained = shape.parameters if spec.peft.method == "none" else adapter_parameters(shape, spec.peft)
+    per_checkpoint = 12 if spec.deepspeed.config is None else 16
+    kept = 1 if trainer.save_strategy == "no" else (trainer.save_total_limit or 2) + 1
+    return trained * (4 + kept * per_checkpoint)

@@ -1,0 +1,142 @@
+"""The trainer's dealings with the run folder: recording steps, saving, stopping and going on."""
+
+import math
+import time
+from typing import Any
+
+import torch
+
+from batchyard.runs import files
+from batchyard.runs.checkpoints import Checkpoints
+from batchyard.runs.context import Context
+from batchyard.spec.durations import to_seconds
+from batchyard.spec.errors import Interrupted, RunError
+from batchyard.spec.spec import PlannedSpec
+from batchyard.training import resharding
+from batchyard.training.trainer import StepTrainer
+
+# A slow shared file system, assumed until a save has been timed.
+_ASSUMED_BYTES_PER_SECOND = 300e6
+_CHECKPOINT_BYTES_PER_PARAMETER = 16
+
+
+class RecoveringTrainer(StepTrainer):
+    def __init__(self, spec: PlannedSpec, context: Context, checkpoints: Checkpoints, **options: Any) -> None:
+        super().__init__(spec, context, **options)
+        self.checkpoints = checkpoints
+        self._baseline_file = context.run_dir / "baseline.json"
+        # Steps that are done and not yet in metrics.jsonl. Their values stay on the device until they are written.
+        self._unwritten: list[tuple[int, dict[str, Any]]] = []
+        self._recorded_step = 0
+        self._saved_at = time.monotonic()
+        self._validation_seconds = 0.0
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs once the checkpoint is loaded and ZeRO has taken the weights, before the first step."""
+        prepared = super()._prepare_for_training(*args, **kwargs)
+        self._recorded_step = self.state.global_step
+        if self.is_deepspeed_enabled:
+            resharding.separate_step_counters(self.model_wrapped)
+        if self.eval_dataset and self.state.global_step == 0:
+            loss = self._timed_validation_loss()
+            if self.context.rank == 0:
+                files.write_json(self._baseline_file, {"eval_loss_before": loss})
+        trained = sum(
+            getattr(weight, "ds_numel", weight.numel()) for weight in self.model.parameters() if weight.requires_grad
+        )
+        self._expect_save_to_take(trained * _CHECKPOINT_BYTES_PER_PARAMETER / _ASSUMED_BYTES_PER_SECOND)
+        self.context.stop_if_asked()
+        return prepared
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        # Resumed from its last step, Trainer would take one more.
+        if self.state.global_step < self.state.max_steps:
+            super()._run_epoch(*args, **kwargs)
+
+    def _maybe_log_save_evaluate(
+        self, tr_loss: torch.Tensor, grad_norm: Any, model: Any, *args: Any, learning_rate: float | None = None
+    ) -> None:
+        """Trainer calls this after each step, and again at the end of an epoch."""
+        step, total, control = self.state.global_step, self.state.max_steps, self.control
+        if step == self._recorded_step:
+            control.should_save = control.should_evaluate = False
+            return
+        self._recorded_step = step
+        row = {
+            "loss": tr_loss.clone(),
+            "grad_norm": grad_norm,
+            "learning_rate": learning_rate,
+            "epoch": self.state.epoch,
+        }
+        self._unwritten.append((step, row))
+        tr_loss.zero_()
+
+        epoch_ended = step == total or float(self.state.epoch).is_integer()
+        if self.eval_dataset and (control.should_evaluate or (epoch_ended and self.args.eval_strategy == "epoch")):
+            row["eval_loss"] = self._timed_validation_loss()
+        stop = self.context.should_stop()
+        save = stop or control.should_save or self._is_time_to_save(epoch_ended)
+        control.should_save = control.should_evaluate = False
+        if save or control.should_log or step == total:
+            self._write_steps()
+        self.context.step_done(step, total)
+        if save:
+            self._save_whole_checkpoint(model)
+        if stop:
+            raise Interrupted
+
+    def _is_time_to_save(self, epoch_ended: bool) -> bool:
+        strategy = self.spec.trainer.save_strategy
+        overdue = time.monotonic() - self._saved_at >= to_seconds(self.spec.recovery.save_every)
+        # The last step too, so that a kill during the closing validation loses nothing.
+        scheduled = self.state.global_step == self.state.max_steps or (epoch_ended and strategy == "epoch")
+        return strategy != "no" and self.context.peers.any(scheduled or overdue)
+
+    def _write_steps(self) -> None:
+        by_rank = self.context.peers.gather([row["loss"].item() for _, row in self._unwritten])
+        for (step, row), losses in zip(self._unwritten, zip(*by_rank, strict=True), strict=True):
+            values = {name: float(value) for name, value in row.items() if value is not None}
+            values["loss"] = sum(losses) / len(losses)
+            self._refuse_divergence(step, values)
+            self.context.log(step, **{name: value for name, value in values.items() if math.isfinite(value)})
+        self._unwritten.clear()
+        self.log(values)
+
+    def _refuse_divergence(self, step: int, values: dict[str, float]) -> None:
+        # fp16's loss scaling overflows on purpose now and then, and skips that step.
+        for name in ("loss",) if self.args.fp16 else ("loss", "grad_norm"):
+            if not math.isfinite(values.get(name, 0.0)):
+                raise RunError(
+                    f"the {name} is {values[name]} at step {step}. Try a lower trainer.learning_rate, "
+                    "more trainer.warmup_steps, or model.precision=bf16 or fp32."
+                )
+
+    def _save_whole_checkpoint(self, model: Any) -> None:
+        began = time.monotonic()
+        with self.context.busy("saving"):
+            self._save_checkpoint(model, trial=None)
+            self.checkpoints.commit(self.state.global_step)
+        self._saved_at = time.monotonic()
+        self._expect_save_to_take(self._saved_at - began)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """Every step is seeded anew, so there is none to save."""
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """See `_save_rng_state`."""
+
+    def _expect_save_to_take(self, seconds: float) -> None:
+        self.context.expect_stop_to_take(seconds + self._validation_seconds)
+
+    def _timed_validation_loss(self) -> float:
+        began = time.monotonic()
+        loss = self.validation_loss()
+        self._validation_seconds = time.monotonic() - began
+        return loss
+
+    def closing_losses(self) -> dict[str, float]:
+        rows = files.read_json_lines(self.context.run.metrics_file)
+        losses = {"loss": rows[-1]["loss"]} if rows else {}
+        if self.eval_dataset:
+            losses |= (files.read_json(self._baseline_file) or {}) | {"eval_loss": self.validation_loss()}
+        return losses

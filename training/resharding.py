@@ -1,0 +1,60 @@
+"""Resume a ZeRO checkpoint on another number of ranks, through DeepSpeed's universal format."""
+
+import contextlib
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from batchyard.runs import files
+from batchyard.runs.checkpoints import Checkpoint
+from batchyard.runs.context import Context
+from batchyard.spec.errors import RunError
+from batchyard.spec.spec import PlannedSpec
+
+
+@contextlib.contextmanager
+def readable_here(
+    checkpoint: Checkpoint | None, spec: PlannedSpec, context: Context
+) -> Iterator[tuple[str | None, bool]]:
+    """The folder to resume from, and whether it is universal. The checkpoint itself is never changed."""
+    if checkpoint is None or checkpoint.world_size == context.world_size or spec.deepspeed.stage == 0:
+        yield checkpoint and str(checkpoint.dir), False
+        return
+    converted = checkpoint.dir.with_name("resharded")
+    if context.rank == 0:
+        print(f"Converting {checkpoint.dir.name} from {checkpoint.world_size} ranks to {context.world_size}.")
+        _convert(checkpoint.dir, converted)
+    context.peers.barrier()
+    try:
+        yield str(converted), True
+    finally:
+        if context.rank == 0:
+            files.remove_folder(converted)
+
+
+def _convert(source: Path, target: Path) -> None:
+    files.remove_folder(target)
+    target.mkdir()
+    for path in source.iterdir():
+        if path.is_file():
+            (target / path.name).symlink_to(path)
+    tag = (source / "latest").read_text().strip()
+    folders = ["--input_folder", str(source / tag), "--output_folder", str(target / tag)]
+    # In a process of its own, because it forks workers.
+    command = [sys.executable, "-P", "-m", "deepspeed.checkpoint.ds_to_universal", *folders, "--inject_missing_state"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode != 0:
+        print(done.stderr, file=sys.stderr)
+        raise RunError(f"DeepSpeed could not convert {source.name}. Resume on as many ranks as before.")
+
+
+def separate_step_counters(engine: Any) -> None:
+    """ZeRO-3's universal loader gives all parameter groups one Adam step tensor, which then counts each step twice."""
+    optimizer = getattr(engine.optimizer, "optimizer", engine.optimizer)
+    for state in optimizer.state.values():
+        if isinstance(state.get("step"), torch.Tensor):
+            state["step"] = state["step"].clone()
