@@ -43,7 +43,7 @@ def _content_hash(name: str, root: str) -> str:
         status = path.stat()
         return _hash_file(path, status.st_size, status.st_mtime_ns)
     except OSError:
-        return "unreadable"
+        return f"unreadable {name}"
 
 
 @functools.cache

@@ -52,6 +52,8 @@ def connect(spec: PlannedSpec, context: Context) -> torch.device:
     device = _take_device(spec, context)
     backend = "nccl" if device.type == "cuda" else "gloo"
     uses_deepspeed = "deepspeed" in spec.action.reads and spec.deepspeed.config is not None
+    if spec.placement.nodes == 1:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if platform.system() == "Darwin" else "lo")
     if uses_deepspeed or context.world_size > 1:
         dist.init_process_group(
             backend,

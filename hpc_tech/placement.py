@@ -12,7 +12,8 @@ DEFAULT_TIME = "1h"
 
 def place(resources: ResourcesSpec, cluster: ClusterSpec, *, debug: bool = False) -> Placement:
     """The first queue that fits with the fewest GPUs idle, or else the nearest miss, whose limit the checks name."""
-    options = [_on_queue(resources, cluster, queue) for queue in candidate_queues(cluster, debug=debug) or [None]]
+    options = [_on_queue(resources, cluster, queue) for queue in candidate_queues(cluster, debug=debug)]
+    options = options or [_on_queue(resources, cluster, None)]
     return min(options, key=lambda option: (sum(_excess(option)), _idle_gpus(option)))
 
 

@@ -50,7 +50,11 @@ def check_passed_options(cluster: ClusterSpec) -> Iterator[Problem]:
 
 def sbatch_options(cluster: ClusterSpec, placement: Placement, warning_seconds: int) -> dict[str, str | int | bool]:
     gpus = placement.gpus_per_node
-    gpu_request = {"gres": f"gpu:{gpus}", "gpus-per-node": gpus, "gpus-per-task": gpus // placement.ranks_per_node}
+    gpu_request: dict[str, str | int] = {
+        "gres": f"gpu:{gpus}",
+        "gpus-per-node": gpus,
+        "gpus-per-task": gpus // placement.ranks_per_node,
+    }
     options: dict[str, str | int | bool | None] = {
         "account": cluster.account,
         "partition": placement.partition,
@@ -81,6 +85,8 @@ def srun_command(cluster: ClusterSpec, placement: Placement) -> list[str]:
     if placement.cpus_per_rank:
         # From Slurm 22.05 to 23.02, srun does not inherit this from sbatch.
         command.append(f"--cpus-per-task={placement.cpus_per_rank}")
+    if cluster.gpu_option == "gpus-per-task" and placement.gpus_per_node:
+        command.append(f"--gpus-per-task={placement.gpus_per_node // placement.ranks_per_node}")
     return command + cluster.srun
 
 

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import re
+import signal
+import threading
 import time
 from typing import Literal
 
@@ -37,9 +39,14 @@ def seconds_left() -> float | None:
     return None
 
 
-def wake_steps() -> None:
-    with contextlib.suppress(SlurmError):
-        call("scancel", "--signal=CONT", job_id(), timeout=20)
+def signal_steps(number: signal.Signals) -> None:
+    """Signal every process of the ranks. It does not wait: scancel retries for a minute on a job that is ending."""
+
+    def send() -> None:
+        with contextlib.suppress(SlurmError):
+            call("scancel", f"--signal={number.name}", job_id())
+
+    threading.Thread(target=send, daemon=True).start()
 
 
 def fate() -> Fate:

@@ -61,7 +61,7 @@ def check_memory(spec: PlannedSpec, corpus: Corpus | None) -> Iterator[Problem]:
         length = min(length, (corpus.longest_bytes + max(map(len, spec.prompt.templates or [""]))) // 2)
     layout = layout_of(spec, shape, length, on_gpu=on_gpu)
     if (needed := peak_bytes(shape, layout)) > _SURELY_FITS * capacity:
-        device = f"a {spec.placement.node.gpu or 'GPU'}" if on_gpu and spec.placement.node else "a rank here"
+        device = f"each {spec.placement.node.gpu or 'GPU'}" if on_gpu and spec.placement.node else "each rank here"
         reason = (
             f"training needs about {needed / GIB:.0f} GiB at length {length}, and {device} has {capacity / GIB:.0f}"
         )

@@ -22,7 +22,7 @@ def readable_here(
 ) -> Iterator[tuple[str | None, bool]]:
     """The folder to resume from, and whether it is universal. The checkpoint itself is never changed."""
     if checkpoint is None or checkpoint.world_size == context.world_size or spec.deepspeed.stage == 0:
-        yield checkpoint and str(checkpoint.dir), False
+        yield str(checkpoint.dir) if checkpoint else None, False
         return
     converted = checkpoint.dir.with_name("resharded")
     if context.rank == 0:

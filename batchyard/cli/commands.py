@@ -99,10 +99,10 @@ def cancel(root: Root, options: argparse.Namespace) -> int:
 
 def resume(root: Root, options: argparse.Namespace) -> int:
     """Go on from the last checkpoint, with today's code"""
-    from batchyard.cli.launch import carry_out
+    from batchyard.cli.launch import run_plan
     from batchyard.launch.plan.resumption import plan_resumption
 
-    return carry_out(plan_resumption(select_runs(root, options.run), options.words), as_json=options.json)
+    return run_plan(plan_resumption(select_runs(root, options.run), options.words), as_json=options.json)
 
 
 def clean(root: Root, options: argparse.Namespace) -> int:

@@ -2,15 +2,13 @@
 
 from pathlib import Path
 
-from batchyard.cli import summary
 from batchyard.console.messages import print_problems
-from batchyard.launch.control import submit
+from batchyard.launch.control import submit, summary
 from batchyard.launch.control.status import statuses
 from batchyard.launch.job.foreground import Launcher, run_here
 from batchyard.launch.job.worker import exit_now
 from batchyard.launch.plan.planner import Plan, Planner
 from batchyard.launch.plan.submission import prepare
-from batchyard.runs import processes
 from batchyard.runs.folder import Attempt
 from batchyard.spec.errors import Problem, Refused
 
@@ -50,7 +48,7 @@ def _claim(plan: Plan, launcher: Launcher) -> str:
     jobs = submit.claim(submission)[1] if submission.jobs else []
     if not jobs:
         return _NOTHING_TO_DO
-    me, attempt = processes.identify(), jobs[0].attempts[0][0]
-    jobs[0].record(f"local-{me['pid']}", me)
+    attempt = jobs[0].attempts[0][0]
+    jobs[0].record_process()
     print(f"Running {attempt.run.id} on {launcher.rank.world_size} ranks", flush=True)
     return str(attempt.dir)

@@ -78,8 +78,8 @@ def _training_state(shape: ModelShape, layout: Layout) -> float:
     adapter = layout.adapter_parameters or 0
     trained, width = adapter or shape.parameters, 2 if layout.half_precision else 4
     if layout.zero_stage is None:
-        buckets = 4 if layout.ranks > 1 else 0
-        return 4 * adapter + trained * (4 + buckets + layout.optimizer_bytes)
+        # DDP's buckets are a second copy of the gradients.
+        return 4 * adapter + trained * ((8 if layout.ranks > 1 else 4) + layout.optimizer_bytes)
     buckets = 2 * width * min(trained, 5e8)
     gradients = trained * width / (layout.ranks if layout.zero_stage >= 2 else 1)
     if layout.offload_optimizer:

@@ -84,7 +84,8 @@ def shape_from_config(config: dict[str, Any], tensors: dict[str, tuple[int, ...]
 def read_tensors(folder: Path) -> dict[str, tuple[int, ...]]:
     """Empty where the weights are absent, damaged, or not safetensors."""
     try:
-        return {name: shape for path in weight_files(folder) for name, shape in read_header(path).items()}
+        paths = [path for path in weight_files(folder) if path.suffix == ".safetensors"]
+        return {name: shape for path in paths for name, shape in read_header(path).items()}
     except (OSError, ValueError):
         return {}
 

@@ -76,6 +76,7 @@ class Checkpoints:
             _checksum(folder / _MANIFEST, sync=True)
             folder.rename(self.dir / folder.name)
             context.saved(step)
+            self.discard_unfinished()
             for old in list(saved_checkpoints(context.run).values())[: -self.keep] if self.keep else []:
                 files.remove_folder(old)
         context.peers.barrier()

@@ -74,7 +74,7 @@ class Attempt:
         return self.read("job")
 
     def progress(self) -> Progress:
-        return self.read("progress") or {}
+        return self.read("progress") or Progress()
 
     def has_started(self) -> bool:
         return (self.dir / "started.json").exists()

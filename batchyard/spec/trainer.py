@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from batchyard.spec.section import Count, Fraction, NonNegative, Positive, Section, Whole
+from batchyard.spec.section import Count, Fraction, NonNegative, Number, Positive, Section, Whole
 
-Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Seed = Annotated[int, Field(ge=0, lt=2**32), Number]
 Strategy = Literal["no", "steps", "epoch"]
 LogLevel = Literal["debug", "info", "warning", "error", "critical", "passive"]
 Scheduler = Literal[

@@ -2,7 +2,6 @@
 name: frontier
 requires_account: true
 node: {gpus: 8, gpu: MI250X GCD, gpu_memory_gb: 64, vendor: amd, cores: 56, memory_gb: 500}
-gpu_option: none
 max_submitted: 100
 queues:
   - {partition: batch, max_nodes: 91, max_time: 2h, whole_nodes: true}
@@ -13,7 +12,8 @@ queues:
 sbatch:
   export: NONE
 # Every rank then sees its own GCD as device 0.
-srun: [--gpus-per-task=1, --gpu-bind=closest]
+gpu_option: gpus-per-task
+srun: [--gpu-bind=closest]
 env:
   NCCL_SOCKET_IFNAME: hsn0,hsn1,hsn2,hsn3
   NCCL_NET_GDR_LEVEL: PHB

@@ -5,8 +5,8 @@ node: {gpus: 8, gpu: MI250X GCD, gpu_memory_gb: 64, vendor: amd, cores: 56, memo
 gpu_option: gpus-per-node
 memory_per_gpu_gb: 60
 queues:
-  - {partition: small-g, max_nodes: 4, max_time: 72h, max_submitted: 210}
   - {partition: standard-g, max_nodes: 1024, max_time: 48h, max_submitted: 210, whole_nodes: true}
+  - {partition: small-g, max_nodes: 4, max_time: 72h, max_submitted: 210}
   - {partition: dev-g, debug: true, max_nodes: 8, max_time: 2h, max_node_hours: 16, max_submitted: 2}
   - {partition: dev-g, debug: true, max_nodes: 16, max_time: 1h, max_node_hours: 16, max_submitted: 2}
   - {partition: dev-g, debug: true, max_nodes: 32, max_time: 30m, max_node_hours: 16, max_submitted: 2}

@@ -72,7 +72,7 @@ def _is_text(key: str, text: str, groups: Mapping[str, list[str]]) -> bool:
     if key in groups:
         return True
     kinds = set(keys.types_of(key)) - {type(None)}
-    if kinds == {str}:
+    if kinds == {str} or (kinds == {str, bool} and text not in ("true", "false")):
         return True
     # A key that also takes other things gets text when the value looks like nothing else.
     looks_like_other = re.fullmatch(r"\[.*|\{.*|((true|false|[-+.\de]+),?)+", text, re.S) or "${" in text
@@ -97,10 +97,15 @@ def _by_hydra(key: str, text: str, groups: Mapping[str, list[str]]) -> Axis:
     if isinstance(value, IntervalSweep):
         raise Refused(Problem(key, text, "an interval has no points to list", "Use range() or a comma list."))
     if isinstance(value, RangeSweep):
-        assert value.start is not None and value.stop is not None
-        count = math.ceil((value.stop - value.start) / value.step) if value.step else 0
-        return Axis(key, max(count, 0), lambda: override.sweep_iterator())
+        return Axis(key, count_points(override), override.sweep_iterator)
     return Axis.of(key, _elements(override) if override.is_sweep_override() else [value])
+
+
+def count_points(override: Override) -> int:
+    if not isinstance(sweep := override.value(), RangeSweep):
+        return len(_elements(override)) if override.is_choice_sweep() else 1
+    assert sweep.start is not None and sweep.stop is not None
+    return max(0, math.ceil((sweep.stop - sweep.start) / sweep.step)) if sweep.step else 0
 
 
 def _elements(override: Override) -> list[Any]:

@@ -39,7 +39,7 @@ def expand(words: Sequence[str], composer: Composer) -> list[Point]:
         tree = composer.base(experiment)
         for key, value in settings.items():
             tree = keys.with_value(tree, key, value)
-        sweep = tree.get("sweep") if isinstance(tree.get("sweep"), dict) else {}
+        sweep = tree["sweep"] if isinstance(tree.get("sweep"), dict) else {}
         axes = _grid_axes(sweep.get("grid"), composer) | typed
         plans.append((experiment, list(axes.values()), _rows(sweep.get("rows"), composer), sweep.get("max_points")))
 

@@ -38,6 +38,11 @@ class ClaimedJob:
             for attempt in attempts:
                 attempt.write("job", record | ({"process": process} if process else {}))
 
+    def record_process(self, pid: int | None = None) -> None:
+        """A local job is a process: by default this one."""
+        process = processes.identify(pid)
+        self.record(f"local-{process['pid']}", process)
+
 
 def claim(submission: Submission) -> tuple[str, list[ClaimedJob]]:
     """Write the sweep and the run folders. Returns the sweep's id, and the jobs that have something to run."""
@@ -128,5 +133,5 @@ def start_in_background(job: ClaimedJob) -> subprocess.Popen[bytes]:
             stderr=log,
             start_new_session=True,
         )
-    job.record(f"local-{process.pid}", processes.identify(process.pid))
+    job.record_process(process.pid)
     return process

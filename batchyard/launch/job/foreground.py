@@ -52,10 +52,9 @@ class Launcher:
     @classmethod
     def detect(cls) -> "Launcher | None":
         # What a rank's own command or an interactive shell inherits does not make it a rank.
-        if worker.ATTEMPT_VARIABLE in os.environ or ("SLURM_PTY_PORT" in os.environ and "RANK" not in os.environ):
-            names = () if worker.ATTEMPT_VARIABLE in os.environ else ("openmpi", "mpich")
-        else:
-            names = ("torchrun", "slurm", "openmpi", "mpich")
+        if worker.ATTEMPT_VARIABLE in os.environ:
+            return None
+        names = ["torchrun", "openmpi", "mpich"] + ([] if "SLURM_PTY_PORT" in os.environ else ["slurm"])
         ranks = {name: Rank.from_launcher(name) for name in names}
         return next((cls(name, rank) for name, rank in ranks.items() if rank and rank.world_size > 1), None)
 

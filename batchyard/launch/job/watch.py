@@ -52,7 +52,8 @@ class Watch:
         env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         if self._through_srun:
             # The batch script runs on the first node, and so does rank 0.
-            env["MASTER_ADDR"] = os.environ.get("MASTER_ADDR") or os.environ["SLURMD_NODENAME"]
+            if placement.nodes > 1:
+                env["MASTER_ADDR"] = os.environ.get("MASTER_ADDR") or os.environ["SLURMD_NODENAME"]
             env["MASTER_PORT"] = os.environ.get("MASTER_PORT") or env["MASTER_PORT"]
             with self.attempt.job_log.open("ab") as log:
                 env = {**os.environ, **env, worker.LAUNCHER_VARIABLE: "slurm"}
@@ -80,8 +81,7 @@ class Watch:
         with contextlib.suppress(OSError):
             self.attempt.write("stop", cause)
         self.is_stopping = True
-        # srun answers SIGTERM by killing its tasks at once.
-        self._signal(signal.SIGUSR2 if self._through_srun or cause == "time" else signal.SIGTERM)
+        self._signal_ranks(worker.QUIET_WARNING if cause == "time" else signal.SIGTERM)
         if cause == "cancelled":
             self._kill_in(_AFTER_CANCEL_SECONDS)
 
@@ -116,7 +116,7 @@ class Watch:
             self.seen = Outcome("fault", f"it hung: nothing for {to_text(limit)} ({doing}); the logs have the stacks")
             self._signal(worker.STACK_SIGNAL)
             # A stopped process writes its stack only once it runs again, and is killed before it can go far.
-            self._wake_stopped_ranks()
+            self._signal_ranks(signal.SIGCONT)
             self._kill_in(_FOR_STACKS_SECONDS)
 
     def _quiet_limit(self) -> float | None:
@@ -154,11 +154,9 @@ class Watch:
         for process in self._processes:
             process.send_signal(number)
 
-    def _wake_stopped_ranks(self) -> None:
-        if self._through_srun:
-            this_job.wake_steps()
-        else:
-            self._signal(signal.SIGCONT)
+    def _signal_ranks(self, number: signal.Signals) -> None:
+        # srun passes few signals on, and answers SIGTERM by killing its tasks at once.
+        this_job.signal_steps(number) if self._through_srun else self._signal(number)
 
     def _remember_family(self) -> None:
         """What a rank has started would be out of reach once that rank is killed. Slurm sees to its own tasks."""

@@ -29,7 +29,9 @@ from batchyard.spec.storage import load_spec
 
 ATTEMPT_VARIABLE = "BATCHYARD_ATTEMPT"
 LAUNCHER_VARIABLE = "BATCHYARD_LAUNCHER"
-STOP_SIGNALS = (signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)
+# Slurm signals a rank's children too, and SIGUSR2 would kill those that do not expect it. This one is harmless.
+QUIET_WARNING = signal.SIGURG
+STOP_SIGNALS = (QUIET_WARNING, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)
 STACK_SIGNAL = signal.SIGUSR1
 
 
@@ -108,6 +110,7 @@ def _describe_failure(error: BaseException, context: Context) -> Outcome:
 @contextlib.contextmanager
 def _stop_on_signals(context: Context) -> Iterator[None]:
     def on_signal(number: int, frame: FrameType | None) -> None:
+        number = signal.SIGUSR2 if number == QUIET_WARNING else number
         second_interrupt = number == context.stop_signal == signal.SIGINT
         # A time-limit warning that comes later must not hide an order to end.
         if context.stop_signal is None or number != signal.SIGUSR2:
@@ -119,6 +122,9 @@ def _stop_on_signals(context: Context) -> Iterator[None]:
 
     before = {number: signal.signal(number, on_signal) for number in STOP_SIGNALS}
     try:
+        # A signal that came while this process was starting has left only its record.
+        if cause := context.attempt.read("stop"):
+            on_signal(signal.SIGUSR2 if cause == "time" else signal.SIGTERM, None)
         yield
     finally:
         for number, handler in before.items():
@@ -138,8 +144,6 @@ def _prepare_environment(spec: PlannedSpec, rank: Rank, attempt: Attempt) -> Non
         rank.export(placement.ranks_per_node)
     env.setdefault("MASTER_ADDR", "127.0.0.1")
     env.setdefault("MASTER_PORT", str(free_port()))
-    if placement.nodes == 1:
-        env.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     # Ranks that each start a thread for every core run 50 times slower.
     fair_share = max(1, min(usable_cores(), (os.cpu_count() or 1) // placement.ranks_per_node))
     granted = placement.cpus_per_rank or (fair_share if spec.cluster.scheduler == "local" else 1)

@@ -39,8 +39,8 @@ def locate(spec: Spec, root: Root, problems: list[Problem]) -> keys.Tree:
             problems += refusal.problems
     if "data" in located:
         located["fingerprints"]["data"] = data_inputs.fingerprint(located["data"], str(root.dir))
-    if "model" in located and Path(name := located["model"].name or "").is_absolute():
-        located["fingerprints"]["model"] = model_files.fingerprint(Path(name))
+    if "model" in located and (folder := Path(located["model"].name or "")).is_absolute():
+        located["fingerprints"]["model"] = model_files.fingerprint(folder)
     if code := spec.action.code or code_folder(spec.action.run):
         located["action"] = spec.action.model_copy(update={"code": _absolute(code)})
     return located

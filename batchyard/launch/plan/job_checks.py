@@ -76,7 +76,8 @@ def _test_only(job: Job) -> Iterator[Problem]:
         test_submission(job.script)
     except commands.SlurmError as error:
         cluster, placement, message = job.spec.cluster, job.placement, str(error)
-        key = next((key for words, key in _BLAMED_KEYS.items() if re.search(words, message, re.I)), "")
+        # The first part names the limit; the rest lists all that it might have been.
+        key = next((key for words, key in _BLAMED_KEYS.items() if re.search(words, message.split(";")[0], re.I)), "")
         asked = {
             "cluster.account": cluster.account,
             "cluster.qos": placement.qos,

@@ -56,6 +56,7 @@ class Job:
 
 
 def lay_out(runs: Sequence[PlannedRun], *, ask_slurm: bool) -> list[Job]:
+    """With `ask_slurm`, the live cluster's limits count as well as the profile's."""
     groups: dict[object, list[list[PlannedRun]]] = {}
     chains: dict[str, list[PlannedRun]] = {}
     for run in runs:
@@ -78,6 +79,11 @@ def lay_out(runs: Sequence[PlannedRun], *, ask_slurm: bool) -> list[Job]:
             lanes = min(lanes, _most_lanes(spec, jobs, rivals, ask_slurm))
         jobs.append(_job(group, lanes, width))
     return jobs
+
+
+def sample_jobs(runs: Sequence[PlannedRun]) -> list[Job]:
+    """One job for each distinct request, for Slurm to pass judgement on."""
+    return [_job([[run]], lanes=1, width=1) for run in {_request_of(run.spec): run for run in runs}.values()]
 
 
 def _request_of(spec: PlannedSpec) -> object:

@@ -47,6 +47,8 @@ class PlannedRun:
 class Plan:
     runs: list[PlannedRun] = dataclasses.field(default_factory=list)
     problems: list[Problem] = dataclasses.field(default_factory=list)
+    # Points with the id of an earlier one. They are checked, and not run.
+    repeats: list[PlannedRun] = dataclasses.field(default_factory=list)
 
 
 class Planner:
@@ -60,21 +62,21 @@ class Planner:
         points, plan = expand(words, self.composer), Plan()
         swept = [key for key in {key: None for point in points for key in point} if _varies(key, points)]
         runs: dict[str, PlannedRun] = {}
-        repeated = 0
         for point in points:
             label = " ".join(f"{key}={point[key]}" for key in swept if key in point)
             try:
                 tree = inputs.inherit(self.composer.compose(point), point)
                 spec = self.spec_of(tree, plan.problems)
                 run = PlannedRun(run_id(spec), spec, label) if spec else None
-                follow_up = run and run.spec.then and self._follow_up(run, tree, point, plan.problems)
+                follow_up = self._follow_up(run, tree, point, plan.problems) if run and run.spec.then else None
             except Refused as refusal:
                 plan.problems += refusal.problems
                 continue
             for found in filter(None, (run, follow_up)):
-                repeated += runs.setdefault(found.id, found) is not found
-        if repeated:
-            reason = f"{repeated} of the points repeat another in all that changes a result, and run only once"
+                if runs.setdefault(found.id, found) is not found:
+                    plan.repeats.append(found)
+        if plan.repeats:
+            reason = f"{len(plan.repeats)} of the points equal another in all that changes a result, and are left out"
             plan.problems.append(Problem("", None, reason, check="repeats", level="warning"))
         plan.runs = list(runs.values())
         return plan

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from batchyard.launch.control.status import Status, statuses
 from batchyard.launch.plan.checks import check_runs, not_overruled
 from batchyard.launch.plan.job_checks import check_totals, check_with_slurm, is_on_site
-from batchyard.launch.plan.jobs import Job, lay_out
+from batchyard.launch.plan.jobs import Job, lay_out, sample_jobs
 from batchyard.launch.plan.planner import Plan, PlannedRun
 from batchyard.spec.errors import Problem, Refused
 
@@ -37,7 +37,7 @@ class Submission:
 
 def prepare(plan: Plan, overruled: Sequence[str] = ()) -> Submission:
     """Raises `Refused` with every problem, if there is one error among them."""
-    problems = [*plan.problems, *not_overruled(check_runs(plan.runs), overruled)]
+    problems = [*plan.problems, *not_overruled(check_runs(plan.runs + plan.repeats), overruled)]
     if not plan.runs:
         raise Refused(*problems)
     spec = plan.runs[0].spec
@@ -62,7 +62,8 @@ def prepare(plan: Plan, overruled: Sequence[str] = ()) -> Submission:
         request_is_sound = not any(
             _is_error(found) and found.key.startswith(("cluster", "resources")) for found in problems
         )
-        late = [*check_totals(jobs), *(check_with_slurm(jobs, on_site) if request_is_sound else ())]
+        repeats = sample_jobs(plan.repeats)
+        late = [*check_totals(jobs), *(check_with_slurm(jobs + repeats, on_site) if request_is_sound else ())]
         problems += not_overruled(late, spec.skip_checks)
     if remote:
         problems = [_left_to_the_site(problem) for problem in problems]

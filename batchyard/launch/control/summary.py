@@ -1,6 +1,5 @@
 """What a submission tells its user: the plan, what was queued, and how it ended."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,50 +9,23 @@ from batchyard.launch.control.status import Status
 from batchyard.launch.control.submit import ClaimedJob
 from batchyard.launch.job.policy import max_requeues
 from batchyard.launch.plan.jobs import Job
-from batchyard.launch.plan.planner import Plan
 from batchyard.launch.plan.submission import Submission
 from batchyard.launch.snapshot import snapshot_of
 from batchyard.runs import files
 from batchyard.runs.folder import Root, Run
 from batchyard.spec.durations import to_text
-from batchyard.spec.errors import Refused
-from batchyard.spec.storage import dump_spec, load_spec
+from batchyard.spec.storage import load_spec
 
 _MOST_LISTED = 20
 
 
-def show_specs(plan: Plan, *, as_json: bool) -> int:
-    if any(problem.level == "error" for problem in plan.problems):
-        raise Refused(*plan.problems)
-    if as_json:
-        print(json.dumps([run.spec.model_dump(mode="json") for run in plan.runs], ensure_ascii=False, indent=2))
-    else:
-        print("---\n".join(dump_spec(run.spec) for run in plan.runs), end="")
-    return 0
-
-
-def show_plan(submission: Submission, *, scripts: bool) -> list[dict[str, Any]]:
-    """Returns the plan as data: a row for each run, with no cost or script for one that would be skipped."""
-    show_skipped(submission)
+def show_plan(submission: Submission, *, scripts: bool) -> None:
     for job in submission.jobs:
         print(f"Would run {counted(len(job.runs), 'run')} {_request(job)}:")
         _list([(run.id, run.point) for run in job.runs])
         if scripts and job.script:
             print(f"\n{job.script}")
     _show_cost(submission.jobs)
-    shares = {}
-    for job in submission.jobs:
-        share = (job.cost / len(job.runs), job.cost_with_requeues / len(job.runs), job.script or None)
-        shares |= {run.id: share for run in job.runs}
-    rows = []
-    for run in submission.runs:
-        (amount, most, script), placement = shares.get(run.id, (0, 0, None)), run.spec.placement
-        cost = {"amount": round(amount, 6), "unit": run.spec.cluster.billing.unit, "with_requeues": round(most, 6)}
-        where = {"qos": placement.qos, "partition": placement.partition, "nodes": placement.nodes}
-        rows.append(
-            {"id": run.id, **where, "cost": cost, "script": script, "point": run.point, "skipped": run.id not in shares}
-        )
-    return rows
 
 
 def _request(job: Job) -> str:

@@ -1,0 +1,69 @@
+"""Show or start a prepared submission, and wait for it if asked."""
+
+import signal
+import subprocess
+import sys
+
+from batchyard.console.messages import print_problems
+from batchyard.hpc_tech.ranks import Rank
+from batchyard.launch.control import submit, summary
+from batchyard.launch.control.status import Status, statuses
+from batchyard.launch.plan.submission import Submission
+
+
+def carry_out(submission: Submission, *, may_run_here: bool = True, scripts: bool = True) -> list[Status] | None:
+    """The runs' final states, if it waited for them."""
+    print_problems(submission.notes)
+    summary.show_skipped(submission)
+    spec = submission.runs[0].spec
+    if spec.dry_run:
+        summary.show_plan(submission, scripts=scripts)
+        return None
+    is_local = spec.cluster.scheduler == "local"
+    waits = is_local if spec.wait is None else spec.wait
+    sweep_id, jobs = submit.claim(submission) if submission.jobs else ("", [])
+    attempts = [attempt for job in jobs for lane in job.attempts for attempt in lane]
+    handle = submission.runs[0].id if len(submission.runs) == 1 else sweep_id
+    summary.show_taken(submission, len(attempts))
+
+    supervisor = None
+    if is_local and waits and may_run_here and len(attempts) == 1 and jobs[0].job.placement.ranks == 1:
+        from batchyard.launch.job.foreground import run_here
+
+        print(f"Running {attempts[0].run.id}", flush=True)
+        jobs[0].record_process()
+        run_here(attempts[0], Rank())
+    elif is_local and jobs:
+        supervisor = submit.start_in_background(jobs[0])
+        summary.show_started(jobs, handle, waits=waits)
+    elif jobs:
+        summary.show_queued(jobs, submit.queue_on_slurm(jobs), handle)
+    if not waits:
+        return None
+    final = _wait(submission, supervisor, from_attempt=attempts[0].number if attempts else None)
+    summary.show_ends(final, handle)
+    return final
+
+
+def _wait(submission: Submission, supervisor: subprocess.Popen[bytes] | None, from_attempt: int | None) -> list[Status]:
+    from batchyard.launch.control.follow import wait_for
+
+    runs = [run.run for run in submission.runs]
+    now = statuses(runs)
+    if supervisor is None and not any(status.is_active for status in now):
+        return now
+
+    def pass_on(number: int, frame: object) -> None:
+        assert supervisor is not None
+        supervisor.send_signal(number)
+        print("\nStopping after this step, with its work saved. Press Ctrl-C again to stop at once.", file=sys.stderr)
+
+    before = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM) if supervisor}
+    try:
+        return wait_for(runs, from_attempt=from_attempt)
+    except KeyboardInterrupt:
+        print("\nNo longer waiting; the jobs go on.", file=sys.stderr)
+        raise
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

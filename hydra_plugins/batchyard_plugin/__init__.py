@@ -1,0 +1,1 @@
+"""batchyard's launcher and sweeper, for any Hydra app."""

@@ -1,0 +1,167 @@
+"""Submit the points of another Hydra app's sweep as batchyard runs."""
+
+import contextlib
+import copy
+import functools
+import math
+import os
+import pickle
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import cloudpickle
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, OverrideType
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobReturn, JobStatus, filter_overrides
+from hydra.errors import HydraException
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig, OmegaConf
+
+from batchyard.console.messages import print_problems
+from batchyard.launch import hydra_action
+from batchyard.launch.compose.overrides import Typed, count_points
+from batchyard.launch.compose.sweep import parse_words
+from batchyard.launch.control.carry_out import carry_out
+from batchyard.launch.control.status import Status
+from batchyard.launch.plan.identity import run_id
+from batchyard.launch.plan.planner import Plan, PlannedRun, Planner
+from batchyard.launch.plan.submission import prepare
+from batchyard.spec import keys
+from batchyard.spec.errors import Problem, Refused, nearest
+from hydra_plugins.batchyard_plugin._options import as_settings
+
+
+@contextlib.contextmanager
+def plain_refusals() -> Iterator[None]:
+    """Hydra would print a traceback."""
+    try:
+        yield
+    except Refused as refusal:
+        print_problems(refusal.problems)
+        sys.exit(2)
+
+
+def refuse_too_many(overrides: Sequence[Override], limit: int) -> None:
+    if (total := math.prod({item.get_key_element(): count_points(item) for item in overrides}.values())) > limit:
+        reason = f"this sweep has {total:,} points, above the limit of {limit:,}"
+        raise Refused(Problem("hydra.sweeper.max_points", limit, reason, "Sweep fewer values, or raise the limit."))
+
+
+class Batch:
+    def __init__(self, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
+        self._loader = cast(ConfigLoaderImpl, hydra_context.config_loader)
+        self._task_function, self._config, self._planner = task_function, config, Planner()
+        self._parse = functools.cache(OverridesParser.create().parse_override)
+        self._is_group = functools.cache(self._loader.repository.group_exists)
+        # One composed config for each set of groups, and a copy of it on which values are tried.
+        self._bases: dict[tuple[str, ...], DictConfig] = {}
+        self._trials: dict[tuple[str, ...], tuple[DictConfig, set[str]]] = {}
+        self._trees: dict[str, keys.Tree] = {}
+        self._options = functools.cache(lambda groups: _launcher_options(self._bases[groups]))
+        raw_options = str(OmegaConf.to_container(config.hydra.launcher))
+        self._options_follow_values = bool(re.search(r"\$\{(?!hydra[.:])", raw_options))
+        folder = Path(config.hydra.launcher.submitit_folder.replace("%j", "")).absolute()
+        self._payload_file = folder / f"payload-{os.urandom(5).hex()}.pkl"
+
+    def launch(self, points: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
+        plan, is_tuning = Plan(), not re.search(r"\.(Basic|Batchyard)Sweeper$", self._config.hydra.sweeper._target_)
+        for number, words in enumerate(points, first_number):
+            try:
+                self._add(plan, number, filter_overrides(words), is_tuning)
+            except Refused as refusal:
+                plan.problems += refusal.problems
+        submission = prepare(plan)
+        if not plan.runs[0].spec.dry_run:
+            self._write_payload()
+        final = carry_out(submission, may_run_here=False)
+        if is_tuning and final is None:
+            # A dry run has no results to tune by.
+            sys.exit(0)
+        return [_returned(status, words) for status, words in zip(final, points, strict=True)] if final else []
+
+    def _add(self, plan: Plan, number: int, words: Sequence[str], is_tuning: bool) -> None:
+        groups = tuple(word for word in words if self._chooses_group(word))
+        values = [word for word in words if word not in groups]
+        self._try(groups, values)
+        options = self._options(groups)
+        if self._options_follow_values:
+            options = _launcher_options(hydra_action.with_values(self._bases[groups], values))
+        if is_tuning and options["wait"] is False:
+            raise Refused(
+                Problem("hydra.launcher.wait", "false", "a tuning sweeper needs the results", "Leave it out.")
+            )
+        params = {"payload": str(self._payload_file), "groups": list(groups), "values": values, "number": number}
+        wait = True if is_tuning else options["wait"]
+        if spec := self._planner.spec_of(self._tree(options) | {"params": params, "wait": wait}, plan.problems):
+            plan.runs.append(PlannedRun(run_id(spec), spec, " ".join(words)))
+
+    def _chooses_group(self, word: str) -> bool:
+        override = self._parse(word)
+        return self._is_group(override.key_or_group) and not isinstance(override.value(), dict)
+
+    def _try(self, groups: tuple[str, ...], values: list[str]) -> None:
+        """Each distinct value is applied once, which finds a wrong key or type without composing every point."""
+        word = " ".join(groups)
+        try:
+            if is_first := groups not in self._bases:
+                self._bases[groups] = self._loader.load_sweep_config(self._config, list(groups))
+                self._trials[groups] = (copy.deepcopy(self._bases[groups]), set())
+            trial, tried = self._trials[groups]
+            for word in values:
+                override = self._parse(word)
+                if word not in tried and (is_first or override.type == OverrideType.CHANGE):
+                    tried.add(word)
+                    ConfigLoaderImpl._apply_overrides_to_config([override], trial)
+        except HydraException as error:
+            cause = str(error.__cause__ or error.__context__ or "").partition("\n")[0]
+            fix = nearest(word.rpartition("=")[2], getattr(error, "options", None) or [])
+            raise Refused(
+                Problem(word, None, f"{str(error).splitlines()[0].rstrip('.')}. {cause}".strip(), fix)
+            ) from None
+
+    def _tree(self, options: dict[str, Any]) -> keys.Tree:
+        if (key := str(options)) not in self._trees:
+            composer = self._planner.composer
+            point = {name: _as_typed(value) for name, value in as_settings(options).items()}
+            point |= {
+                name: next(iter(axis.values())) for name, axis in parse_words(options["settings"], composer).items()
+            }
+            action = {"name": "hydra", "run": f"{hydra_action.__name__}:run", "code": str(_code_folder())}
+            self._trees[key] = composer.compose(point) | {"action": action, "experiment": options["name"]}
+        return self._trees[key]
+
+    def _write_payload(self) -> None:
+        self._payload_file.parent.mkdir(parents=True, exist_ok=True)
+        with self._payload_file.open("wb") as file:
+            # First and apart, since the rest imports the app's modules as it loads.
+            pickle.dump((str(_code_folder()), [str(Path(entry).absolute()) for entry in sys.path]), file)
+            cloudpickle.dump((Singleton.get_state(), self._task_function, self._bases), file)
+
+
+def _as_typed(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_as_typed(item) for item in value]
+    return Typed(value) if isinstance(value, str) else value
+
+
+def _launcher_options(config: DictConfig) -> Any:
+    return OmegaConf.to_container(config.hydra.launcher, resolve=True)
+
+
+def _code_folder() -> Path:
+    """The project that the app's script lies in: the current folder if that holds it, or else the script's own."""
+    script = Path(getattr(sys.modules["__main__"], "__file__", "main.py")).absolute()
+    is_installed = script.is_relative_to(sys.prefix)
+    return Path.cwd() if is_installed or script.is_relative_to(Path.cwd()) else script.parent
+
+
+def _returned(status: Status, words: Sequence[str]) -> JobReturn:
+    if status.state == "completed":
+        return hydra_action.read_return(status.run)
+    error = RuntimeError(f"{status.id} {status.state}: {status.reason}")
+    return JobReturn(overrides=list(words), status=JobStatus.FAILED, _return_value=error)

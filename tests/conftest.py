@@ -1,0 +1,112 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from hypothesis import settings
+
+from support import cluster as clusters
+from support.tiny_model import write_tiny_model
+from support.user import User, base_environment
+
+settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "slurm_installed" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def path_without_slurm(tmp_path_factory):
+    """A PATH like a laptop's, so that no Slurm command runs without a test cluster."""
+    folder = tmp_path_factory.mktemp("bin")
+    slurm = ("sbatch", "srun", "squeue", "sacct", "sacctmgr", "scancel", "scontrol", "sinfo", "salloc")
+    kept = []
+    for entry in base_environment()["PATH"].split(os.pathsep):
+        if not shutil.which("sbatch", path=entry):
+            kept.append(entry)
+            continue
+        for name in set(os.listdir(entry)) - set(os.listdir(folder)) - set(slurm):  # noqa: PTH208
+            (folder / name).symlink_to(f"{entry}/{name}")
+        kept.append(str(folder))
+    return os.pathsep.join(dict.fromkeys(kept))
+
+
+@pytest.fixture(scope="session")
+def laptop_env(path_without_slurm):
+    return base_environment() | {"PATH": path_without_slurm}
+
+
+@pytest.fixture
+def user(tmp_path, laptop_env):
+    return User(tmp_path, laptop_env)
+
+
+@pytest.fixture
+def cli(user, monkeypatch, capsys):
+    """Like `user.run`, in this process, for what does not start a job."""
+    from batchyard.cli import main
+
+    monkeypatch.chdir(user.cwd)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for name in os.environ.keys() - user.env.keys() - {"PYTEST_CURRENT_TEST"}:
+        monkeypatch.delenv(name)
+    for name, value in user.env.items():
+        monkeypatch.setenv(name, value)
+
+    def run(*words, status=0):
+        # A command reads each file once, and tests change files between commands.
+        for module in [module for name, module in sys.modules.items() if name.startswith("batchyard.")]:
+            for value in vars(module).values():
+                getattr(value, "cache_clear", lambda: None)()
+        returned, (out, err) = main([str(word) for word in words]), capsys.readouterr()
+        assert returned == status, out + err
+        return subprocess.CompletedProcess(words, returned, out, err)
+
+    return run
+
+
+@pytest.fixture
+def planned(cli):
+    """The specs that some words plan."""
+    return lambda *words: json.loads(cli(*words, "--cfg", "job", "--json").stdout)
+
+
+@pytest.fixture
+def dry_run(cli):
+    return lambda *words: json.loads(cli(*words, "dry_run=true", "--json").stdout)
+
+
+@pytest.fixture(scope="session")
+def slurm_installed():
+    if not clusters.is_installed():
+        message = "Slurm is not installed. On Debian or Ubuntu, `sudo make slurm` installs it."
+        pytest.fail(message) if os.environ.get("CI") else pytest.skip(message)
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(slurm_installed):
+    with clusters.Cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    yield shared_cluster
+    shared_cluster.empty()
+
+
+@pytest.fixture
+def member(tmp_path, cluster):
+    """A user on the test cluster's login node."""
+    return User(tmp_path, cluster.env)

@@ -1,0 +1,23 @@
+#!/bin/bash
+
+# Parameters
+#SBATCH --account=test_project
+#SBATCH --cpus-per-task=32
+#SBATCH --job-name=RUN
+#SBATCH --nodes=8
+#SBATCH --ntasks-per-node=4
+#SBATCH --open-mode=append
+#SBATCH --output=slurm-%j.log
+#SBATCH --partition=mi2104x
+#SBATCH --requeue
+#SBATCH --signal=B:USR2@120
+#SBATCH --time=120
+
+# setup
+export SRUN_CPUS_PER_TASK=32
+
+# command
+export SUBMITIT_EXECUTOR=slurm
+exec PYTHON -u ROOT/code/HASH supervisor \
+    srun --kill-on-bad-exit=1 --ntasks=32 --cpus-per-task=32 \
+    PYTHON -u ROOT/code/HASH worker

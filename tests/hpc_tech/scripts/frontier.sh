@@ -1,0 +1,31 @@
+#!/bin/bash
+
+# Parameters
+#SBATCH --account=test_project
+#SBATCH --cpus-per-task=7
+#SBATCH --export=NONE
+#SBATCH --gpus-per-task=1
+#SBATCH --job-name=RUN
+#SBATCH --nodes=8
+#SBATCH --ntasks-per-node=8
+#SBATCH --open-mode=append
+#SBATCH --output=slurm-%j.log
+#SBATCH --partition=batch
+#SBATCH --requeue
+#SBATCH --signal=B:USR2@120
+#SBATCH --time=120
+
+# setup
+unset SLURM_EXPORT_ENV
+export SRUN_CPUS_PER_TASK=7
+export NCCL_SOCKET_IFNAME=hsn0,hsn1,hsn2,hsn3
+export NCCL_NET_GDR_LEVEL=PHB
+export NCCL_CROSS_NIC=1
+export FI_MR_CACHE_MONITOR=kdreg2
+export MASTER_PORT=3442
+
+# command
+export SUBMITIT_EXECUTOR=slurm
+exec PYTHON -u ROOT/code/HASH supervisor \
+    srun --kill-on-bad-exit=1 --ntasks=64 --cpus-per-task=7 --gpus-per-task=1 --gpu-bind=closest \
+    PYTHON -u ROOT/code/HASH worker

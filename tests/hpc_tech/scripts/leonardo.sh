@@ -1,0 +1,28 @@
+#!/bin/bash
+
+# Parameters
+#SBATCH --account=test_project
+#SBATCH --cpus-per-task=8
+#SBATCH --gres=gpu:4
+#SBATCH --job-name=RUN
+#SBATCH --nodes=8
+#SBATCH --ntasks-per-node=4
+#SBATCH --open-mode=append
+#SBATCH --output=slurm-%j.log
+#SBATCH --partition=boost_usr_prod
+#SBATCH --qos=normal
+#SBATCH --requeue
+#SBATCH --signal=B:USR2@120
+#SBATCH --time=120
+
+# setup
+export SRUN_CPUS_PER_TASK=8
+export NCCL_SOCKET_IFNAME=ib
+export NCCL_IB_HCA=mlx5
+export NCCL_NET_GDR_LEVEL=PHB
+
+# command
+export SUBMITIT_EXECUTOR=slurm
+exec PYTHON -u ROOT/code/HASH supervisor \
+    srun --kill-on-bad-exit=1 --ntasks=32 --cpus-per-task=8 \
+    PYTHON -u ROOT/code/HASH worker

@@ -1,0 +1,27 @@
+#!/bin/bash
+
+# Parameters
+#SBATCH --account=test_project
+#SBATCH --cpus-per-task=7
+#SBATCH --gpus-per-node=8
+#SBATCH --job-name=RUN
+#SBATCH --mem=480G
+#SBATCH --nodes=8
+#SBATCH --ntasks-per-node=8
+#SBATCH --open-mode=append
+#SBATCH --output=slurm-%j.log
+#SBATCH --partition=standard-g
+#SBATCH --requeue
+#SBATCH --signal=B:USR2@120
+#SBATCH --time=120
+
+# setup
+export SRUN_CPUS_PER_TASK=7
+export NCCL_SOCKET_IFNAME=hsn
+export NCCL_NET_GDR_LEVEL=PHB
+
+# command
+export SUBMITIT_EXECUTOR=slurm
+exec PYTHON -u ROOT/code/HASH supervisor \
+    srun --kill-on-bad-exit=1 --ntasks=64 --cpu-bind=mask_cpu:fe000000000000,fe00000000000000,fe0000,fe000000,fe,fe00,fe00000000,fe0000000000 --cpus-per-task=7 \
+    PYTHON -u ROOT/code/HASH worker

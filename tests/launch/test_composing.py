@@ -1,0 +1,169 @@
+import json
+
+import pytest
+from hydra import compose, initialize_config_dir
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from omegaconf import OmegaConf
+
+from batchyard.launch.compose.composer import Composer
+from batchyard.spec import keys
+
+from support.user import REPO
+
+ECHO = ("action=command", "command.line=true")
+EXPERIMENT = """
+defaults: [{override /action: training}, {override /peft: lora}]
+peft: {r: 4}
+data: {source: a.en, target: a.no, validation: [v.en, v.no], target_lang: no, max_length: 99}
+resources: {time: 12:00:00}
+trainer:
+  learning_rate: 1e-3
+  eval_strategy: no
+  run_name: lr${trainer.learning_rate}-r${peft.r}-seed${trainer.seed}
+"""
+
+
+@pytest.fixture
+def experiment(user):
+    user.write("conf/experiment/mine.yaml", EXPERIMENT)
+    return "experiment=mine"
+
+
+def values(specs, key):
+    return [keys.get(spec, key) for spec in specs]
+
+
+def test_every_shipped_option_composes(planned):
+    for group, options in Composer().groups.items():
+        assert len(planned("experiment=mt-train", f"{group}=glob(*)")) == len(options) > 0
+    assert len(Composer().groups["deepspeed"]) == 7
+
+
+def test_composition_is_hydras(cli):
+    words = {"action": "finetuning", "experiment": "wiki-pretrain", "deepspeed": "zero3_offload", "cluster": "leonardo"}
+    with initialize_config_dir(str(REPO / "conf"), version_base=None):
+        by_hydra = OmegaConf.to_container(compose("config", [f"{group}={name}" for group, name in words.items()]))
+    assert Composer().compose(words) == by_hydra | {"experiment": "wiki-pretrain"}
+
+
+def test_yaml_keeps_times_and_language_codes(planned, experiment):
+    (spec,) = planned(experiment)
+    assert (spec["data"]["target_lang"], spec["trainer"]["eval_strategy"]) == ("no", "no")
+    assert (spec["placement"]["minutes"], spec["trainer"]["learning_rate"]) == (720, 1e-3)
+
+
+def test_command_line_wins_and_a_changed_group_drops_the_experiments_keys(planned, experiment):
+    assert values(planned(experiment, "peft=lora,qlora"), "peft.r") == [4, 16]
+    assert values(planned(experiment, "peft=qlora", "peft.r=2"), "peft.r") == [2]
+    assert values(planned("action=finetuning", "experiment=mt-train"), "peft.method") == ["lora"]
+    assert values(planned("action=finetuning", "experiment=mt-train", "peft=none"), "peft.method") == ["none"]
+
+
+def test_a_new_input_clears_the_other_files_and_nothing_else(planned, experiment, user):
+    (data,) = values(planned(experiment, "data.path=b.tsv"), "data")
+    assert (data["path"], data["source"], data["target"]) == (str(user.cwd / "b.tsv"), None, None)
+    assert (data["validation"], data["max_length"], data["target_lang"]) == (0.05, 99, "no")
+    assert values(planned("experiment=mt-train", "data.source=a", "data.target=b"), "data.path") == [None]
+
+
+@pytest.mark.parametrize(
+    "text", ["č ž.txt", "a=b", "$(x)", "1234e567", "no", "007", "${HOME}", "a\\b", "it's", "[x]", "{a}", "50%"]
+)
+def test_text_is_taken_as_typed(planned, experiment, user, text):
+    (spec,) = planned(
+        experiment, f"command.line={text}", f"env.X={text}", f"data.path={text}", f"cluster.account={text}"
+    )
+    assert spec["command"]["line"] == spec["env"]["X"] == spec["cluster"]["account"] == text
+    assert spec["data"]["path"] == str(user.cwd / text)
+
+
+def test_commas_sweep_except_in_a_shell_line_a_file_that_exists_or_quotes(planned, user):
+    user.write("a,b.tsv", "")
+    assert values(planned("action=command", "command.line=cut -d, -f1"), "command.line") == ["cut -d, -f1"]
+    assert values(planned("action=command", "command.line='a b','c'"), "command.line") == ["a b", "c"]
+    assert values(planned(*ECHO, "data.path=a,b.tsv"), "data.path") == ["a,b.tsv"]
+    assert values(planned(*ECHO, "env.X=č,ž", "env.Y='1,2'"), "env") == [{"X": "č", "Y": "1,2"}, {"X": "ž", "Y": "1,2"}]
+
+
+def test_hydras_sweep_grammar(planned):
+    assert values(planned(*ECHO, "-m", "trainer.seed=range(1,6,2)"), "trainer.seed") == [1, 3, 5]
+    assert values(planned(*ECHO, "+params.x=sort(choice(3,1,2))"), "params.x") == [1, 2, 3]
+    assert values(planned(*ECHO, "metrics=[bleu],[ter,chrf++]"), "metrics") == [["bleu"], ["ter", "chrf++"]]
+    assert values(
+        planned(*ECHO, "deepspeed=glob(zero*,exclude=*offload)"), "deepspeed.config.zero_optimization.stage"
+    ) == [0, 1, 2, 3]
+    assert values(planned("experiment=mt-train", "~trainer.global_batch_size"), "trainer.global_batch_size") == [32]
+
+
+def test_each_experiment_keeps_its_grid(planned, user):
+    user.write("conf/experiment/a.yaml", "sweep: {grid: {trainer.seed: [1, 2], peft: 'none,lora'}}")
+    user.write("conf/experiment/b.yaml", "hydra: {sweeper: {params: {trainer.seed: 'range(3)'}}}")
+    assert values(planned(*ECHO, "experiment=a,b"), "trainer.seed") == [1, 1, 2, 2, 0, 1, 2]
+    assert values(planned(*ECHO, "experiment=a", "trainer.seed=9"), "peft.method") == ["none", "lora"]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "trainer.seed,peft\n1,lora\n2,\n",
+        "\ufeff trainer.seed ;peft;\r\n\r\n1; lora;\r\n;;\r\n2;;\r\n",
+        "trainer.seed\tpeft\n1\tlora\n2\n",
+    ],
+)
+def test_rows_from_a_table(planned, user, table):
+    user.write("rows.csv", table)
+    specs = planned(*ECHO, "sweep.rows=rows.csv")
+    assert (values(specs, "trainer.seed"), values(specs, "peft.method")) == ([1, 2], ["lora", "none"])
+
+
+def test_rows_in_an_experiment_are_crossed_with_the_command_line(planned, user):
+    user.write("conf/experiment/a.yaml", "sweep: {rows: [{trainer.seed: 1, env: {X: a}}, {trainer.seed: 2}]}")
+    specs = planned(*ECHO, "experiment=a", "peft=none,lora")
+    assert values(specs, "trainer.seed") == [1, 1, 2, 2]
+    assert values(specs, "env.X") == ["a", "a", None, None]
+
+
+def test_users_groups_win_but_never_their_config_yaml(planned, user, monkeypatch):
+    user.write("conf/config.yaml", "not: ours")
+    user.write(".config/batchyard/peft/lora.yaml", "{method: lora, r: 1}")
+    assert values(planned(*ECHO, "peft=lora"), "peft.r") == [1]
+    monkeypatch.setenv("BATCHYARD_CONF", str(user.write("team/peft/lora.yaml", "{method: lora, r: 2}").parents[1]))
+    assert values(planned(*ECHO, "peft=lora"), "peft.r") == [2]
+    user.write("conf/peft/lora.yaml", "{method: lora, r: 3}")
+    assert values(planned(*ECHO, "peft=lora"), "peft.r") == [3]
+
+
+AXES = {
+    "peft": ["none", "lora", "qlora"],
+    "deepspeed": ["none", "zero2", "zero3_offload"],
+    "cluster": ["slurm", "leonardo", "lumi"],
+    "peft.r": ["2", "8"],
+    "trainer.learning_rate": ["1e-4", "0.003"],
+    "trainer.seed": ["0", "7"],
+    "resources.nodes": ["1", "5", "70"],
+    "resources.time": ["30m", "1-12:00:00"],
+    "data.path": ["č.tsv", "$(b).tsv"],
+    "params.x": ["${trainer.seed}", "${peft.r}"],
+}
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=15)
+@given(st.data())
+def test_each_point_of_a_sweep_equals_the_point_alone(cli, experiment, data):
+    import itertools
+
+    def specs(words):
+        return json.loads(cli(experiment, "peft.lora_alpha=8", "peft.r=4", *words, "--cfg", "job", "--json").stdout)
+
+    chosen = data.draw(st.lists(st.sampled_from(sorted(AXES)), min_size=1, max_size=3, unique=True))
+    axes = {key: data.draw(st.lists(st.sampled_from(AXES[key]), min_size=1, max_size=2, unique=True)) for key in chosen}
+    swept = specs([f"{key}={','.join(options)}" for key, options in axes.items()])
+    alone = [
+        specs([f"{key}={value}" for key, value in zip(axes, point, strict=True)])[0]
+        for point in itertools.product(*axes.values())
+    ]
+    assert swept == alone
+    for spec in swept:
+        trainer = spec["trainer"]
+        assert trainer["run_name"] == f"lr{trainer['learning_rate']}-r{spec['peft']['r']}-seed{trainer['seed']}"

@@ -1,0 +1,1 @@
+"""What tests and benchmarks share: a user at a shell, a test cluster, and a tiny model."""

@@ -1,0 +1,81 @@
+"""A real Slurm on loopback."""
+
+import contextlib
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+from .user import REPO, base_environment, wait_until
+
+SCRIPT = REPO / "slurm" / "minicluster.sh"
+_PROGRAMS = ("sbatch", "slurmctld", "slurmd", "slurmdbd", "munged", "mariadbd", "ss")
+
+
+def is_installed():
+    return all(shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") for name in _PROGRAMS)
+
+
+def _free_ports():
+    # Below the range that the kernel hands out, and apart for each test process.
+    for first in range(17000 + os.getpid() % 1000 * 12, 32000, 6):
+        with contextlib.ExitStack() as held, contextlib.suppress(OSError):
+            for port in range(first, first + 6):
+                held.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
+    raise RuntimeError("no six ports are free")
+
+
+class Cluster:
+    def __init__(self, **shape):
+        self._shape = {f"MINICLUSTER_{name.upper()}": str(value) for name, value in shape.items()}
+
+    def __enter__(self):
+        self.dir = Path(tempfile.mkdtemp(prefix="batchyard-", dir="/tmp"))
+        self.env = base_environment()
+        subprocess.run(
+            [SCRIPT, "up", self.dir], env=self.env | self._shape | {"MINICLUSTER_PORT": str(_free_ports())}, check=True
+        )
+        exports = subprocess.run([SCRIPT, "env", self.dir], capture_output=True, text=True, check=True).stdout
+        self.env |= dict(shlex.split(line)[1].split("=", 1) for line in exports.splitlines())
+        return self
+
+    def __exit__(self, *error):
+        subprocess.run([SCRIPT, "down", self.dir], env=self.env, check=True)
+        shutil.rmtree(self.dir, ignore_errors=True)
+
+    def call(self, *command):
+        done = subprocess.run(command, env=self.env, cwd=self.dir, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    def queue(self):
+        return self.call("squeue", "--noheader", "--array", "--format=%i").split()
+
+    def final_state(self, job_id):
+        def state():
+            found = self.call("sacct", "--noheader", "--parsable2", "-X", "-j", job_id, "-o", "State")
+            return job_id not in self.queue() and found not in ("", "RUNNING", "PENDING") and found.split()[0]
+
+        return wait_until(state, 90, f"job {job_id} to end")
+
+    @contextlib.contextmanager
+    def closed(self):
+        """Jobs are accepted, and wait."""
+        self.call("scontrol", "update", "PartitionName=boost_usr_prod", "State=DOWN")
+        try:
+            yield
+        finally:
+            self.call("scontrol", "update", "PartitionName=boost_usr_prod", "State=UP")
+
+    def preempt(self):
+        """An urgent job takes every node for a moment."""
+        self.call("sbatch", "--qos=urgent", "--nodes=4", "--exclusive", "--output=/dev/null", "--wrap=true")
+
+    def empty(self):
+        if self.queue():
+            self.call("scancel", "--me")
+            wait_until(lambda: not self.queue(), 60, "the queue to empty")
