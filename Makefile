@@ -53,4 +53,4 @@ cluster-down:
 
 # Pin what is installed now. torch is pinned without its build, so that any accelerator's will do.
 constraints:
-	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt
+	$(BIN)/python -m pip freeze --all --exclude-editable --exclude pip | sed 's/+.*//' > constraints.txt

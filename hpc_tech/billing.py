@@ -16,7 +16,9 @@ def job_cost(cluster: ClusterSpec, placement: Placement) -> float:
 
 def _billed_share(cluster: ClusterSpec, placement: Placement) -> float:
     billing, node = cluster.billing, placement.node
-    if not billing.shares or node is None or takes_whole_nodes(placement) or cluster.sbatch.get("exclusive"):
+    # What a passed-through option adds is not in the placement, so the most that it could cost is stated.
+    may_take_all = any(value and name.startswith(("exclusive", "mem")) for name, value in cluster.sbatch.items())
+    if not billing.shares or node is None or takes_whole_nodes(placement) or may_take_all:
         return 1.0
     shares = {
         "gpus": placement.gpus_per_node / (node.gpus or math.inf),

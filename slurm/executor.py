@@ -45,7 +45,15 @@ def write_script(
 
 def submit(job_folder: Path, *options: str) -> str:
     """Queue the folder's script, to run in that folder, and return the job's id."""
-    return SlurmExecutor._get_job_id_from_submission_command(call("sbatch", *options, SCRIPT_NAME, cwd=job_folder))
+    output = call("sbatch", *_literal_log(job_folder.resolve()), *options, SCRIPT_NAME, cwd=job_folder)
+    return SlurmExecutor._get_job_id_from_submission_command(output)
+
+
+def _literal_log(folder: Path) -> list[str]:
+    """Slurm expands % in the whole path of a log, the working directory included. One backslash turns all that off."""
+    if not {"%", "\\"} & set(str(folder)):
+        return []
+    return ["--output=" + str(folder).replace("\\", "\\\\") + "/\\slurm.log"]
 
 
 def test_submission(script: str) -> None:

@@ -26,6 +26,7 @@ _MANAGED = {
     "dry_run": "test-only",
     "command.line": "wrap",
     "root": "chdir",
+    "cluster": "clusters",
 }
 
 
@@ -33,7 +34,12 @@ def _passed_through(cluster: ClusterSpec) -> dict[str, str | bool | None]:
     return {name.lstrip("-").replace("_", "-"): value for name, value in cluster.sbatch.items()}
 
 
-def check_passed_options(cluster: ClusterSpec) -> Iterator[Problem]:
+def gpus_in_gres(gres: str) -> int:
+    match = re.search(r"\bgpu(?::[^:,]*[^:,\d][^:,]*)?(?::(\d+))?(?:,|$)", gres)
+    return int(match[1] or 1) if match else 0
+
+
+def check_passed_options(cluster: ClusterSpec, placement: Placement) -> Iterator[Problem]:
     for name, value in _passed_through(cluster).items():
         key = f"cluster.sbatch.{name}"
         if owner := next((owner for owner, names in _MANAGED.items() if name in names.split()), None):
@@ -42,6 +48,10 @@ def check_passed_options(cluster: ClusterSpec) -> Iterator[Problem]:
             yield Problem(
                 key, value, "not the long name of an sbatch option", "Write it like cluster.sbatch.mail-type."
             )
+    gres = str(cluster.sbatch.get("gres"))
+    if (gpus := gpus_in_gres(gres)) and gpus != placement.gpus_per_node:
+        reason, fix = f"the plan has {placement.gpus_per_node} GPUs a node", f"Set resources.gpus_per_node={gpus} too."
+        yield Problem("cluster.sbatch.gres", gres, reason, fix, "managed-option")
     named = {f"cluster.{key}": getattr(cluster, key) for key in ("account", "partition", "qos")}
     for key, value in (named | {f"cluster.sbatch.{name}": value for name, value in cluster.sbatch.items()}).items():
         if isinstance(value, str) and re.search(r"[\r\n]", value):

@@ -12,7 +12,12 @@ from batchyard.slurm.commands import SlurmError, call
 from batchyard.spec.durations import to_seconds
 
 Fate = Literal["running", "requeued", "cancelled", "timeout", "preempted", "node_fail"]
-_FATES: dict[str, Fate] = {"TIMEOUT": "timeout", "PREEMPTED": "preempted", "NODE_FAIL": "node_fail"}
+_FATES: dict[str, Fate] = {
+    **dict.fromkeys(("TIMEOUT", "TimeLimit"), "timeout"),
+    **dict.fromkeys(("NODE_FAIL", "NodeDown"), "node_fail"),
+    **dict.fromkeys(("REQUEUED", "PENDING"), "requeued"),
+    "PREEMPTED": "preempted",
+}
 
 
 def job_id() -> str:
@@ -56,8 +61,8 @@ def fate() -> Fate:
         return "requeued"
     if job.get("JobState") == "RUNNING":
         return "running"
-    if job.get("Reason") == "TimeLimit":
-        return "timeout"
+    if job.get("Reason") in _FATES:
+        return _FATES[job["Reason"]]
     for _ in range(8):
         try:
             state = call("sacct", "--noheader", "--parsable2", "-X", f"--jobs={job_id()}", "--format=State", timeout=5)

@@ -88,7 +88,8 @@ def _build_model(spec: PlannedSpec, source: ModelSource, device: torch.device, p
     transformers.set_seed(spec.trainer.seed)
     options = spec.peft.model_dump(exclude={"method"}, exclude_none=True)
     config = peft.LoraConfig(task_type="CAUSAL_LM", revision=spec.model.revision, **options)
-    return peft.get_peft_model(model, config)
+    # Under DeepSpeed all weights share one dtype, and the engine holds the adapter's fp32 copy.
+    return peft.get_peft_model(model, config, autocast_adapter_dtype=spec.deepspeed.config is None)
 
 
 def _save_model(trainer: RecoveringTrainer, context: Context) -> None:

@@ -34,9 +34,12 @@ def training_arguments(
         "deepspeed": _deepspeed_config(spec, device, universal),
     }
     try:
-        return TrainingArguments(**options)
+        arguments = TrainingArguments(**options)
     except (TypeError, ValueError) as error:
         raise RunError(f"Transformers refused the trainer's settings: {error}") from None
+    # A lone rank that sees several GPUs would be wrapped in DataParallel, and lose its mixed precision.
+    arguments._n_gpu = min(arguments._n_gpu, 1)
+    return arguments
 
 
 def _deepspeed_config(spec: PlannedSpec, device: torch.device, universal: bool) -> dict[str, Any] | None:

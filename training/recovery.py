@@ -30,23 +30,39 @@ class RecoveringTrainer(StepTrainer):
         self._recorded_step = 0
         self._saved_at = time.monotonic()
         self._validation_seconds = 0.0
+        self._weight_decays: list[float] = []
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        optimizer = super().create_optimizer(*args, **kwargs)
+        self._weight_decays = [group["weight_decay"] for group in optimizer.param_groups if group["params"]]
+        return optimizer
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         """Runs once the checkpoint is loaded and ZeRO has taken the weights, before the first step."""
         prepared = super()._prepare_for_training(*args, **kwargs)
         self._recorded_step = self.state.global_step
         if self.is_deepspeed_enabled:
-            resharding.separate_step_counters(self.model_wrapped)
+            resharding.repair_optimizer(self.model_wrapped, self._weight_decays)
         if self.eval_dataset and self.state.global_step == 0:
             loss = self._timed_validation_loss()
             if self.context.rank == 0:
                 files.write_json(self._baseline_file, {"eval_loss_before": loss})
-        trained = sum(
-            getattr(weight, "ds_numel", weight.numel()) for weight in self.model.parameters() if weight.requires_grad
-        )
-        self._expect_save_to_take(trained * _CHECKPOINT_BYTES_PER_PARAMETER / _ASSUMED_BYTES_PER_SECOND)
+        self._expect_save_to_take(self._first_guess_of_save_seconds())
         self.context.stop_if_asked()
         return prepared
+
+    def _first_guess_of_save_seconds(self) -> float:
+        earlier = [attempt.progress() for attempt in self.context.run.attempts()]
+        if timed := [
+            progress["stop_seconds"]
+            for progress in earlier
+            if progress.get("saved_step") and "stop_seconds" in progress
+        ]:
+            return timed[-1]
+        weights = (weight for weight in self.model.parameters() if weight.requires_grad)
+        size = _CHECKPOINT_BYTES_PER_PARAMETER * sum(getattr(weight, "ds_numel", weight.numel()) for weight in weights)
+        # A mere guess must leave a job most of its time.
+        return min(size / _ASSUMED_BYTES_PER_SECOND, (self.spec.placement.minutes or 0) * 60 / 8)
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         # Resumed from its last step, Trainer would take one more.

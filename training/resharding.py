@@ -52,9 +52,11 @@ def _convert(source: Path, target: Path) -> None:
         raise RunError(f"DeepSpeed could not convert {source.name}. Resume on as many ranks as before.")
 
 
-def separate_step_counters(engine: Any) -> None:
-    """ZeRO-3's universal loader gives all parameter groups one Adam step tensor, which then counts each step twice."""
+def repair_optimizer(engine: Any, weight_decays: list[float]) -> None:
+    """ZeRO-3's universal loader gives every parameter group the first one's settings, and its very step tensor."""
     optimizer = getattr(engine.optimizer, "optimizer", engine.optimizer)
+    for group, weight_decay in zip(optimizer.param_groups, weight_decays, strict=False):
+        group["weight_decay"] = weight_decay
     for state in optimizer.state.values():
         if isinstance(state.get("step"), torch.Tensor):
             state["step"] = state["step"].clone()

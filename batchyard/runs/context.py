@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import signal
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -13,6 +14,11 @@ from batchyard.runs.folder import Attempt, Progress, Run
 from batchyard.spec.errors import Interrupted
 
 _PROGRESS_INTERVAL_SECONDS = 0.5
+
+
+def recorded_stop_signal(attempt: Attempt) -> int | None:
+    cause = attempt.read("stop")
+    return None if cause is None else signal.SIGUSR2 if cause == "time" else signal.SIGTERM
 
 
 class Peers:
@@ -42,6 +48,7 @@ class Context:
     can_stop_cleanly: bool = False
     _progress: Progress = field(default_factory=Progress)
     _published_at: float = -math.inf
+    _asked_at: float = -math.inf
     _step_began: float | None = None
 
     @property
@@ -55,6 +62,11 @@ class Context:
     def should_stop(self) -> bool:
         """Whether to save and raise `Interrupted`. Connected ranks must ask together, and all get one answer."""
         self.can_stop_cleanly = True
+        # The signal goes through Slurm's controller and may be lost; its record lies on rank 0's own node.
+        if self.rank == 0 and time.monotonic() - self._asked_at >= 1:
+            self._asked_at = time.monotonic()
+            if recorded := recorded_stop_signal(self.attempt):
+                self.stop_signal = self.stop_signal or recorded
         return self.peers.any(self.stop_signal is not None)
 
     def stop_if_asked(self) -> None:
@@ -105,6 +117,7 @@ class Context:
         if self._step_began is not None:
             self._step_began += time.monotonic() - began
         self._publish({"phase": before})
+        self._published_at = -math.inf
 
     def flush(self) -> None:
         if self._progress:

@@ -100,11 +100,16 @@ class Attempt:
     def release_reserve(self) -> None:
         (self.dir / ".reserve").unlink(missing_ok=True)
 
+    def _cancel_mark(self) -> Path:
+        """One for all attempts of a submission, so that a retry cannot slip past it."""
+        claim = self.claim()
+        return self.run.dir / f".cancelled-{claim['job'].rpartition('/')[2] if claim else ''}"
+
     def request_cancel(self) -> None:
-        (self.dir / "cancel").touch()
+        self._cancel_mark().touch()
 
     def cancel_requested(self) -> bool:
-        return (self.dir / "cancel").exists()
+        return self._cancel_mark().exists()
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,5 @@ class Outcome:
 
 def first_cause(outcomes: list[Outcome]) -> Outcome | None:
     """Of the ranks' outcomes, the one that explains the others: a rank's error breaks its peers' connections."""
-    order = ("error", "stopped", "fault")
-    causes = [outcome for outcome in outcomes if outcome.kind in order]
-    return min(causes, key=lambda outcome: (order.index(outcome.kind), outcome.time), default=None)
+    causes = [outcome for outcome in outcomes if outcome.kind != "done"]
+    return min(causes, key=lambda outcome: (outcome.kind != "error", outcome.time), default=None)

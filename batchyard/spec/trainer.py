@@ -117,6 +117,7 @@ _REASONS = {
     "the worker sets up devices and ranks. Use resources.gpus_per_node=0 to stay on the CPU": (
         "use_cpu no_cuda local_rank ddp_backend ddp_timeout ddp_static_graph"
     ),
+    "it serves optimizers that cannot be resumed on any layout": "optim_target_modules",
     "batchyard makes the model's forward call and computes the loss": "use_cache use_liger_kernel liger_kernel_config",
 }
 REFUSED = {name: reason for reason, names in _REASONS.items() for name in names.split()}

@@ -1,7 +1,8 @@
 """hydra-submitit-launcher's option names as batchyard's keys."""
 
-import re
 from typing import Any
+
+from batchyard.slurm.options import gpus_in_gres
 
 _KEYS = {
     "cluster": "cluster",
@@ -28,8 +29,8 @@ def as_settings(options: dict[str, Any]) -> dict[str, Any]:
     settings |= {f"cluster.sbatch.{name}": value for name, value in passed.items() if value is not None}
 
     # However GPUs and cores are asked for, the site's rules and the cost must see them.
-    tasks, in_gres = options["tasks_per_node"], re.search(r"\bgpu(?::[^:,]+)?:(\d+)", options["gres"] or "")
-    if gpus := options["gpus_per_node"] or (options["gpus_per_task"] or 0) * tasks or (in_gres and int(in_gres[1])):
+    tasks, in_gres = options["tasks_per_node"], gpus_in_gres(str(passed["gres"]))
+    if gpus := options["gpus_per_node"] or (options["gpus_per_task"] or 0) * tasks or in_gres:
         settings["resources.gpus_per_node"] = gpus
         if options["cpus_per_gpu"]:
             settings["resources.cpus_per_rank"] = max(1, options["cpus_per_gpu"] * gpus // tasks)

@@ -39,6 +39,7 @@ def test_script_is_the_reviewed_one_and_passes_shellcheck(dry_run, user, site):
             160,
             "core-hours",
         ),
+        ("leonardo resources.gpus_per_node=1 cluster.sbatch.mem=0", "boost_usr_prod", "normal", 320, "core-hours"),
         ("leonardo resources.nodes=65", "boost_usr_prod", "boost_qos_bprod", 20800, "core-hours"),
         ("leonardo resources.time=2d", "boost_usr_prod", "boost_qos_lprod", 1536, "core-hours"),
         ("leonardo resources.time=30m", "boost_usr_prod", "normal", 16, "core-hours"),

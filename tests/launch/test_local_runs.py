@@ -113,6 +113,12 @@ def test_sweep_goes_on_past_a_failed_point(user):
     }
 
 
+def test_a_follow_up_is_dropped_when_its_run_fails(user, tiny_model):
+    action = user.own_action("def run(spec, context): 1 / 0", extra="reads: [model]")
+    rows = user.json(action, f"model.name={tiny_model}", "then=mt-eval", status=1)
+    assert [row["state"] for row in rows] == ["failed", "cancelled"]
+
+
 @pytest.mark.parametrize("words", [("wait=false",), ("wait=false", TWO), ()])
 def test_cancel(user, words):
     process = user.start(*SLEEP, *words)

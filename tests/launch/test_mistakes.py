@@ -110,6 +110,7 @@ MISTAKES = {
     f"{ECHO} trainer.seed=range(1000) env.N=range(1000)": "1,000,000 points, above the limit of 20,000",
     f"{ECHO} trainer.seed=range(0)": "sweeps over no values",
     f"{ECHO} trainer.seed=1,2,x": "trainer.seed=x",
+    f"{ECHO} {LEONARDO} cluster.sbatch.gres=gpu:a100:2": "Set resources.gpus_per_node=2 too",
     f"{ECHO} root=a,b": "must be the same for all points",
     f"{ECHO} {LEONARDO} resources.time=1h,9d": "allows at most 96h",
     f"{ECHO} sweep.rows=rows.csv": "line 2 has '0,5' under trainer.learning_rate",

@@ -61,7 +61,7 @@ def assert_same_weights(run, other):
         (faults.preemption, "ZeRO-3", 0, ["Slurm requeued it", "Resuming from checkpoint-6"]),
         (faults.ctrl_c, "DDP", 0, ["Resuming from checkpoint-6"]),
         (faults.node_down, "DDP", 1, ["Resuming from checkpoint-4"]),
-        (faults.rank_hung, "ZeRO-2", 1, ["it hung", "in training_step", "in _hold", "Resuming from checkpoint-4"]),
+        (faults.rank_hung, "ZeRO-2", 1, ["it hung", "in training_step", "pacing.py", "Resuming from checkpoint-4"]),
         (
             faults.checkpoint_cut_short,
             "ZeRO-3",

@@ -99,7 +99,7 @@ def test_edits_while_queued_change_nothing(member, cluster, tmp_path):
 
 def test_text_stays_text(tmp_path, cluster):
     text = "a b 'c' \"d\" $(touch hit) `touch hit` 100% %j ${HOME} \\ č,ž\nnext; #end"
-    home = tmp_path / "my 'dir' \"q\" $(touch hit) 50%j č\nx"
+    home = tmp_path / "my 'dir' \"q\" $(touch hit) 50%j \\ č\nx"
     home.mkdir()
     member, comment = User(home, cluster.env), text.replace("\n", " ")
     quoted = {name: "'" + value.replace("'", "\\'") + "'" for name, value in {"text": text, "comment": comment}.items()}
@@ -208,6 +208,13 @@ def test_command_gets_the_warning_if_it_listens(member, cluster):
 def fake_command(member, name, script):
     member.write(f"bin/{name}", f"#!/bin/bash\n{script}\n").chmod(0o755)
     member.env["PATH"] = f"{member.cwd}/bin:{member.env['PATH']}"
+
+
+def test_a_warning_that_slurm_fails_to_pass_on_still_stops_the_ranks(member, cluster):
+    fake_command(member, "scancel", "exit 1")
+    run = member.submit(member.own_action(RESUMABLE), "cluster=slurm")
+    warn(member, cluster, run)
+    assert member.wait(run, seconds=60)["state"] == "completed"
 
 
 def test_status_without_sacct_and_with_a_reused_job_id(member, cluster):

@@ -145,6 +145,7 @@ def rank_killed(scene, before=lambda: None):
 def rank_hung(scene):
     scene.submit(hang_seconds=10)
     scene.wait_until_held()
+    (scene.pacing / "hang").touch()
     scene.rank(1).suspend()
     scene.release()
 

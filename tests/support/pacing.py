@@ -29,6 +29,8 @@ def after_step(step, rank, is_told_to_stop=lambda: False):
     time.sleep(float(os.environ.get("PACING_SECONDS", 0)))
     if step == HELD_STEP and not (_folder() / "hold-in-save").exists():
         _hold(rank, is_told_to_stop)
+        while rank == 1 and (_folder() / "hang").exists() and (_folder() / "pid-1").read_text() == str(os.getpid()):
+            time.sleep(1)
         if rank == 1 and (_folder() / "raise").exists():
             raise ZeroDivisionError("a bug on one rank")
 

@@ -112,6 +112,12 @@ def test_lora_is_the_same_under_zero_and_its_adapter_reloads(user, job, plain, l
     assert reloaded_loss(run) == pytest.approx(result(run)["eval_loss"], abs=1e-4)
 
 
+def test_lora_in_bf16_under_zero3_offload_stays_close(user, job, plain):
+    run = user.submit(*job, "action=finetuning", "model.precision=bf16", "deepspeed=zero3_offload")
+    assert losses(run) == pytest.approx(losses(plain("action=finetuning")), abs=0.03)
+    assert result(run)["eval_loss"] < result(run)["eval_loss_before"] - 0.01
+
+
 def test_validating_first_does_not_change_what_qlora_learns(user, job, tiny_model, tmp_path):
     from support.tiny_model import write_tiny_model
 

@@ -123,7 +123,7 @@ def _alive(entry: _Open, *, running: bool, why_waiting: str = "") -> None:
         cancelling = entry.attempt.cancel_requested()
         entry.status.become("running", "being cancelled" if cancelling else entry.attempt.progress().get("phase"))
     elif outcome:
-        entry.status.become("pending", f"{outcome.describe()}; it will go on")
+        entry.status.become("pending", f"{outcome.describe()}; it will go on" + f" ({why_waiting})" * bool(why_waiting))
     elif entry.claim["after"]:
         entry.status.become("pending", f"waiting for {entry.claim['after']}")
     else:
@@ -159,13 +159,17 @@ def _ask_process(entry: _Open) -> None:
         entry.status.reason = f"last seen on {process['host']}; ask there to be sure"
 
 
+def _doubt(entry: _Open, reason: str) -> None:
+    _alive(entry, running=entry.attempt.has_started())
+    entry.status.reason, entry.status.doubtful = reason, True
+
+
 def _ask_slurm(entries: list[_Open]) -> None:
     try:
         queued = states.queued_jobs({entry.claim["user"] for entry in entries})
     except SlurmError as error:
         for entry in entries:
-            _alive(entry, running=entry.attempt.has_started())
-            entry.status.reason, entry.status.doubtful = f"Slurm does not answer: {error}", True
+            _doubt(entry, f"Slurm does not answer: {error}")
         return
     missing = [entry for entry in entries if entry.key not in queued]
     job_ids = {entry.job["id"] for entry in missing if entry.job}
@@ -174,6 +178,8 @@ def _ask_slurm(entries: list[_Open]) -> None:
         if job := queued.get(entry.key):
             entry.status.job_id = job.id
             _alive(entry, running=job.is_running, why_waiting=job.reason)
+        elif entry.claim["user"] != processes.user_name() and entry.key not in ended:
+            _doubt(entry, f"Slurm does not show {entry.claim['user']}'s job")
         else:
             _gone(entry, *_explain_end(ended.get(entry.key), entry))
 

@@ -17,7 +17,7 @@ from batchyard.launch.job.records import record_start
 from batchyard.launch.job.watch import Watch
 from batchyard.runs import files
 from batchyard.runs.folder import Attempt, Root, Run
-from batchyard.runs.outcome import Outcome
+from batchyard.runs.outcome import Outcome, first_cause
 from batchyard.slurm import commands, executor, this_job
 from batchyard.spec.errors import Refused
 from batchyard.spec.storage import load_spec
@@ -57,7 +57,7 @@ class Supervisor:
     def run(self) -> int:
         while self._take_turn() and not self.on_slurm and not self.cause:
             pass
-        if self.on_slurm and self.cause != "cancelled":
+        if self.on_slurm:
             self._come_back()
         for run in self.lane if self.cause == "cancelled" else ():
             if attempt := self._open_attempt(run):
@@ -132,16 +132,15 @@ class Supervisor:
             attempt.write("job", last.job())
             if self.on_slurm:
                 files.link_into(attempt.dir, self.folder / executor.SCRIPT_NAME)
-            if last.cancel_requested():
-                attempt.request_cancel()
         return attempt
 
     def _finish(self, watch: Watch) -> None:
         attempt = watch.attempt
-        kinds = {report.kind for report in attempt.reports()}
-        if self.on_slurm and not self.cause and "error" not in kinds and (watch.seen or kinds != {"done"}):
+        cause = first_cause(attempt.reports())
+        kind = (cause if cause and cause.kind == "error" else watch.seen or cause or Outcome("done")).kind
+        if self.on_slurm and not self.cause and kind == "fault":
             time.sleep(_BEFORE_RETRY_SECONDS)
-        if not self.cause and not watch.is_stopping and not watch.seen and "stopped" in kinds:
+        if not self.cause and not watch.is_stopping and kind == "stopped":
             # Only the ranks were signalled, as in the grace time before preemption.
             self.signals.append(signal.SIGTERM)
         self._handle_signals()
@@ -157,8 +156,9 @@ class Supervisor:
         self.has_failures |= outcome.kind != "done" and not outcome.goes_on
         if outcome.kind == "fault":
             self._start(attempt.run, watch.slot)
-        for run in self.lane if outcome.kind == "done" else ():
-            if self._waits_for(run) == attempt.run:
+        for run in self.lane:
+            # Opening a follow-up drops it if this run has failed.
+            if self._waits_for(run) == attempt.run and self._open_attempt(run) and outcome.kind == "done":
                 self._start(run, watch.slot)
 
     def _look_after_all(self) -> None:
@@ -206,13 +206,18 @@ class Supervisor:
 
     def _come_back(self) -> None:
         unfinished = [run for run in self.lane if self._open_attempt(run)]
-        if not unfinished or self.has_successor:
+        # Slurm would requeue even a job that has just been cancelled.
+        self._handle_signals()
+        if not unfinished or self.has_successor or self.cause == "cancelled":
             return
         if not self.is_terminated and load_spec(unfinished[0].spec_file).cluster.requeue:
             try:
                 commands.requeue(this_job.job_id())
                 return
             except commands.SlurmError as error:
+                # A call that timed out may still have taken effect.
+                if this_job.fate() != "running":
+                    return
                 print(f"Slurm did not requeue the job ({error}); a follow-on job goes on.")
         self._submit_follow_on()
 

@@ -28,6 +28,7 @@ _AFTER_CANCEL_SECONDS = 60
 _FOR_STACKS_SECONDS = 3
 # A step may take this many times the slowest so far.
 _SLOW_STEP_FACTOR = 10
+_SRUN_ENDING = re.compile(r"srun: error: \S+ tasks? (\d+)\S*: (.*)")
 
 
 class Watch:
@@ -40,7 +41,7 @@ class Watch:
         self.is_stopping = False
         self._through_srun = command[0] == "srun"
         self._kill_at: float | None = None
-        self._killed = False
+        self._killed = self._has_failed = False
         self._progress: Progress = {}
         self._progress_at = time.monotonic()
         self._family: set[psutil.Process] = set()
@@ -93,10 +94,8 @@ class Watch:
 
     def has_ended(self) -> bool:
         statuses = [process.poll() for process in self._processes]
-        if self.seen is None and not self._killed and any(statuses):
-            self.seen = self._explain_exit(statuses)
-            if not self.is_stopping:
-                self._kill_in(_AFTER_FAILURE_SECONDS if self.seen and self.seen.kind == "fault" else 0)
+        if any(statuses):
+            self._on_failure(statuses)
         if None not in statuses:
             processes.send(self._family, signal.SIGKILL)
             return True
@@ -104,15 +103,27 @@ class Watch:
             self.kill()
         return False
 
+    def _on_failure(self, statuses: list[int | None]) -> None:
+        if not self._has_failed and not self._killed:
+            self._has_failed, self.seen = True, self.seen or self._explain_exit(statuses)
+            if not self.is_stopping:
+                self._kill_in(_AFTER_FAILURE_SECONDS if self._through_srun else 0)
+
     def look_after(self) -> None:
         """The slower part of watching, done about once a second."""
         self._remember_family()
+        if self._through_srun and _SRUN_ENDING.search(self.attempt.job_log.read_text(errors="replace")):
+            # srun itself would give ranks that are stuck in a collective all of KillWait.
+            self._on_failure([])
+        if self.attempt.run.attempt(self.attempt.number + 1).dir.exists():
+            self.seen = Outcome("cancelled", "a later submission took the run over")
+            self.kill()
         if self.attempt.cancel_requested() and self.attempt.read("stop") != "cancelled":
             self.stop("cancelled")
         if (progress := self.attempt.progress()) != self._progress:
             self._progress, self._progress_at = progress, time.monotonic()
         if self.seen is None and (limit := self._quiet_limit()) and time.monotonic() - self._progress_at > limit:
-            doing = progress.get("phase") or f"after step {progress.get('step')}"
+            doing = progress.get("phase", "starting") or f"after step {progress.get('step')}"
             self.seen = Outcome("fault", f"it hung: nothing for {to_text(limit)} ({doing}); the logs have the stacks")
             self._signal(worker.STACK_SIGNAL)
             # A stopped process writes its stack only once it runs again, and is killed before it can go far.
@@ -122,9 +133,9 @@ class Watch:
     def _quiet_limit(self) -> float | None:
         """None for an action that reports no progress, such as a shell line."""
         recovery, phase = self.spec.recovery, self._progress.get("phase")
-        if phase is None:
+        if phase is None and self.attempt.read("imported"):
             return None
-        if phase:
+        if phase != "":
             return to_seconds(recovery.slow_phase_limit)
         return max(to_seconds(recovery.hang_after), _SLOW_STEP_FACTOR * self._progress.get("step_seconds", 0))
 
@@ -134,13 +145,16 @@ class Watch:
             log = self.attempt.job_log.read_text(errors="replace")
             if re.search(r"oom[-_]kill|Out Of Memory", log):
                 return Outcome("error", f"out of memory on the host. Raise resources.memory_gb. {OUT_OF_MEMORY_FIX}")
-            endings = [(int(rank), how) for rank, how in re.findall(r"srun: error: \S+ tasks? (\d+)\S*: (.*)", log)]
+            endings = [(int(rank), how) for rank, how in _SRUN_ENDING.findall(log)]
             if not endings:
                 return Outcome("fault", f"srun failed: {(log.strip().splitlines() or ['no message'])[-1]}")
         else:
             endings = [(rank, _ending(status)) for rank, status in enumerate(statuses) if status]
         # A rank's peers end because it did, and those that can say so have reported.
-        rank, how = next(((rank, how) for rank, how in endings if rank not in reported), (None, ""))
+        rank, how = next(
+            ((rank, how) for rank, how in endings if rank not in reported and not (reported and how == "Terminated")),
+            (None, ""),
+        )
         if rank is None:
             return None
         if how.startswith("Exited"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import json
 import os
 import signal
@@ -9,7 +10,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
@@ -20,7 +21,7 @@ from batchyard.launch.functions import import_function
 from batchyard.launch.job import failures
 from batchyard.runs import processes
 from batchyard.runs.checkpoints import Checkpoints
-from batchyard.runs.context import Context
+from batchyard.runs.context import Context, recorded_stop_signal
 from batchyard.runs.folder import Attempt
 from batchyard.runs.outcome import Outcome
 from batchyard.spec.errors import Interrupted, RunError
@@ -73,7 +74,7 @@ def run_rank(attempt: Attempt, spec: PlannedSpec, rank: Rank, display: ProgressD
     _prepare_environment(spec, rank, attempt)
     try:
         with _stop_on_signals(context):
-            metrics = import_function(spec.action.run)(spec, context) or {}
+            metrics = _import_action(spec, context)(spec, context) or {}
             context.flush()
             if rank.index == 0:
                 attempt.write("metrics", json.loads(json.dumps(dict(metrics), default=_as_json)))
@@ -87,6 +88,19 @@ def run_rank(attempt: Attempt, spec: PlannedSpec, rank: Rank, display: ProgressD
     if outcome.kind == "done" and (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
         dist.destroy_process_group()
     return outcome
+
+
+def _import_action(spec: PlannedSpec, context: Context) -> Callable[..., Any]:
+    # The collector would scan torch's and Transformers' million objects again and again as they are made.
+    gc.disable()
+    try:
+        action = import_function(spec.action.run)
+    finally:
+        gc.freeze()
+        gc.enable()
+    if context.rank == 0:
+        context.attempt.write("imported", True)
+    return action
 
 
 def _as_json(value: Any) -> Any:
@@ -123,8 +137,8 @@ def _stop_on_signals(context: Context) -> Iterator[None]:
     before = {number: signal.signal(number, on_signal) for number in STOP_SIGNALS}
     try:
         # A signal that came while this process was starting has left only its record.
-        if cause := context.attempt.read("stop"):
-            on_signal(signal.SIGUSR2 if cause == "time" else signal.SIGTERM, None)
+        if recorded := recorded_stop_signal(context.attempt):
+            on_signal(recorded, None)
         yield
     finally:
         for number, handler in before.items():

@@ -29,7 +29,7 @@ def check_runs(runs: Sequence[PlannedRun]) -> Iterator[Problem]:
         if (request := (id(spec.cluster), id(spec.placement), spec.root, *spec.skip_checks)) not in seen:
             seen.add(request)
             problems += check_site(spec.cluster, spec.placement)
-            problems += check_passed_options(spec.cluster)
+            problems += check_passed_options(spec.cluster, spec.placement)
             problems += check_root(Path(spec.root), spec.cluster)
         if spec.sweep.share_node:
             problems = [problem for problem in problems if problem.check != "idle-gpus"] + list(_check_sharing(spec))

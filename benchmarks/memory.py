@@ -1,0 +1,102 @@
+"""The memory estimate beside measured peaks: on this machine's device, and AMD-LLM-Reproduce's on MI210s.
+
+PYTHONPATH=tests .venv/bin/python benchmarks/memory.py
+"""
+
+import resource
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from batchyard.models.checks import model_shape
+from batchyard.models.memory import GIB, Layout, adapter_parameters, peak_bytes
+from batchyard.models.shape import shape_from_config
+from batchyard.runs.context import Context
+from batchyard.spec.model import PeftSpec
+from batchyard.spec.spec import PlannedSpec
+from batchyard.training.fit import layout_of
+
+MICRO = "trainer.per_device_train_batch_size"
+HERE = [
+    f"{MICRO}=1",
+    f"{MICRO}=4",
+    f"{MICRO}=4 trainer.activation_checkpointing=true",
+    f"{MICRO}=4 model.precision=bf16",
+    f"{MICRO}=4 peft=lora",
+    f"{MICRO}=4 peft=qlora model.precision=bf16",
+    f"{MICRO}=1 resources.ranks_per_node=2",
+    f"{MICRO}=1 resources.ranks_per_node=2 deepspeed=zero2",
+    f"{MICRO}=1 resources.ranks_per_node=2 deepspeed=zero3",
+]
+LLAMA_2_7B = {
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "vocab_size": 32000,
+}
+
+
+def measure(spec: PlannedSpec, context: Context) -> dict[str, Any]:
+    """An action: train, and give the estimate and the peak. On a CPU that is resident memory above the imports'."""
+    import peft  # noqa: F401
+    import psutil
+    import torch
+
+    from batchyard.training.action import train
+
+    before = psutil.Process().memory_info().rss
+    train(spec, context)
+    on_gpu, shape = torch.cuda.is_available(), model_shape(spec)
+    assert shape is not None
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
+    estimate = peak_bytes(shape, layout_of(spec, shape, spec.data.max_length, on_gpu=on_gpu))
+    return {"measured": torch.cuda.max_memory_allocated() if on_gpu else resident, "estimate": estimate}
+
+
+def print_row(name: str, estimate: float, measured: float) -> None:
+    print(f"| {name} | {estimate / GIB:.2f} | {measured / GIB:.2f} | {estimate / measured - 1:+.0%} |", flush=True)
+
+
+def published() -> None:
+    """Length 350, micro-batch 1. Their peaks are read as GiB; the fine-tuning rows are taken to be on 3 GPUs too."""
+    shape = shape_from_config(LLAMA_2_7B)
+    assert shape is not None
+    lora: dict[str, Any] = {"adapter_parameters": adapter_parameters(shape, PeftSpec(r=64))}
+    offload: dict[str, Any] = {"offload_optimizer": True}
+    rows: list[tuple[str, dict[str, Any], float]] = [
+        ("ZeRO-2 with offload", {"zero_stage": 2, "recompute": True, **offload}, 15.06),
+        ("ZeRO-3", {"zero_stage": 3, "recompute": True}, 40.34),
+        ("ZeRO-3 with offload", {"zero_stage": 3, "recompute": True, "offload_parameters": True, **offload}, 4.58),
+        ("LoRA", lora, 17.49),
+        ("LoRA, ZeRO-2", {"zero_stage": 2, **lora}, 19.22),
+        ("LoRA, ZeRO-2 with offload", {"zero_stage": 2, **lora, **offload}, 17.44),
+        ("QLoRA", {"quantized": True, **lora}, 8.475),
+    ]
+    for name, settings, measured in rows:
+        print_row(f"Llama-2 7B, MI210: {name}", peak_bytes(shape, Layout(3, 1, 350, **settings)), measured * GIB)
+
+
+def here() -> None:
+    from support.user import User, result
+
+    with tempfile.TemporaryDirectory() as folder:
+        user = User(Path(folder))
+        # Freed tensors go back to the system at once, so that resident memory follows what is allocated.
+        user.env |= {"MALLOC_MMAP_THRESHOLD_": "65536"}
+        del user.env["OMP_NUM_THREADS"]
+        user.write("memory.py", Path(__file__).read_text())
+        user.write("conf/action/measure.yaml", "run: memory:measure\nreads: [model, data, prompt, deepspeed]")
+        job = "experiment=wiki-pretrain action=measure data.max_length=128 data.validation=0 trainer.max_steps=2"
+        job += " trainer.save_strategy=no trainer.global_batch_size=8"
+        for settings in HERE:
+            small = ["trainer.global_batch_size=4"] if f"{MICRO}=1" in settings else []
+            figures = result(user.submit(*job.split(), *small, *settings.split()))
+            name = settings.replace(f"{MICRO}=", "micro-batch ").replace("resources.ranks_per_node=2", "on 2 ranks")
+            print_row(f"SmolLM2-135M, here: {name}", figures["estimate"], figures["measured"])
+
+
+if __name__ == "__main__":
+    print("| Run | Estimate, GiB | Measured, GiB | Error |\n|---|---|---|---|")
+    published()
+    here()
