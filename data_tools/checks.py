@@ -50,6 +50,8 @@ def _why_missing(name: str, path: Path) -> tuple[str, str]:
         return "this run has no held-out pairs", "Give a test set as data.path, or as data.source and data.target."
     if name.startswith(inputs.SAMPLE_PREFIX):
         return "no such sample", nearest(name, inputs.sample_names())
+    if path.name.replace(".", "").isdigit():
+        return "no such file", "A share to hold out is a number below 1."
     if path.is_dir():
         return "is a folder", "Name a file in it."
     neighbours = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []

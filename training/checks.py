@@ -141,6 +141,6 @@ def _check_targets(folder: Path, targets: str | tuple[str, ...]) -> list[Problem
         except re.error:
             missing = True
         if missing:
-            fix = f"Write it as a list: [{target}]." if target in names else f"It has: {', '.join(sorted(names))}."
+            fix = f"Write it as a list: [{target},...]." if target in names else f"It has: {', '.join(sorted(names))}."
             problems.append(Problem("peft.target_modules", target, "the model has no such module", fix, "lora-targets"))
     return problems

@@ -61,7 +61,7 @@ def status(root: Root, options: argparse.Namespace) -> int:
     if found or options.json:
         _print_statuses(found, options.json)
     else:
-        print(f"There are no runs in {root.dir}.")
+        print(f"There are no runs in {root.dir}" + ("." if root.dir.is_dir() else ": it does not exist."))
     return 0
 
 
@@ -80,7 +80,7 @@ def logs(root: Root, options: argparse.Namespace) -> int:
                 print(f"==> {path.relative_to(root.dir)} <==")
             print(path.read_text(errors="replace"), end="")
         if not paths:
-            print(f"{run.id} has written no log{'' if options.rank is None else f' for rank {options.rank}'} yet.")
+            print(f"{run.id} has no log{'' if options.rank is None else f' of rank {options.rank}'}.")
     return 0
 
 

@@ -3,9 +3,9 @@
 import argparse
 import contextlib
 import json
-import sys
 from typing import Any
 
+from batchyard.console.tee import stdout_to_stderr
 from batchyard.hpc_tech.ranks import LAUNCHERS, Rank
 from batchyard.launch.control.carry_out import carry_out
 from batchyard.launch.control.status import statuses
@@ -57,8 +57,8 @@ def _show_specs(plan: Plan, *, as_json: bool) -> int:
 
 
 def run_plan(plan: Plan, *, as_json: bool) -> int:
-    submission = prepare(plan)
-    with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+    with stdout_to_stderr() if as_json else contextlib.nullcontext():
+        submission = prepare(plan)
         final = carry_out(submission, scripts=not as_json)
     if as_json and submission.runs[0].spec.dry_run:
         print(json.dumps(_plan_rows(submission), ensure_ascii=False))

@@ -12,7 +12,7 @@ _LABELS = {"error": ("error", 31), "warning": ("warning", 33), "unchecked": ("no
 _MOST_PER_KEY = 4
 
 
-def print_problems(problems: Iterable[Problem]) -> None:
+def print_problems(problems: Iterable[Problem], overrule: str = "skip_checks=[NAME]") -> None:
     """Errors come last, where the eye lands. A sweep's many bad values of one key are cut short."""
     colour = sys.stderr.isatty() and "NO_COLOR" not in os.environ
     groups: dict[tuple[bool, str, str, str], list[str]] = {}
@@ -28,7 +28,7 @@ def print_problems(problems: Iterable[Problem]) -> None:
         if len(distinct) > _MOST_PER_KEY:
             print(f"  and {len(distinct) - _MOST_PER_KEY} more about {key or 'this'}", file=sys.stderr)
     if any(is_error and check for is_error, _, check, _ in groups):
-        print("To overrule a check, add skip_checks=[NAME] with its name from the brackets.", file=sys.stderr)
+        print(f"To overrule a check, add {overrule} with its name from the brackets.", file=sys.stderr)
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:

@@ -1,6 +1,7 @@
-"""Copy what this process prints into a log file."""
+"""Send what this process prints to a log file as well, or away from standard output."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -33,3 +34,17 @@ def tee_to(path: Path, before_write: Callable[[], None]) -> Iterator[None]:
         err: Any = _Tee(sys.stderr, log, before_write)
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
             yield
+
+
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Child processes and compiled code included, so that standard output can hold JSON alone."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(original, 1)
+        os.close(original)

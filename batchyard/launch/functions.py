@@ -44,18 +44,19 @@ def _find(name: str) -> tuple[Path, Path] | None:
 
 
 @functools.cache
-def is_findable(name: str) -> bool:
+def why_unusable(name: str) -> str | None:
     """Actions import torch, so their source is read instead of imported."""
+    module, _, function = name.partition(":")
     if (found := _find(name)) is None:
-        return False
+        return f"the module {module} is neither installed nor in the current folder"
     if name.startswith("batchyard.") or found[0].suffix != ".py":
-        return True
+        return None
     try:
         nodes = list(ast.walk(ast.parse(found[0].read_bytes())))
-    except SyntaxError:
-        return False
+    except SyntaxError as error:
+        return f"{found[0]}, line {error.lineno}: {error.msg}"
     names = {getattr(node, field, None) for node in nodes for field in ("name", "asname", "id")}
-    return bool({name.partition(":")[2], "*"} & names)
+    return None if {function, "*"} & names else f"{found[0]} has no function {function}"
 
 
 def code_folder(name: str) -> str | None:

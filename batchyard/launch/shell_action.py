@@ -1,6 +1,7 @@
 """The `command` action: a shell line on every rank."""
 
 import codecs
+import functools
 import os
 import signal
 import subprocess
@@ -29,15 +30,13 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
         yield Problem("command.line", spec.command.line, f"bash cannot read it: {complaint}", check="shell-syntax")
 
 
-_checked_lines: dict[str, str] = {}
-
-
+@functools.cache
 def _syntax_error(line: str) -> str:
-    # Only a line with such characters can be malformed, which spares most sweeps a process a point.
-    if line not in _checked_lines and set(line) & set("\"'`(){};|&<>\n"):
-        done = subprocess.run(["bash", "-n"], input=line, capture_output=True, text=True, check=False)
-        _checked_lines[line] = done.stderr.splitlines()[0].removeprefix("bash: ") if done.returncode else ""
-    return _checked_lines.get(line, "")
+    # Most lines are too plain to be malformed, which spares a sweep a process for each point.
+    if not set(line) & set("\"'`(){};|&<>\n"):
+        return ""
+    done = subprocess.run(["bash", "-n"], input=line, capture_output=True, text=True, check=False)
+    return done.stderr.splitlines()[0].removeprefix("bash: ") if done.returncode else ""
 
 
 def run(spec: PlannedSpec, context: Context) -> dict[str, Any]:
@@ -71,7 +70,7 @@ def run(spec: PlannedSpec, context: Context) -> dict[str, Any]:
     if context.stop_signal in (signal.SIGTERM, signal.SIGINT):
         raise Interrupted
     if shell.returncode < 0:
-        raise RunError(f"the command was killed by {signal.Signals(-shell.returncode).name}")
+        raise RunError(f"the command was killed by signal {-shell.returncode} ({signal.strsignal(-shell.returncode)})")
     if shell.returncode > 0:
         raise RunError(f"the command exited with status {shell.returncode}")
     return {}

@@ -2,13 +2,16 @@
 
 import dataclasses
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict, cast
 
 from batchyard.runs import files
 from batchyard.runs.outcome import Outcome
 from batchyard.runs.processes import ProcessId
+
+RUN_ID = re.compile(r".+-[0-9a-f]{10}(-\d+)?")
 
 
 class Claim(TypedDict):
@@ -68,7 +71,8 @@ class Attempt:
         files.write_json(self.dir / f"{record}.json", value)
 
     def claim(self) -> Claim | None:
-        return self.read("claim")
+        claim = self.read("claim")
+        return cast(Claim, claim) if isinstance(claim, dict) and claim.keys() >= Claim.__required_keys__ else None
 
     def job(self) -> JobRecord | None:
         return self.read("job")
@@ -153,7 +157,7 @@ class Run:
         return self.dir / "model"
 
     def is_completed(self) -> bool:
-        return self.result_file.exists()
+        return files.read_json(self.result_file) is not None
 
     def attempt(self, number: int) -> Attempt:
         return Attempt(self.dir / f"attempts/{number}")
@@ -202,7 +206,7 @@ class Root:
         return Run(self.dir / f"runs/{run_id}")
 
     def run_ids(self) -> list[str]:
-        return sorted(files.names_in(self.dir / "runs"))
+        return sorted(filter(RUN_ID.fullmatch, files.names_in(self.dir / "runs")))
 
     def matching(self, prefix: str) -> list[str]:
         """The run with this id, or else all whose id or hash starts this way."""

@@ -1,6 +1,8 @@
 """The examples, and the prompt that wraps them."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from batchyard.spec.section import Count, Fraction, Section, Text
 
@@ -18,7 +20,7 @@ class DataSpec(Section):
     max_length: Count = 512
     max_examples: Count | None = None
     # A share of the examples, one file, or two line-aligned files.
-    validation: Fraction | Text | list[Text] = 0.05
+    validation: Annotated[Fraction | Text | list[Text], Field(union_mode="left_to_right")] = 0.05
 
     @property
     def inputs(self) -> tuple[str, ...]:

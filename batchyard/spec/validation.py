@@ -43,9 +43,10 @@ def _nearest_key(key: str) -> str:
     known = list(keys.all_keys())
     initials = {"".join(word[0] for word in sibling.split("_")): sibling for sibling in siblings}
     guesses = [
+        *([siblings[initials[name]]] if name in initials else []),
+        *(other for sibling, other in siblings.items() if sibling.startswith(name)),
         *(other for other in known if other.rpartition(".")[2] == name),
         *(siblings[close] for close in difflib.get_close_matches(name, siblings, n=1, cutoff=0.7)),
-        *([siblings[initials[name]]] if name in initials else []),
         *(other for sibling, other in siblings.items() if name in sibling),
         *difflib.get_close_matches(key, known, n=1, cutoff=0.7),
     ]
@@ -56,6 +57,8 @@ def _explain(detail: Any) -> Problem:
     kind, value, location = detail["type"], detail["input"], [str(part) for part in detail["loc"]]
     if kind == "extra_forbidden":
         key = ".".join(location)
+        if "." in location[-1]:
+            return Problem(key, value, "a YAML file takes no dotted keys", "Nest it, one level for each dot.")
         return unknown_key(*next(keys.leaves(value, key), (key, None)))
     if location[-1:] == ["[key]"]:
         return Problem(".".join(location[:-1]), None, "not a valid name", "Use letters, digits and underscores.")
@@ -70,6 +73,8 @@ def _explain(detail: Any) -> Problem:
         return Problem(
             key, value, "not a choice", nearest(str(value), re.findall(r"'(.*?)'", detail["ctx"]["expected"]))
         )
+    if kind == "model_type" and key in ("action", "cluster", "deepspeed", "peft"):
+        return Problem(key, value, "is a group", f"In an experiment, write: defaults: [{{override /{key}: {value}}}]")
     if kind == "model_type":
         return Problem(key, value, "is a section, not a value", f"Set one of: {', '.join(keys.names_under(key))}.")
     reason = detail["msg"].removeprefix("Value error, ").replace("Input should", "must").partition(", unable")[0]

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import math
 import os
@@ -33,7 +34,7 @@ from batchyard.launch.plan.planner import Plan, PlannedRun, Planner
 from batchyard.launch.plan.submission import prepare
 from batchyard.spec import keys
 from batchyard.spec.errors import Problem, Refused, nearest
-from hydra_plugins.batchyard_plugin._options import as_settings
+from hydra_plugins.batchyard_plugin._options import as_settings, in_launcher_terms
 
 
 @contextlib.contextmanager
@@ -42,7 +43,11 @@ def plain_refusals() -> Iterator[None]:
     try:
         yield
     except Refused as refusal:
-        print_problems(refusal.problems)
+        reworded = (
+            dataclasses.replace(problem, key=in_launcher_terms(problem.key), fix=in_launcher_terms(problem.fix))
+            for problem in refusal.problems
+        )
+        print_problems(reworded, overrule="\"hydra.launcher.settings=['skip_checks=[NAME]']\"")
         sys.exit(2)
 
 

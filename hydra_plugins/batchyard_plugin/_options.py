@@ -40,3 +40,12 @@ def as_settings(options: dict[str, Any]) -> dict[str, Any]:
     again = options["max_num_timeout"]
     recovery = {"warning": f"{options['signal_delay_s']}s", "max_requeues": again, "max_retries": again}
     return settings | {f"recovery.{name}": value for name, value in recovery.items()}
+
+
+def in_launcher_terms(text: str) -> str:
+    """batchyard's keys in a message, as the options that a Hydra app's user types."""
+    names = {key: name for name, key in _KEYS.items() if "." in key}
+    names |= {"recovery.warning": "signal_delay_s", "recovery.max_requeues": "max_num_timeout"}
+    for key, name in (names | {"cluster.sbatch": "additional_parameters"}).items():
+        text = text.replace(key, f"hydra.launcher.{name}")
+    return text

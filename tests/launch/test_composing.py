@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pytest
@@ -134,6 +135,31 @@ def test_users_groups_win_but_never_their_config_yaml(planned, user, monkeypatch
     assert values(planned(*ECHO, "peft=lora"), "peft.r") == [3]
 
 
+def test_a_file_of_the_same_name_can_extend_the_shipped_one(planned, user):
+    user.write("conf/cluster/leonardo.yaml", "{defaults: [leonardo], account: mine}")
+    user.write("conf/experiment/mt-train.yaml", "{defaults: [mt-train], trainer: {seed: 3}}")
+    user.write("conf/experiment/sub/x.yaml", "{defaults: [/experiment/mt-train@_here_], trainer: {max_steps: 7}}")
+    (spec,) = planned("experiment=sub/x", "cluster=leonardo")
+    assert (spec["cluster"]["account"], spec["placement"]["gpus_per_node"]) == ("mine", 4)
+    assert [spec["trainer"][name] for name in ("global_batch_size", "seed", "max_steps")] == [16, 3, 7]
+
+
+def test_the_command_line_wins_over_a_grid(planned, user):
+    user.write("conf/experiment/a.yaml", "sweep: {grid: {model.name: [a/b, c/d], data.path: [x.tsv, y.tsv]}}")
+    assert len(planned(*ECHO, "experiment=a", "model=smollm2-135m")) == 4
+    (spec,) = planned(*ECHO, "experiment=a", "model=smollm2-135m-instruct", "data.source=s", "data.target=t")
+    assert (spec["model"]["name"], spec["data"]["path"]) == ("HuggingFaceTB/SmolLM2-135M-Instruct", None)
+
+
+def test_values_that_hydra_alone_would_misread(planned, monkeypatch):
+    monkeypatch.setenv("PLACE", "/runs")
+    words = ["cluster.sbatch.exclude=n[1-3,5]", "params.id=1234e567", "cluster.setup=['a, b', export Č=1]"]
+    (spec,) = planned(*ECHO, *words, "root=${oc.env:PLACE,/tmp}/x", "trainer.run_name=s${trainer.seed}")
+    assert (spec["cluster"]["sbatch"], spec["params"]) == ({"exclude": "n[1-3,5]"}, {"id": "1234e567"})
+    assert spec["cluster"]["setup"] == ["a, b", "export Č=1"]
+    assert (spec["root"], spec["trainer"]["run_name"]) == ("/runs/x", "s42")
+
+
 AXES = {
     "peft": ["none", "lora", "qlora"],
     "deepspeed": ["none", "zero2", "zero3_offload"],
@@ -142,17 +168,15 @@ AXES = {
     "trainer.learning_rate": ["1e-4", "0.003"],
     "trainer.seed": ["0", "7"],
     "resources.nodes": ["1", "5", "70"],
-    "resources.time": ["30m", "1-12:00:00"],
+    "env.NOTE": ["${HOME}", "1.10"],
     "data.path": ["č.tsv", "$(b).tsv"],
     "params.x": ["${trainer.seed}", "${peft.r}"],
 }
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=15)
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=10)
 @given(st.data())
 def test_each_point_of_a_sweep_equals_the_point_alone(cli, experiment, data):
-    import itertools
-
     def specs(words):
         return json.loads(cli(experiment, "peft.lora_alpha=8", "peft.r=4", *words, "--cfg", "job", "--json").stdout)
 

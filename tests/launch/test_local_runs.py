@@ -12,6 +12,7 @@ import yaml
 
 from support.user import all_logs, attempts, processes_of, read_json, result, wait_until
 
+pytestmark = pytest.mark.slow
 SLEEP = ("action=command", "command.line=touch $BATCHYARD_ATTEMPT/ready-$RANK; sleep 300")
 TWO = "resources.ranks_per_node=2"
 
@@ -43,6 +44,16 @@ def test_run_folder(user):
         user.root / "code" / read_json(run / "attempts/1/claim.json")["code"] / "batchyard/training/action.py"
     ).is_file()
     assert {"id", "state", "job_id", "dir", "step", "reason"} <= user.status(run).keys()
+
+
+def test_json_stands_alone_and_status_survives_damaged_records(user):
+    run = user.submit(
+        user.own_action("import os\ndef run(spec, context): os.system('echo child'); return {'x': float('nan')}")
+    )
+    assert result(run) == {"x": "NaN"}
+    for name, text in {"result.json": "", "attempts/1/claim.json": "{}", "../notes.txt": ""}.items():
+        (run / name).write_text(text)
+    assert [(row["id"], row["state"]) for row in user.json("status")] == [(run.name, "interrupted")]
 
 
 def test_equal_run_is_skipped_and_other_code_is_mentioned(user):
@@ -84,7 +95,6 @@ def test_only_machine_faults_are_retried(user, statement, starts, said):
     assert said in status["reason"]
 
 
-@pytest.mark.slow
 def test_a_slow_start_or_save_is_no_hang_and_a_silent_step_is(user):
     source = """
 import time

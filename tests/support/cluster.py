@@ -1,6 +1,7 @@
 """A real Slurm on loopback."""
 
 import contextlib
+import itertools
 import os
 import shlex
 import shutil
@@ -19,9 +20,12 @@ def is_installed():
     return all(shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") for name in _PROGRAMS)
 
 
+# Below the range that the kernel hands out, apart for each test process, and never offered twice within one.
+_FIRST_PORTS = itertools.cycle([17000 + (os.getpid() % 50 * 50 + index) * 6 for index in range(50)])
+
+
 def _free_ports():
-    # Below the range that the kernel hands out, and apart for each test process.
-    for first in range(17000 + os.getpid() % 1000 * 12, 32000, 6):
+    for first in itertools.islice(_FIRST_PORTS, 50):
         with contextlib.ExitStack() as held, contextlib.suppress(OSError):
             for port in range(first, first + 6):
                 held.enter_context(socket.create_server(("127.0.0.1", port)))

@@ -86,7 +86,10 @@ class User:
 
     def wait(self, run, seconds=300):
         def ended():
-            time.sleep(0.7)
+            # `status` costs CPU that the run needs, so it is asked seldom until the folder shows an end.
+            ask_at = time.monotonic() + 4
+            wait_until(lambda: time.monotonic() > ask_at or (attempts(run)[-1] / "outcome.json").exists())
+            time.sleep(0.5)
             return (row := self.status(run))["state"] in ENDED and row
 
         return wait_until(ended, seconds, f"{run.name} to end")

@@ -10,7 +10,7 @@ from hydra._internal.defaults_list import create_defaults_list
 from hydra.core.override_parser.types import Override, OverrideType, ValueType
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from batchyard.launch.compose import sources
 from batchyard.launch.compose.overrides import DELETE, Typed
@@ -29,7 +29,7 @@ class Composer:
         self._repository = CachingConfigRepository(ConfigRepository(sources.search_path()))
         names = [name for name in keys.names_under("") if self._repository.group_exists(name)]
         self.groups = {name: self._repository.get_group_options(name) for name in names}
-        self._base = functools.cache(self._compose_groups)
+        self._base, self._changed = functools.cache(self._compose_groups), functools.cache(self._find_changed)
 
     def base(self, point: Point) -> keys.Tree:
         """The config of the point's groups, before its values."""
@@ -46,18 +46,39 @@ class Composer:
 
     def _choices(self, point: Point) -> Choices:
         chosen: dict[str, str | None] = {}
+        problems = []
         for group, name in point.items():
             if group not in self.groups or isinstance(name, dict):
                 continue
             if group == "deepspeed" and _is_json_file(name):
                 name = "none"
-            if name is not None and name is not DELETE and str(name) not in self.groups[group]:
-                fix = nearest(str(name), self.groups[group])
-                if group in _INSTEAD_OF_GROUP and re.search(r"[/.]", str(name)):
-                    fix = f"Did you mean {_INSTEAD_OF_GROUP[group]}={name}?"
-                raise Refused(Problem(group, name, f"no such {group}", fix))
             chosen[group] = None if name is None or name is DELETE else str(name)
+            if chosen[group] is not None and name not in self.groups[group]:
+                problems += self._check_option(group, str(name))
+        if problems:
+            raise Refused(*problems)
         return tuple(sorted(chosen.items()))
+
+    def _check_option(self, group: str, name: str) -> list[Problem]:
+        """One in a subfolder is not among the group's listed options."""
+        if name and ".." not in name and self._repository.config_exists(f"{group}/{name}"):
+            return []
+        fix = nearest(name, self.groups[group])
+        if group in _INSTEAD_OF_GROUP and re.search(r"[/.]", name):
+            fix = f"Did you mean {_INSTEAD_OF_GROUP[group]}={name}?"
+        elif any((folder / group / f"{name}.yml").exists() for folder in sources.user_folders()):
+            fix = f"Rename {name}.yml to {name}.yaml."
+        return [Problem(group, name, f"no such {group}", fix)]
+
+    def changed_groups(self, point: Point) -> list[str]:
+        """The groups in which the point departs from its experiment, whose keys in them then no longer count."""
+        return self._changed(self._choices(point))
+
+    def _find_changed(self, choices: Choices) -> list[str]:
+        if not (experiment := dict(choices).get("experiment")) or len(choices) == 1:
+            return []
+        own = self._defaults((("experiment", experiment),)).overrides.known_choices
+        return [group for group, name in choices if own.get(group) != name]
 
     def _defaults(self, choices: Choices) -> Any:
         overrides = []
@@ -70,15 +91,14 @@ class Composer:
         except MissingConfigException as error:
             fix = nearest((error.missing_cfg_file or "").rpartition("/")[2], error.options or [])
             raise Refused(Problem("", None, str(error).splitlines()[0], fix)) from None
+        except RecursionError:
+            raise Refused(Problem("", None, "The defaults lists of these configs include each other")) from None
         except (HydraException, ValueError) as error:
             raise Refused(Problem("", None, " ".join(str(error).split()))) from None
 
     def _compose_groups(self, choices: Choices) -> tuple[keys.Tree, bool]:
         defaults, experiment = self._defaults(choices), dict(choices).get("experiment")
-        changed = []
-        if experiment and len(choices) > 1:
-            own = self._defaults((("experiment", experiment),)).overrides.known_choices
-            changed = [group for group, name in choices if own.get(group) != name]
+        changed = self._changed(choices)
         tree: keys.Tree = {}
         for entry in defaults.defaults:
             loaded = self._repository.load_config(entry.config_path)
@@ -93,7 +113,8 @@ class Composer:
             tree = keys.merged(tree, content)
         # Hydra's own place for a grid is honoured too.
         if (grid := keys.get(tree, "hydra.sweeper.params")) is not None:
-            tree = keys.with_value(keys.without(tree, "hydra"), "sweep.grid", grid)
+            tree = keys.with_value(keys.without(tree, "hydra.sweeper.params"), "sweep.grid", grid)
+            tree = tree if any(keys.leaves(tree["hydra"])) else keys.without(tree, "hydra")
         return tree | {"experiment": experiment}, _interpolates(tree)
 
 
@@ -123,7 +144,7 @@ def _clear_other_inputs(tree: keys.Tree, given: Any) -> keys.Tree:
 def _interpolates(value: Any) -> bool:
     if isinstance(value, dict | list):
         return any(map(_interpolates, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str) and not isinstance(value, Typed) and "${" in value
+    return isinstance(value, str) and not isinstance(value, Typed) and ("${" in value or value == "???")
 
 
 def _escaped(value: Any) -> Any:
@@ -141,7 +162,9 @@ def _resolve(tree: keys.Tree) -> keys.Tree:
     visible = {name: section for name, section in tree.items() if name in mentioned or name in pending}
     try:
         config = OmegaConf.create(keys.merged(keys.defaults_of(mentioned), _escaped(visible)))
-        resolved: Any = OmegaConf.to_container(config, resolve=True)
+        resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except MissingMandatoryValue as error:
+        raise Refused(Problem(error.full_key or "", None, "is required", "Give it a value.")) from None
     except OmegaConfBaseException as error:
         reason = f"cannot be interpolated: {str(error).splitlines()[0]}"
         raise Refused(Problem(error.full_key or "", None, reason, "Write \\${ for the text ${.")) from None

@@ -14,11 +14,16 @@ from hydra.errors import HydraException
 
 from batchyard.spec import keys
 from batchyard.spec.errors import Problem, Refused
+from batchyard.spec.validation import unknown_key
 
 DELETE = object()
 _SWEEP_FUNCTION = re.compile(r"(range|choice|glob|sort|shuffle|interval|tag)\(.*\)", re.S)
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _QUOTED_LIST = re.compile(rf"({_QUOTED})(,({_QUOTED}))*", re.S)
+# Their values hold commas of their own, and none of them but the shell line could make another run.
+_NEVER_SPLIT = ("command.line", "cluster.sbatch.", "cluster.env.")
+# In text, only `${SECTION.KEY}` and `${oc.env:NAME}` are interpolations; `${HOME}` is not.
+_REFERENCE = re.compile(rf"\$\{{(oc\.\w+:|({'|'.join(keys.names_under(''))})\.)")
 
 
 class Typed(str):
@@ -46,9 +51,15 @@ def _parser() -> OverridesParser:
 def parse_word(word: str, groups: Mapping[str, list[str]]) -> Axis:
     key, equals, text = word.partition("=")
     if key.startswith("~"):
+        if not keys.types_of(key[1:]):
+            raise Refused(unknown_key(key[1:], None))
         return Axis.of(key[1:], [DELETE])
     if not equals or not re.fullmatch(r"\+{0,2}[\w-]+(\.[\w-]+)*", key):
-        raise Refused(Problem("", None, f"{word!r} is not KEY=VALUE", "A value with spaces needs quotes."))
+        raise Refused(
+            Problem(
+                "", None, f"{word!r} is not KEY=VALUE", "A command goes first, and a value with spaces needs quotes."
+            )
+        )
     return parse_value(key.lstrip("+"), text, groups)
 
 
@@ -61,11 +72,16 @@ def parse_value(key: str, text: str, groups: Mapping[str, list[str]]) -> Axis:
         return Axis.of(key, [None])
     if _QUOTED_LIST.fullmatch(text):
         return Axis.of(key, [Typed(value) for value in _by_hydra(key, text, groups).values()])
-    if key == "command.line" or os.path.lexists(text):
+    if key.startswith(_NEVER_SPLIT) or os.path.lexists(text):
         return Axis.of(key, [Typed(text)])
     if _SWEEP_FUNCTION.fullmatch(text):
         return _by_hydra(key, text, groups)
-    return Axis.of(key, [Typed(part) for part in text.split(",")])
+    return Axis.of(key, [part if _REFERENCE.search(part) else Typed(part) for part in _parts(text)])
+
+
+def _parts(text: str) -> list[str]:
+    """Split at the commas that are outside `${...}`."""
+    return re.split(r",(?![^{}]*\})", text) if _REFERENCE.search(text) else text.split(",")
 
 
 def _is_text(key: str, text: str, groups: Mapping[str, list[str]]) -> bool:
@@ -87,7 +103,9 @@ def _by_hydra(key: str, text: str, groups: Mapping[str, list[str]]) -> Axis:
             raise Refused(Problem(key, text, f"Hydra cannot read this: {str(error).splitlines()[0]}")) from None
         # Hydra's grammar has no place for letters such as č outside quotes.
         if text.startswith("[") and text.endswith("]"):
-            return Axis.of(key, [[Typed(part.strip()) for part in text[1:-1].split(",")]])
+            return Axis.of(
+                key, [[_unquoted(item.strip()) for item in re.findall(rf"\s*(?:{_QUOTED})|[^,]+", text[1:-1])]]
+            )
         return Axis.of(key, [Typed(part) for part in text.split(",")])
     value = override.value()
     if isinstance(value, Glob):
@@ -98,14 +116,22 @@ def _by_hydra(key: str, text: str, groups: Mapping[str, list[str]]) -> Axis:
         raise Refused(Problem(key, text, "an interval has no points to list", "Use range() or a comma list."))
     if isinstance(value, RangeSweep):
         return Axis(key, count_points(override), override.sweep_iterator)
-    return Axis.of(key, _elements(override) if override.is_sweep_override() else [value])
+    values = _elements(override) if override.is_sweep_override() else [value]
+    if any(isinstance(item, float) and not math.isfinite(item) for item in values):
+        # An id such as 1234e567 is no number.
+        values = [Typed(part) for part in text.split(",")]
+    return Axis.of(key, values)
+
+
+def _unquoted(item: str) -> Typed:
+    return Typed(item[1:-1] if re.fullmatch(_QUOTED, item, re.S) else item)
 
 
 def count_points(override: Override) -> int:
     if not isinstance(sweep := override.value(), RangeSweep):
         return len(_elements(override)) if override.is_choice_sweep() else 1
     assert sweep.start is not None and sweep.stop is not None
-    return max(0, math.ceil((sweep.stop - sweep.start) / sweep.step)) if sweep.step else 0
+    return max(0, math.ceil(min((sweep.stop - sweep.start) / sweep.step, 1e18))) if sweep.step else 0
 
 
 def _elements(override: Override) -> list[Any]:

@@ -11,6 +11,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 import batchyard
+from batchyard.spec import keys
 from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.yaml_files import read_yaml
 
@@ -25,13 +26,17 @@ class _GroupSource(FileConfigSource):
         return "batchyard"
 
     def is_config(self, config_path: str) -> bool:
-        return (self.provider == "batchyard" or "/" in config_path) and super().is_config(config_path)
+        is_ours = self.provider == "batchyard" or "/" in config_path
+        return is_ours and not config_path.endswith(".yml") and super().is_config(config_path)
 
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, self._normalize_file_name(config_path))
         content = read_yaml(path) or {}
         if not isinstance(content, dict):
             raise Refused(Problem(str(path), None, "must hold keys and values"))
+        shipped = SHIPPED_DIR / path.relative_to(self.path)
+        if self.provider == "user" and path.stem in (content.get("defaults") or []) and shipped.exists():
+            content, path = _extended(read_yaml(shipped), content, path.stem), shipped
         try:
             header = self._get_header_dict(path.read_text("utf-8-sig", "replace")[:512])
             config = OmegaConf.create(content)
@@ -40,6 +45,12 @@ class _GroupSource(FileConfigSource):
         if config_path.startswith("experiment/"):
             header["package"] = header["package"] or "_global_"
         return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, header)
+
+
+def _extended(shipped: keys.Tree, own: keys.Tree, name: str) -> keys.Tree:
+    """A user's file that lists its own name under `defaults` adds to the shipped file, and does not replace it."""
+    defaults = [*shipped.get("defaults", []), *(entry for entry in own["defaults"] if entry not in (name, "_self_"))]
+    return keys.merged(shipped, own) | {"defaults": defaults}
 
 
 def user_folders() -> list[Path]:

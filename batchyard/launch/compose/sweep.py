@@ -10,6 +10,7 @@ from typing import Any
 from batchyard.launch.compose.composer import Composer, Point
 from batchyard.launch.compose.overrides import Axis, parse_value, parse_word
 from batchyard.spec import keys
+from batchyard.spec.data import INPUT_KEYS
 from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.spec import SweepSpec
 from batchyard.spec.yaml_files import read_yaml
@@ -54,14 +55,28 @@ def expand(words: Sequence[str], composer: Composer) -> list[Point]:
         not plans and ["experiment"]
     ):
         raise Refused(Problem(empty[0], None, "sweeps over no values, so nothing would run"))
-    return [point for experiment, axes, rows, _ in plans for point in _points(experiment, axes, rows, typed)]
+    return [point for experiment, axes, rows, _ in plans for point in _points(experiment, axes, rows, typed, composer)]
 
 
-def _points(experiment: Point, axes: list[Axis], rows: list[Point], typed: dict[str, Axis]) -> Iterator[Point]:
+def _points(
+    experiment: Point, axes: list[Axis], rows: list[Point], typed: dict[str, Axis], composer: Composer
+) -> Iterator[Point]:
+    inputs = {f"data.{key}" for key in INPUT_KEYS}
+    replaced = inputs if inputs & typed.keys() else set()
+    seen = set()
     for row in rows:
-        own = {key: value for key, value in row.items() if key not in typed}
         for values in itertools.product(*(axis.values() for axis in axes)):
-            yield {**experiment, **dict(zip((axis.key for axis in axes), values, strict=True)), **own}
+            point = dict(zip((axis.key for axis in axes), values, strict=True))
+            point |= {key: value for key, value in row.items() if key not in typed}
+            if own := point.keys() - typed.keys():
+                changed = composer.changed_groups({**experiment, **{key: point[key] for key in typed}})
+                lost = {key for key in own if key in replaced or key.partition(".")[0] in changed}
+                point = {key: value for key, value in point.items() if key not in lost}
+                # A grid's axis that has lost its key would repeat the point.
+                if lost and repr(point) in seen:
+                    continue
+                seen.add(repr(point))
+            yield {**experiment, **point}
 
 
 def _grid_axes(grid: Any, composer: Composer) -> dict[str, Axis]:

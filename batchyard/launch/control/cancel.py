@@ -1,8 +1,10 @@
 """Stop runs for good."""
 
+import functools
 import signal
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 import psutil
 
@@ -23,16 +25,14 @@ def cancel(runs: Sequence[Run]) -> list[Status]:
     attempts = [status.run.attempt(status.attempt) for status in active]
     for attempt in attempts:
         attempt.request_cancel()
-    job_ids, manifests = set(), {}
+    job_ids = set()
     for status, attempt in zip(active, attempts, strict=True):
         claim, job = attempt.claim(), attempt.job()
         assert claim is not None
         if claim["scheduler"] == "slurm" and status.job_id:
-            root = status.run.root
-            if claim["job"] not in manifests:
-                manifests[claim["job"]] = Manifest.read(root.dir / claim["job"])
             # A job that holds other runs stays; its supervisor sees the mark.
-            lane = [root.run(run_id) for run_id in manifests[claim["job"]].lanes[claim["lane"]]]
+            lanes = _lanes(status.run.root.dir / claim["job"])
+            lane = [status.run.root.run(run_id) for run_id in lanes[claim["lane"]]] if lanes else []
             if not any(_is_wanted(run, lane) for run in lane):
                 job_ids.add(status.job_id)
         elif job and "process" in job and processes.is_alive(job["process"]) and attempt.read("foreground"):
@@ -48,6 +48,11 @@ def cancel(runs: Sequence[Run]) -> list[Status]:
         if not any(status.is_active for status in now) or time.monotonic() > deadline:
             return now
         time.sleep(pause := min(pause * 1.5, 5))
+
+
+@functools.cache
+def _lanes(job_folder: Path) -> list[list[str]]:
+    return Manifest.read(job_folder).lanes if job_folder.exists() else []
 
 
 def _is_wanted(run: Run, lane: list[Run]) -> bool:

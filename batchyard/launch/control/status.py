@@ -86,7 +86,11 @@ def _read_folder(status: Status) -> _Open | None:
     if attempt is None or claim is None:
         status.attempt = attempt.number if attempt else 0
         status.become(
-            *(("completed", None) if status.run.is_completed() else ("interrupted", "it was never submitted"))
+            *(
+                ("completed", None)
+                if status.run.is_completed()
+                else ("interrupted", "it has no readable record of a submission")
+            )
         )
         return None
     job = attempt.read("next_job") or attempt.job()

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
@@ -75,9 +75,14 @@ def run_rank(attempt: Attempt, spec: PlannedSpec, rank: Rank, display: ProgressD
     try:
         with _stop_on_signals(context):
             metrics = _import_action(spec, context)(spec, context) or {}
+            if not isinstance(metrics, Mapping):
+                raise RunError(
+                    f"{spec.action.run} returned a {type(metrics).__name__}. Return a dict of metrics, or None."
+                )
             context.flush()
             if rank.index == 0:
-                attempt.write("metrics", json.loads(json.dumps(dict(metrics), default=_as_json)))
+                # JSON has no NaN, so that is kept as text.
+                attempt.write("metrics", json.loads(json.dumps(dict(metrics), default=_as_json), parse_constant=str))
         outcome = Outcome("done", "", rank.index, time.time())
     except (Interrupted, KeyboardInterrupt):
         context.flush()

@@ -1,13 +1,15 @@
 """Everything that can be known about a run before it is queued."""
 
+import operator
 import os
 import re
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from batchyard.hpc_tech.rules import check_site
 from batchyard.hpc_tech.storage import check_root
-from batchyard.launch.functions import import_function, is_findable
+from batchyard.launch.functions import import_function, why_unusable
 from batchyard.launch.plan.planner import PlannedRun
 from batchyard.slurm.options import check_passed_options
 from batchyard.spec import keys
@@ -15,6 +17,7 @@ from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.spec import PlannedSpec
 
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|API_KEY|ACCESS_KEY|JWT)(_KEY)?$", re.I)
+_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z]{34}\b")
 # A follow-up's model and test set do not exist yet.
 _NOT_YET_KNOWN = ("model", "offline", "data-files")
 _SAME_FOR_ALL = ("root", "dry_run", "wait", "budget", "cluster.scheduler")
@@ -35,7 +38,7 @@ def check_runs(runs: Sequence[PlannedRun]) -> Iterator[Problem]:
             problems = [problem for problem in problems if problem.check != "idle-gpus"] + list(_check_sharing(spec))
         yield from not_overruled(problems, [*spec.skip_checks, *(_NOT_YET_KNOWN if run.after else ())])
     for key in _SAME_FOR_ALL:
-        if len({_value_of(run.spec, key) for run in runs}) > 1:
+        if len({operator.attrgetter(key)(run.spec) for run in runs}) > 1:
             yield Problem(key, None, "must be the same for all points of a sweep", "Submit them separately.")
 
 
@@ -43,26 +46,22 @@ def not_overruled(problems: Iterable[Problem], skipped: Sequence[str]) -> Iterat
     return (problem for problem in problems if not (problem.check and problem.check in skipped))
 
 
-def _value_of(value: object, key: str) -> object:
-    for name in key.split("."):
-        value = getattr(value, name)
-    return value
-
-
 def _check_action(spec: PlannedSpec) -> Iterator[Problem]:
-    if not is_findable(spec.action.run):
-        fix = "Write it as module:function, with the module installed or in the current folder."
-        yield Problem("action.run", spec.action.run, "no such function", fix, "action")
+    for key, name in (("run", spec.action.run), ("disk", spec.action.disk)):
+        if name and (reason := why_unusable(name)):
+            yield Problem(f"action.{key}", name, reason, check="action")
     for name in spec.action.checks:
         try:
-            check = import_function(name)
-        except (ImportError, AttributeError, SyntaxError) as error:
-            yield Problem("action.checks", name, f"cannot be imported: {error}")
-            continue
-        try:
-            yield from check(spec) or ()
+            problems = list(import_function(name)(spec) or ())
+            if not all(isinstance(problem, Problem) for problem in problems):
+                raise TypeError("a check yields batchyard.spec.errors.Problem objects")
         except Refused as refusal:
-            yield from refusal.problems
+            problems = list(refusal.problems)
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            reason = f"failed with {type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
+            problems = [Problem("action.checks", name, reason, check="action")]
+        yield from problems
 
 
 def _check_secrets(spec: PlannedSpec, secrets: dict[str, str]) -> Iterator[Problem]:
@@ -70,7 +69,9 @@ def _check_secrets(spec: PlannedSpec, secrets: dict[str, str]) -> Iterator[Probl
     for section, variables in (("env", spec.env), ("cluster.env", spec.cluster.env)):
         for name in filter(_SECRET_NAME.search, variables):
             yield Problem(f"{section}.{name}", None, "a secret would be written to spec.yaml", fix, "secrets")
-    text = spec.model_dump_json() if secrets else ""
+    text = spec.model_dump_json(exclude={"placement"})
+    if token := _HUB_TOKEN.search(text):
+        secrets = {"HF_TOKEN": token[0]} | secrets
     for name, secret in secrets.items():
         if secret in text:
             key = next((key for key, value in keys.leaves(spec.model_dump()) if secret in str(value)), "")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from batchyard.hpc_tech.storage import check_room
-from batchyard.launch.functions import import_function
+from batchyard.launch.functions import import_function, why_unusable
 from batchyard.launch.job.policy import max_requeues
 from batchyard.launch.plan.jobs import Job
 from batchyard.slurm import commands, limits
@@ -40,7 +40,8 @@ def is_on_site(spec: PlannedSpec) -> bool:
 
 def check_totals(jobs: Sequence[Job]) -> Iterator[Problem]:
     spec, runs = jobs[0].spec, [run for job in jobs for run in job.runs]
-    needed = sum(import_function(run.spec.action.disk)(run.spec) for run in runs if run.spec.action.disk)
+    sized = [(name, run.spec) for run in runs if (name := run.spec.action.disk) and not why_unusable(name)]
+    needed = sum(import_function(name)(spec) for name, spec in sized)
     yield from check_room(Path(spec.root), needed)
     if spec.budget and (most := sum(job.cost_with_requeues for job in jobs)) > spec.budget:
         once, unit = sum(job.cost for job in jobs), spec.cluster.billing.unit

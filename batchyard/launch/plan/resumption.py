@@ -29,7 +29,7 @@ def plan_resumption(runs: Sequence[Run], words: Sequence[str]) -> Plan:
     for run in runs:
         stored = load_spec(run.spec_file)
         tree = stored.model_dump(exclude=set(_PER_SUBMISSION)) | {"root": str(run.root.dir)}
-        tree |= {name: planner.composer.compose(groups)[name] for name in groups}
+        tree |= {name: planner.composer.compose(groups).get(name) for name in groups}
         spec = planner.spec_of(apply_values(tree, changes), plan.problems)
         if spec is None:
             continue
