@@ -84,7 +84,7 @@ def here() -> None:
         user = User(Path(folder))
         # Freed tensors go back to the system at once, so that resident memory follows what is allocated.
         user.env |= {"MALLOC_MMAP_THRESHOLD_": "65536"}
-        del user.env["OMP_NUM_THREADS"]
+        del user.env["OMP_NUM_THREADS"], user.env["CUDA_VISIBLE_DEVICES"]
         user.write("memory.py", Path(__file__).read_text())
         user.write("conf/action/measure.yaml", "run: memory:measure\nreads: [model, data, prompt, deepspeed]")
         job = "experiment=wiki-pretrain action=measure data.max_length=128 data.validation=0 trainer.max_steps=2"

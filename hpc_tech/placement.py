@@ -103,7 +103,7 @@ def broken_limits(placement: Placement) -> Iterator[tuple[Problem, float]]:
     ]  # fmt: skip
     for rule, key, value, asked, most, allowed, fix in limits:
         if most is not None and asked > most:
-            check = rule.replace("_", "-").removesuffix("-gb")
+            check = rule.replace("_gb", "_request").replace("_", "-")
             if rule in queue.unconfirmed:
                 reason = f"{name} is reported to allow {allowed} (unconfirmed)"
                 yield Problem(f"resources.{key}", value, reason, check=check, level="warning"), asked / most

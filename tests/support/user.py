@@ -37,6 +37,8 @@ def base_environment():
         name: value for name, value in os.environ.items() if not name.startswith(("BATCHYARD_", "SLURM_", "SBATCH_"))
     }
     path = os.pathsep.join([str(Path(sys.executable).parent), env["PATH"]])
+    # Tests compare with the CPU and start more ranks than there are GPUs; those marked `gpu` undo this.
+    env["CUDA_VISIBLE_DEVICES"] = ""
     return env | {
         "PATH": path,
         "HF_HUB_OFFLINE": "1",
