@@ -87,8 +87,8 @@ class PeerScene(faults.Scene):
 
     def wait_for_end(self) -> str:
         seen, since = None, time.monotonic()
-        while jobs := self.cluster.queue():
-            job, now = jobs[0], (self.pacing / "steps").exists() and self.steps_run()
+        while self.cluster.queue():
+            now = (self.pacing / "steps").exists() and self.steps_run()
             seen, since = now, since if now == seen else time.monotonic()
             if time.monotonic() - since > PATIENCE_SECONDS:
                 self.cluster.empty()
@@ -114,9 +114,9 @@ def play(tool: str, strategy: str, fault: Callable[[Any], None], model: Path, sc
             fault(scene)
             seen = {"state": scene.wait_for_end(), "lost": scene.steps_lost(), "losses": scene.losses()}
             if tool == "batchyard":
-                slurm_state = cluster.final_state(scene.job_id())
                 seen["left"] = len(psutil.wait_procs(processes_of(scene.run), timeout=20)[1])
                 if seen["state"] != "completed":
+                    slurm_state = cluster.final_state(scene.job_id())
                     seen["state"] += f" after {len(attempts(scene.run))} start; Slurm says {slurm_state}"
             return seen
 

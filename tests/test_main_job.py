@@ -1,8 +1,11 @@
 """The real model, on the shipped samples and on real news."""
 
+import os
 import shlex
+import shutil
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 
@@ -64,9 +67,6 @@ def test_running_text_with_validation_and_checkpoints_along_the_way(user, tiny_m
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout(tmp_path, laptop_env, tiny_model, source):
     """The heavy packages are borrowed from this environment; batchyard itself comes only from the install."""
-    import os
-    import shutil
-    import sysconfig
 
     def call(*command, cwd=tmp_path):
         subprocess.run(command, cwd=cwd, env=os.environ, capture_output=True, check=True)

@@ -1,6 +1,7 @@
 """The `batchyard` command."""
 
 import contextlib
+import gc
 import os
 import sys
 
@@ -10,6 +11,8 @@ from batchyard.spec.errors import Refused
 def main(arguments: list[str] | None = None) -> int:
     """Exit status 0: done or submitted. 1: a run failed. 2: refused before anything started."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    # Starting up makes many objects and almost no garbage.
+    gc.set_threshold(100_000)
     # Each branch imports only what it needs, so that commands start quickly on a login node.
     try:
         if arguments and not arguments[0].startswith(("-", "~")) and "=" not in arguments[0]:

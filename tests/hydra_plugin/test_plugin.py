@@ -1,5 +1,6 @@
 """Another Hydra app, launched through batchyard."""
 
+import dataclasses
 import json
 
 import pytest
@@ -81,8 +82,6 @@ def test_optuna_gets_the_results(member):
 
 
 def test_every_option_of_the_submitit_launcher_is_taken():
-    import dataclasses
-
     from hydra_plugins.batchyard_plugin.plugin import LauncherConf
     from hydra_plugins.hydra_submitit_launcher.config import SlurmQueueConf
 

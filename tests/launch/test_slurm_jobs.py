@@ -1,6 +1,7 @@
 """Jobs on a real Slurm, with shell lines and small actions in place of training."""
 
 import os
+import shlex
 import shutil
 import signal
 import sys
@@ -124,8 +125,6 @@ def test_submitting_from_inside_an_allocation(member, cluster, outer):
     if outer == "salloc":
         member.run(*inner, launcher=["salloc", "--ntasks=2", "--cpus-per-task=2", "--mem=1G", sys.executable])
     else:
-        import shlex
-
         line = shlex.join([sys.executable, str(member.main), *inner])
         member.run(*COMMAND, "resources.ranks_per_node=2", "resources.memory_gb=1", f"command.line={line}", "wait=true")
     rows = member.wait_for_all()

@@ -1,11 +1,15 @@
 """A step is the same examples on any layout."""
 
 import json
+import shutil
 import subprocess
 import sys
 
 import pytest
 
+from batchyard.hpc_tech.ranks import free_port
+
+from support.tiny_model import write_tiny_model
 from support.user import User, losses, read_json, read_rows, result
 
 pytestmark = pytest.mark.slow
@@ -104,8 +108,12 @@ def test_own_deepspeed_json(user, job, plain):
 
 
 @pytest.mark.parametrize("layout", ["deepspeed=zero2", "deepspeed=zero3"])
-def test_lora_is_the_same_under_zero_and_its_adapter_reloads(user, job, plain, layout):
-    run = user.submit(*job, "action=finetuning", TWO, f"{MICRO}=2", layout)
+def test_lora_is_the_same_under_zero_also_when_resumed_on_one_rank(user, job, plain, layout):
+    run = user.submit(*job, "action=finetuning", TWO, f"{MICRO}=2", layout, "trainer.save_steps=4")
+    assert_same_training(run, plain("action=finetuning"))
+    (run / "result.json").unlink()
+    shutil.rmtree(run / "checkpoints/checkpoint-8")
+    assert "Converting checkpoint-4" in user.run("resume", run.name, "resources.ranks_per_node=1").stdout
     assert_same_training(run, plain("action=finetuning"))
     assert not (run / "model/model.safetensors").exists()
     assert result(run)["eval_loss"] < result(run)["eval_loss_before"] - 0.01
@@ -119,8 +127,6 @@ def test_lora_in_bf16_under_zero3_offload_stays_close(user, job, plain):
 
 
 def test_validating_first_does_not_change_what_qlora_learns(user, job, tiny_model, tmp_path):
-    from support.tiny_model import write_tiny_model
-
     # bitsandbytes repacks only bf16 layers of this width for inference.
     wide = write_tiny_model(tmp_path / "wide", hidden=128)
     words = [
@@ -147,8 +153,6 @@ def test_validating_first_does_not_change_what_qlora_learns(user, job, tiny_mode
     ids=lambda launcher: launcher.split()[0],
 )
 def test_main_joins_another_launcher_as_one_rank(user, job, plain, launcher):
-    from batchyard.hpc_tech.ranks import free_port
-
     done = user.run(*job, "deepspeed=zero2", launcher=launcher.format(port=free_port()).split())
     (run,) = (user.root / "runs").iterdir()
     assert_same_training(run, plain())

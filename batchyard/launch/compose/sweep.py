@@ -37,7 +37,7 @@ def expand(words: Sequence[str], composer: Composer) -> list[Point]:
     settings = {key: next(iter(axis.values()), None) for key, axis in typed.items() if key.partition(".")[0] == "sweep"}
     plans = []
     for experiment in [{"experiment": name} for name in experiments.values()] if experiments else [{}]:
-        tree = composer.base(experiment)
+        tree = composer.base(experiment) if experiment else {}
         for key, value in settings.items():
             tree = keys.with_value(tree, key, value)
         sweep = tree["sweep"] if isinstance(tree.get("sweep"), dict) else {}
