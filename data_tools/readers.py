@@ -75,10 +75,17 @@ def _json_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
                 raise RunError(f"{path}, line {number}, is not a JSON object.") from None
 
 
+def _rows(path: Path) -> Iterator[list[str]]:
+    # Corpora in TSV are not quoted, and their sentences may open with a quote. A quoted header says otherwise.
+    text = _text(path)
+    header = text.lstrip().partition("\n")[0]
+    if path.suffix.lower() == ".tsv" and not header.startswith('"'):
+        return (line.split("\t") for line in text.split("\n"))
+    return csv.reader(io.StringIO(text), delimiter=max(",;\t", key=header.count), strict=True)
+
+
 def _table_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    # Corpora in TSV are not quoted, and their sentences may open with a quote.
-    tabs = path.suffix.lower() == ".tsv"
-    rows = (line.split("\t") for line in _lines(path)) if tabs else csv.reader(io.StringIO(_text(path)), strict=True)
+    rows = _rows(path)
     header, number = None, 0
     try:
         for number, row in enumerate(rows, 1):

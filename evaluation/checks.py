@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from batchyard.data_tools.checks import check_data
-from batchyard.models.checks import check_installed, check_model, model_shape
+from batchyard.models.checks import check_installed, check_model, check_positions
 from batchyard.spec.errors import Problem
 from batchyard.spec.spec import PlannedSpec
 
@@ -15,11 +15,9 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
         yield Problem("data.task", spec.data.task, "evaluation needs translation pairs", "Use experiment=mt-eval.")
     else:
         yield from check_data(spec, split=False)[1]
-    generation, shape = spec.generation, model_shape(spec)
+    generation = spec.generation
     for name in ("temperature", "top_k", "top_p", "min_p"):
         if (value := getattr(generation, name)) is not None and not generation.do_sample:
             fix = "Add generation.do_sample=true, or leave it out."
             yield Problem(f"generation.{name}", value, "has no effect without sampling", fix, "sampling")
-    if shape and shape.positions and generation.max_new_tokens >= shape.positions:
-        reason = f"leaves no room for a prompt in the model's {shape.positions} positions"
-        yield Problem("generation.max_new_tokens", generation.max_new_tokens, reason, "Lower it.", "positions")
+    yield from check_positions(spec, "generation.max_new_tokens", generation.max_new_tokens)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers
 
+from batchyard.models.shape import LEARNED_POSITIONS
 from batchyard.spec.errors import RunError
 from batchyard.spec.model import GenerationSpec
 
@@ -15,6 +16,8 @@ class Translator:
 
     def __init__(self, model: Any, tokenizer: Any, generation: GenerationSpec) -> None:
         self._model, self._tokenizer, self._generation = model, tokenizer, generation
+        tables = (module for name, module in model.named_modules() if LEARNED_POSITIONS.search(name))
+        self._learned_positions = model.config.max_position_embeddings if any(tables) else None
         own_ends = model.generation_config.eos_token_id
         self._ends = {tokenizer.eos_token_id, *(own_ends if isinstance(own_ends, list) else [own_ends])} - {None}
         pieces = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
@@ -30,7 +33,7 @@ class Translator:
         getattr(model, "get_base_model", lambda: model)().generation_config = self._config
 
     def translate(self, prompts: list[list[int]], batch_number: int) -> list[str]:
-        width, positions = max(map(len, prompts)), getattr(self._model.config, "max_position_embeddings", None)
+        width, positions = max(map(len, prompts)), self._learned_positions
         if positions and width + self._generation.max_new_tokens > positions:
             raise RunError(
                 f"a prompt of {width} tokens and generation.max_new_tokens={self._generation.max_new_tokens} "

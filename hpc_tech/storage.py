@@ -45,9 +45,10 @@ def check_root(root: Path, cluster: ClusterSpec) -> Iterator[Problem]:
             yield Problem("root", root, reason, fix, "shared-root", "warning")
 
 
-def check_room(root: Path, needed_bytes: int) -> Iterator[Problem]:
+def check_room(root: Path, bytes_by_run: list[int]) -> Iterator[Problem]:
+    """A sweep that fits only one run at a time is warned about, since finished runs can be cleaned meanwhile."""
     free = shutil.disk_usage(_nearest_existing(root)).free
-    if needed_bytes > free:
-        reason = f"has {free / 1e9:,.2f} GB free, and checkpoints and models need about {needed_bytes / 1e9:,.2f} GB"
+    if (needed := sum(bytes_by_run)) > free:
+        reason = f"has {free / 1e9:,.2f} GB free, and checkpoints and models need about {needed / 1e9:,.2f} GB"
         fix = "Free space with the clean command, lower trainer.save_total_limit, or choose another root."
-        yield Problem("root", root, reason, fix, "disk-space")
+        yield Problem("root", root, reason, fix, "disk-space", "error" if max(bytes_by_run) > free else "warning")

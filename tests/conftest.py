@@ -11,6 +11,8 @@ from support import cluster as clusters
 from support.tiny_model import write_tiny_model
 from support.user import User, base_environment
 
+# Read when torch is imported, here and in every rank: tests run side by side.
+os.environ["OMP_NUM_THREADS"] = "1"
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
 

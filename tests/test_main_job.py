@@ -16,7 +16,13 @@ NTREX = SHARED_DATA / "ntrex"
 
 
 def test_main_job_and_the_evaluation_that_it_suggests(user):
-    done = user.run("action=training", "experiment=mt-train", "trainer.max_steps=3", "trainer.global_batch_size=8")
+    done = user.run(
+        "action=training",
+        "experiment=mt-train",
+        "trainer.max_steps=3",
+        "trainer.global_batch_size=4",
+        "trainer.save_strategy=no",
+    )
     (run,) = (user.root / "runs").iterdir()
     before, after = result(run)["eval_loss_before"], result(run)["eval_loss"]
     assert after < before
@@ -47,7 +53,6 @@ def test_training_on_ntrex_lowers_held_out_loss(user):
 def test_running_text_with_validation_and_checkpoints_along_the_way(user, tiny_model):
     often = (
         "trainer.eval_steps=2",
-        "recovery.save_every=1s",
         "trainer.save_total_limit=1",
         "trainer.learning_rate=3e-3",
     )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from batchyard.data_tools.checks import check_data
 from batchyard.models import locate
-from batchyard.models.checks import check_installed, check_model, model_folder
+from batchyard.models.checks import check_installed, check_model, check_positions, model_folder
 from batchyard.models.memory import matches_target
 from batchyard.models.shape import read_tensors
 from batchyard.spec import keys
@@ -21,6 +21,7 @@ _TRACKERS = {"tensorboard": "tensorboard", "mlflow": "mlflow", "wandb": "wandb"}
 def check(spec: PlannedSpec) -> Iterator[Problem]:
     yield from check_installed("train", "torch", "transformers", "accelerate", "peft")
     yield from check_model(spec)
+    yield from check_positions(spec, "data.max_length", spec.data.max_length)
     corpus, problems = check_data(spec, split=True)
     yield from problems
     yield from _check_batch(spec)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import io
 import os
 import sys
 
@@ -11,6 +12,9 @@ from batchyard.spec.errors import Refused
 def main(arguments: list[str] | None = None) -> int:
     """Exit status 0: done or submitted. 1: a run failed. 2: refused before anything started."""
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A login node's locale may have no č.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Starting up makes many objects and almost no garbage.
     gc.set_threshold(100_000)
     # Each branch imports only what it needs, so that commands start quickly on a login node.

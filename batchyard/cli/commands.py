@@ -43,7 +43,7 @@ def run_command(arguments: list[str]) -> int:
 
 
 def _print_json(value: Any) -> None:
-    print(json.dumps(value, ensure_ascii=False))
+    print(json.dumps(value))
 
 
 def _print_statuses(found: list[Status], as_json: bool) -> None:

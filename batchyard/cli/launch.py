@@ -50,7 +50,7 @@ def _show_specs(plan: Plan, *, as_json: bool) -> int:
     if any(problem.level == "error" for problem in plan.problems):
         raise Refused(*plan.problems)
     if as_json:
-        print(json.dumps([run.spec.model_dump(mode="json") for run in plan.runs], ensure_ascii=False))
+        print(json.dumps([run.spec.model_dump(mode="json") for run in plan.runs]))
     else:
         print("---\n".join(dump_spec(run.spec) for run in plan.runs), end="")
     return 0
@@ -61,10 +61,10 @@ def run_plan(plan: Plan, *, as_json: bool) -> int:
         submission = prepare(plan)
         final = carry_out(submission, scripts=not as_json)
     if as_json and submission.runs[0].spec.dry_run:
-        print(json.dumps(_plan_rows(submission), ensure_ascii=False))
+        print(json.dumps(_plan_rows(submission)))
     elif as_json:
         found = final or statuses([run.run for run in submission.runs])
-        print(json.dumps([status.as_json() for status in found], ensure_ascii=False))
+        print(json.dumps([status.as_json() for status in found]))
     return int(any(status.state != "completed" for status in final or ()))
 
 

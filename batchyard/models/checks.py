@@ -10,7 +10,7 @@ from batchyard.models import locate
 from batchyard.models.shape import ModelShape, read_header, read_shape
 from batchyard.runs import files
 from batchyard.runs.folder import Root
-from batchyard.spec.errors import Problem
+from batchyard.spec.errors import Level, Problem
 from batchyard.spec.spec import PlannedSpec
 
 
@@ -28,16 +28,19 @@ def model_shape(spec: PlannedSpec) -> ModelShape | None:
     return read_shape(folder) if folder else None
 
 
+def check_positions(spec: PlannedSpec, key: str, tokens: int) -> Iterator[Problem]:
+    shape = model_shape(spec)
+    if shape and shape.positions and tokens > shape.positions:
+        level: Level = "error" if shape.learned_positions else "warning"
+        yield Problem(key, tokens, f"the model has {shape.positions} positions", "Lower it.", "positions", level)
+
+
 def check_model(spec: PlannedSpec) -> Iterator[Problem]:
     name, node = spec.model.name, spec.placement.node
     if name is None:
         yield Problem("model.name", None, "is required", "Give a Hub id, a folder or a run's id.")
         return
     yield from _check_files(name, spec.root, spec.model.revision, spec.cluster.internet)
-    shape = model_shape(spec)
-    if shape and shape.positions and spec.data.max_length > shape.positions:
-        reason, fix = f"the model has {shape.positions} positions", f"Set data.max_length={shape.positions} or less."
-        yield Problem("data.max_length", spec.data.max_length, reason, fix, "positions")
     if spec.model.precision == "bf16" and spec.placement.gpus_per_node and node and not node.bf16:
         reason = f"{node.gpu or 'this GPU'} has no bf16"
         yield Problem("model.precision", "bf16", reason, "Use model.precision=fp16.", "precision")

@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from batchyard.models.locate import weight_files
 from batchyard.runs import files
 
+LEARNED_POSITIONS = re.compile(r"\b(wpe|embed_positions|position_embeddings)\b")
 _MAX_HEADER_BYTES = 100_000_000
 
 
@@ -22,6 +24,8 @@ class ModelShape:
     kv_width: int
     vocabulary: int
     positions: int | None
+    # A table of positions cannot be exceeded at all; rotary ones only lose quality.
+    learned_positions: bool
     tensors: dict[str, tuple[int, ...]]
 
     @functools.cached_property
@@ -77,7 +81,8 @@ def shape_from_config(config: dict[str, Any], tensors: dict[str, tuple[int, ...]
         tensors = _llama_tensors(layers, hidden, intermediate, kv_width)
         tensors |= {f"{name}.weight": (vocabulary, hidden) for name in tables}
     positions = size("max_position_embeddings", "n_positions") or None
-    return ModelShape(layers, hidden, intermediate, heads, kv_width, vocabulary, positions, tensors)
+    learned = any(LEARNED_POSITIONS.search(name) for name in tensors)
+    return ModelShape(layers, hidden, intermediate, heads, kv_width, vocabulary, positions, learned, tensors)
 
 
 @functools.cache

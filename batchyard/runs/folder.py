@@ -170,6 +170,10 @@ class Run:
         attempts = self.attempts()
         return attempts[-1] if attempts else None
 
+    def latest_claim(self) -> Claim | None:
+        attempt = self.latest_attempt()
+        return attempt.claim() if attempt else None
+
     def add_attempt(self, number: int, claim: Claim) -> Attempt | None:
         """None if another process took this number first."""
         attempt = self.attempt(number)

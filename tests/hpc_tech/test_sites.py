@@ -77,6 +77,12 @@ def test_sharing_a_node_that_is_billed_whole_costs_a_quarter(dry_run):
     assert costs == pytest.approx([3.2, 0.8])
 
 
+def test_sbatch_account_is_only_a_default(dry_run, monkeypatch):
+    monkeypatch.setenv("SBATCH_ACCOUNT", "usual")
+    assert "--account=usual" in dry_run(*ECHO[:2], "cluster=lumi")[0]["script"]
+    assert "--account=test_project" in dry_run(*ECHO, "cluster=lumi")[0]["script"]
+
+
 def test_a_new_site_is_one_file(dry_run, user):
     profile = """
     node: {gpus: 2, cores: 48}

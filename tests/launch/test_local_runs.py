@@ -56,6 +56,12 @@ def test_json_stands_alone_and_status_survives_damaged_records(user):
     assert [(row["id"], row["state"]) for row in user.json("status")] == [(run.name, "interrupted")]
 
 
+def test_an_ascii_terminal_loses_nothing(user):
+    user.env["PYTHONIOENCODING"] = "ascii"
+    assert "\\u010d" in user.run("action=command", "command.line=echo č", TWO).stdout
+    assert (only_run(user) / "attempts/1/rank-1.log").read_text() == "č\n"
+
+
 def test_equal_run_is_skipped_and_other_code_is_mentioned(user):
     action = user.own_action("def run(spec, context): return {'version': 1}")
     run = user.submit(action)

@@ -6,7 +6,9 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from support.tiny_model import write_tiny_model
 
@@ -68,7 +70,7 @@ MISTAKES = {
     f"{TRAIN} data.source=two.txt data.target=three.txt": "has 2 lines",
     f"{TRAIN} data.path=pairs.tsv data.target_lang=de": "has the columns en, hr; it needs text under en and de",
     f"{TRAIN} data.path=pairs.tsv": "holds out all 1 examples",
-    f"{TRAIN} data.max_length=4096": "the model has 1024 positions",
+    f"{TRAIN} model.name=gpt data.max_length=4096": "the model has 1024 positions",
     f"{TRAIN} prompt.name=translat": "Did you mean translate?",
     f"{TRAIN} prompt.name=prompt.yaml": "needs {input}, and after it one {output}",
     f"{TRAIN} prompt.language=fi": "Choose from: en, hr",
@@ -138,9 +140,10 @@ MISTAKES = {
 @pytest.fixture(scope="module")
 def props(tmp_path_factory, tiny_model):
     folder = tmp_path_factory.mktemp("props")
-    for name in ("tiny", "cut", "mute"):
+    for name in ("tiny", "cut", "mute", "gpt"):
         shutil.copytree(tiny_model, folder / name)
     (folder / "mute/tokenizer.json").unlink()
+    save_file({"wpe.weight": np.zeros((1024, 32))}, folder / "gpt/model.safetensors")
     with (folder / "cut/model.safetensors").open("r+b") as file:
         file.truncate(5000)
     # Without a safetensors header its size comes from the config.

@@ -1,5 +1,6 @@
 """Faults in training, each compared with an unbroken run. benchmarks/faults.py runs every fault with every strategy."""
 
+import itertools
 import random
 import signal
 import time
@@ -128,6 +129,19 @@ def test_a_run_never_silently_starts_over(stage):
     assert "Traceback" not in done.stderr
     assert len(scene.losses()) == 6
     assert (scene.checkpoint(6) / "model.safetensors").exists()
+
+
+def test_checkpoints_by_time(stage):
+    scene = stage("DDP")
+    scene.release()
+    scene.user.env["PACING_SECONDS"] = "0.4"
+    run = scene.user.submit(
+        *scene.words("trainer.save_steps=null", "recovery.save_every=1s", "trainer.save_total_limit=null")
+    )
+    steps = sorted(int(path.name.partition("-")[2]) for path in run.glob("checkpoints/checkpoint-*"))
+    assert steps[-1] == 9
+    # Four steps take over a second.
+    assert all(later - earlier <= 4 for earlier, later in itertools.pairwise([0, *steps]))
 
 
 def test_soak_twenty_kills_at_random_moments(stage, tmp_path_factory, cluster, dropout_model):

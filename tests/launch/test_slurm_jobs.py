@@ -169,6 +169,17 @@ def test_sigterm_to_the_ranks_alone_requeues(member, cluster):
     assert member.wait(run)["state"] == "completed", all_logs(run)
 
 
+def test_a_child_that_preemption_kills_is_no_error(member, cluster):
+    source = (
+        "import subprocess\ndef run(spec, context):\n    context.should_stop()\n    if context.attempt.number == 1:\n"
+    )
+    source += "        subprocess.run('touch $BATCHYARD_ATTEMPT/ready; sleep 300', shell=True, check=True)"
+    run = member.submit(member.own_action(source), "cluster=slurm")
+    wait_until_ready(run)
+    cluster.preempt()
+    assert member.wait(run)["state"] == "completed", all_logs(run)
+
+
 def test_warning_comes_early_enough_for_the_measured_save(member):
     # Slurm's own warning would come after 8 minutes, with 2 left.
     run = member.submit(member.own_action(RESUMABLE), "cluster=slurm", "resources.time=10m", "params.stop_seconds=268")

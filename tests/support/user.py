@@ -43,6 +43,7 @@ def base_environment():
         "PATH": path,
         "HF_HUB_OFFLINE": "1",
         "OMP_NUM_THREADS": "1",
+        "TOKENIZERS_PARALLELISM": "false",
         "UCX_NET_DEVICES": "lo",
         "FI_TCP_IFACE": "lo",
     }

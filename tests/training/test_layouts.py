@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 
 import pytest
 
@@ -16,30 +14,23 @@ pytestmark = pytest.mark.slow
 TWO = "resources.ranks_per_node=2"
 MICRO = "trainer.per_device_train_batch_size"
 
-# Plain Transformers in a new process: the loss of each saved model on the pairs that its run held out.
-RELOAD = """
-import json, sys, torch, transformers
-from pathlib import Path
-
-run = Path(sys.argv[1])
-tokenizer = transformers.AutoTokenizer.from_pretrained(run / "model")
-model, info = transformers.AutoModelForCausalLM.from_pretrained(run / "model", output_loading_info=True)
-assert not info["missing_keys"] and not info["mismatched_keys"], info
-total = tokens = 0
-for pair in map(json.loads, (run / "validation.jsonl").open()):
-    prompt = tokenizer(f"Translate English into Croatian.\\nEnglish: {pair['en']}\\nCroatian:").input_ids
-    target = tokenizer(" " + pair["hr"], add_special_tokens=False).input_ids + [tokenizer.eos_token_id]
-    labels = torch.tensor([[-100] * len(prompt) + target])
-    total += model(torch.tensor([prompt + target]), labels=labels).loss.item() * len(target)
-    tokens += len(target)
-print(total / tokens)
-"""
-
 
 def reloaded_loss(run):
-    done = subprocess.run([sys.executable, "-c", RELOAD, run], capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    return float(done.stdout.split()[-1])
+    """The saved model's loss on the pairs that its run held out, by plain Transformers in another process."""
+    import torch
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run / "model")
+    model, info = transformers.AutoModelForCausalLM.from_pretrained(run / "model", output_loading_info=True)
+    assert not info["missing_keys"] and not info["mismatched_keys"], info
+    total = tokens = 0
+    for pair in read_rows(run / "validation.jsonl"):
+        prompt = tokenizer(f"Translate English into Croatian.\nEnglish: {pair['en']}\nCroatian:").input_ids
+        target = [*tokenizer(" " + pair["hr"], add_special_tokens=False).input_ids, tokenizer.eos_token_id]
+        labels = torch.tensor([[-100] * len(prompt) + target])
+        total += model(torch.tensor([prompt + target]), labels=labels).loss.item() * len(target)
+        tokens += len(target)
+    return total / tokens
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """Compose once for each combination of groups, and apply each point's values to that."""
 
 import functools
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -111,6 +112,9 @@ class Composer:
                 content = {name: value for name, value in content.items() if name not in changed}
                 tree = _clear_other_inputs(tree, content.get("data"))
             tree = keys.merged(tree, content)
+        if keys.get(tree, "cluster.scheduler") != "local" and (account := os.environ.get("SBATCH_ACCOUNT")):
+            # As a default only: left to sbatch, the variable would win over cluster.account.
+            tree = keys.with_value(tree, "cluster.account", keys.get(tree, "cluster.account") or Typed(account))
         # Hydra's own place for a grid is honoured too.
         if (grid := keys.get(tree, "hydra.sweeper.params")) is not None:
             tree = keys.with_value(keys.without(tree, "hydra.sweeper.params"), "sweep.grid", grid)

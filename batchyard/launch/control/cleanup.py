@@ -34,7 +34,7 @@ def find_leftovers(root: Root, runs: list[Run] | None = None) -> list[Leftover]:
     chosen = [status for status in everything if not status.is_active and (runs is None or status.run in runs)]
     found = [leftover for status in chosen for leftover in _of_run(status.run)]
     if runs is None:
-        used = {claim["code"] for status in active if (claim := status.run.attempt(status.attempt).claim())}
+        used = {claim["code"] for status in active if (claim := status.run.latest_claim())}
         found += [Leftover(path, "snapshot that no job uses") for path in _idle(root.code_dir) if path.name not in used]
         found += [] if active else [Leftover(path, "cache") for path in _idle(root.cache_dir)]
     return found

@@ -38,8 +38,7 @@ def _runs_of_job(root: Root, job_id: str) -> list[Run]:
 
 def latest_run(root: Root) -> Run:
     def submitted(run: Run) -> float:
-        attempt = run.latest_attempt()
-        return claim["time"] if attempt and (claim := attempt.claim()) else 0.0
+        return claim["time"] if (claim := run.latest_claim()) else 0.0
 
     if not (runs := select_runs(root, None)):
         raise Refused(Problem("", None, f"There are no runs in {root.dir}", "If they lie elsewhere, add --root DIR."))

@@ -73,7 +73,7 @@ def show_skipped(submission: Submission) -> None:
             rows.append((run.id, run.point, f"submit again once {run.after} has completed"))
             continue
         rows.append((run.id, run.point, f"already {status.state}"))
-        claim = run.run.attempt(status.attempt).claim()
+        claim = run.run.latest_claim()
         today = snapshot_of(frozenset([run.spec.action.code]), Path(run.spec.root)).dir.name
         other_code |= bool(claim and claim["code"] != today)
     print(f"Skipping {counted(len(rows), 'run')}:")

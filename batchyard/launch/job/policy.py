@@ -3,6 +3,7 @@
 import dataclasses
 import time
 
+from batchyard.launch.job.records import THIS_ALLOCATION, allocation_of
 from batchyard.runs import files
 from batchyard.runs.folder import Attempt
 from batchyard.runs.outcome import Outcome, first_cause
@@ -66,8 +67,8 @@ def _with_decision(outcome: Outcome, attempt: Attempt, spec: PlannedSpec) -> Out
     # Counted since the user last submitted or resumed.
     history = [earlier for earlier in attempt.run.attempts() if earlier.claim() == claim]
     faults = sum((earlier.outcome() or outcome).kind == "fault" for earlier in history)
-    allocations = len({(earlier.read("started") or {}).get("allocation") for earlier in history})
-    leaves_allocation = outcome.kind == "stopped" or not _is_this_allocation(attempt)
+    allocations = len(set(map(allocation_of, history)))
+    leaves_allocation = outcome.kind == "stopped" or allocation_of(attempt) != THIS_ALLOCATION
 
     if outcome.kind == "fault" and faults > spec.recovery.max_retries:
         verdict = f"gave up after {faults - 1} retries (recovery.max_retries)"
@@ -94,11 +95,3 @@ def _stalls(history: list[Attempt]) -> int:
         saved = attempt.progress().get("saved_step", 0)
         stalls, best = 0 if saved > best else stalls + (attempt.read("stop") == "time"), max(best, saved)
     return stalls
-
-
-def _is_this_allocation(attempt: Attempt) -> bool:
-    return (attempt.read("started") or {}).get("allocation") == ALLOCATION
-
-
-# Tells this supervisor's attempts from those of the jobs before it.
-ALLOCATION = time.time()

@@ -9,10 +9,11 @@ from typing import Any
 
 import psutil
 
-from batchyard.launch.job.policy import ALLOCATION
 from batchyard.runs.folder import Attempt
 from batchyard.spec.spec import PlannedSpec
 
+# Tells the attempts that this process starts from those of the jobs before it.
+THIS_ALLOCATION = time.time()
 _PACKAGES = ("batchyard", "torch", "transformers", "accelerate", "peft", "deepspeed", "bitsandbytes", "sacrebleu")
 
 
@@ -35,9 +36,13 @@ def record_start(attempt: Attempt, spec: PlannedSpec) -> None:
         "started",
         {
             "time": time.time(),
-            "allocation": ALLOCATION,
+            "allocation": THIS_ALLOCATION,
             "placement": spec.placement.model_dump(exclude={"queue", "node"}),
             "versions": _versions(),
             "hardware": hardware,
         },
     )
+
+
+def allocation_of(attempt: Attempt) -> float | None:
+    return (attempt.read("started") or {}).get("allocation")

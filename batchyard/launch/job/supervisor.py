@@ -3,7 +3,6 @@
 It is the only process in a job that calls Slurm.
 """
 
-import contextlib
 import math
 import os
 import signal
@@ -12,11 +11,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from batchyard.launch.job import policy
+from batchyard.launch.job.lane import Lane
 from batchyard.launch.job.manifest import Manifest
 from batchyard.launch.job.records import record_start
 from batchyard.launch.job.watch import Watch
-from batchyard.runs import files
-from batchyard.runs.folder import Attempt, Root, Run
+from batchyard.runs.folder import Run
 from batchyard.runs.outcome import Outcome, first_cause
 from batchyard.slurm import commands, executor, this_job
 from batchyard.spec.errors import Refused
@@ -42,8 +41,7 @@ class Supervisor:
             signal.signal(number, lambda number, frame: self.signals.append(number))
         self.folder, self.command, self.on_slurm = folder, command, on_slurm
         self.manifest = Manifest.read(folder)
-        self.root = Root(folder.parents[2])
-        self.lane = [self.root.run(name) for name in self.manifest.lanes[this_job.lane() if on_slurm else 0]]
+        self.lane = Lane(folder, self.manifest.lanes[this_job.lane() if on_slurm else 0])
         self.watches: list[Watch] = []
         # Why the job is ending: a key of policy.STOP_REASONS.
         self.cause: str | None = None
@@ -51,46 +49,28 @@ class Supervisor:
         self.is_terminated = self.has_successor = self.has_failures = False
         left = this_job.seconds_left() if on_slurm else None
         self.ends_at = math.inf if left is None else time.monotonic() + left
-        with contextlib.suppress(OSError):
+        try:
             os.chdir(self.manifest.cwd)
+        except OSError as error:
+            print(f"The ranks start in the job's folder, as this node cannot enter the user's: {error}")
 
     def run(self) -> int:
         while self._take_turn() and not self.on_slurm and not self.cause:
             pass
         if self.on_slurm:
             self._come_back()
-        for run in self.lane if self.cause == "cancelled" else ():
-            if attempt := self._open_attempt(run):
-                attempt.end(Outcome("cancelled", policy.STOP_REASONS["cancelled"]))
+        for attempt in self.lane.unfinished() if self.cause == "cancelled" else ():
+            attempt.end(Outcome("cancelled", policy.STOP_REASONS["cancelled"]))
         return int(self.has_failures)
-
-    def _open_attempt(self, run: Run) -> Attempt | None:
-        """The run's latest attempt, if this job holds it and there is more to do."""
-        attempt = run.latest_attempt()
-        claim = attempt.claim() if attempt else None
-        if not attempt or not claim or not claim["job"].endswith(self.folder.name) or run.is_completed():
-            return None
-        outcome = attempt.outcome()
-        if (outcome and not outcome.goes_on) or attempt.cancel_requested():
-            return None
-        first = self.root.run(claim["after"]) if claim["after"] else None
-        if first and not first.is_completed() and not self._open_attempt(first):
-            attempt.end(Outcome("cancelled", f"dropped, because {first.id} did not complete"))
-            return None
-        return attempt
-
-    def _waits_for(self, run: Run) -> Run | None:
-        attempt = run.latest_attempt()
-        claim = attempt.claim() if attempt else None
-        return self.root.run(claim["after"]) if claim and claim["after"] else None
 
     def _take_turn(self) -> bool:
         """Run as many runs as fit side by side, with their follow-ups. Returns whether there were any."""
         self._handle_signals()
-        for run in self.lane:
-            first = self._waits_for(run)
-            if len(self.watches) < self.manifest.width and (first is None or first.is_completed()):
-                self._start(run, slot=len(self.watches))
+        for attempt in self.lane.unfinished():
+            if self.lane.is_ready(attempt.run):
+                self._start(attempt.run, slot=len(self.watches))
+            if len(self.watches) == self.manifest.width:
+                break
         started, looked_at = bool(self.watches), 0.0
         while self.watches:
             time.sleep(_POLL_SECONDS)
@@ -103,7 +83,7 @@ class Supervisor:
         return started
 
     def _start(self, run: Run, slot: int) -> None:
-        attempt = None if self.cause else self._open_attempt(run)
+        attempt = None if self.cause else self.lane.open_attempt(run)
         if attempt is None:
             return
         try:
@@ -115,7 +95,7 @@ class Supervisor:
         if attempt.has_started():
             # An earlier job may have been killed before it could write down its end.
             outcome = attempt.outcome() or policy.conclude(attempt, spec)
-            attempt = self._next_attempt(attempt) if outcome.goes_on else None
+            attempt = self.lane.next_attempt(attempt) if outcome.goes_on else None
             if attempt is None:
                 self.has_failures |= outcome.kind != "done"
                 return
@@ -123,16 +103,6 @@ class Supervisor:
             attempt.write("job", {"id": this_job.job_id()})
         record_start(attempt, spec)
         self.watches.append(Watch(attempt, spec, self.command, self.manifest, slot))
-
-    def _next_attempt(self, last: Attempt) -> Attempt | None:
-        claim = last.claim()
-        assert claim is not None
-        attempt = last.run.add_attempt(last.number + 1, claim)
-        if attempt:
-            attempt.write("job", last.job())
-            if self.on_slurm:
-                files.link_into(attempt.dir, self.folder / executor.SCRIPT_NAME)
-        return attempt
 
     def _finish(self, watch: Watch) -> None:
         attempt = watch.attempt
@@ -156,9 +126,8 @@ class Supervisor:
         self.has_failures |= outcome.kind != "done" and not outcome.goes_on
         if outcome.kind == "fault":
             self._start(attempt.run, watch.slot)
-        for run in self.lane:
-            # Opening a follow-up drops it if this run has failed.
-            if self._waits_for(run) == attempt.run and self._open_attempt(run) and outcome.kind == "done":
+        for run in self.lane.follow_ups(attempt.run):
+            if self.lane.open_attempt(run) and outcome.kind == "done":
                 self._start(run, watch.slot)
 
     def _look_after_all(self) -> None:
@@ -195,7 +164,8 @@ class Supervisor:
         if fate in ("timeout", "preempted", "node_fail"):
             # Past its time limit, a run that saves nothing would only start over.
             doomed = [watch.attempt.run for watch in self.watches if fate == "timeout" and not watch.attempt.progress()]
-            if any(self._open_attempt(run) for run in self.lane if {run, self._waits_for(run)}.isdisjoint(doomed)):
+            doomed += [later for run in doomed for later in self.lane.follow_ups(run)]
+            if any(attempt.run not in doomed for attempt in self.lane.unfinished()):
                 self._submit_follow_on()
 
     def _stop_all(self, cause: str) -> None:
@@ -205,12 +175,12 @@ class Supervisor:
                 watch.stop(cause)
 
     def _come_back(self) -> None:
-        unfinished = [run for run in self.lane if self._open_attempt(run)]
+        unfinished = list(self.lane.unfinished())
         # Slurm would requeue even a job that has just been cancelled.
         self._handle_signals()
         if not unfinished or self.has_successor or self.cause == "cancelled":
             return
-        if not self.is_terminated and load_spec(unfinished[0].spec_file).cluster.requeue:
+        if not self.is_terminated and load_spec(unfinished[0].run.spec_file).cluster.requeue:
             try:
                 commands.requeue(this_job.job_id())
                 return
@@ -225,7 +195,7 @@ class Supervisor:
         self.has_successor = True
         in_array = "SLURM_ARRAY_TASK_ID" in os.environ
         options = [f"--dependency=afterany:{this_job.job_id()}", *([f"--array={this_job.lane()}"] if in_array else [])]
-        attempts = list(filter(None, map(self._open_attempt, self.lane)))
+        attempts = list(self.lane.unfinished())
         try:
             job_id = executor.submit(self.folder, *options) + (f"_{this_job.lane()}" if in_array else "")
         except commands.SlurmError as error:

@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import gc
+import io
 import json
 import os
 import signal
@@ -44,6 +45,8 @@ def main(arguments: list[str]) -> int:
     with attempt.rank_log(rank.index).open("ab") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     faulthandler.enable()
     faulthandler.register(STACK_SIGNAL)
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
@@ -118,6 +121,9 @@ def _describe_failure(error: BaseException, context: Context) -> Outcome:
         context.attempt.release_reserve()
         Checkpoints(context, keep=None).discard_unfinished()
     kind, reason = failures.explain(error, disk_full=disk_full)
+    if context.stop_signal == signal.SIGTERM and not disk_full and not isinstance(error, RunError):
+        # Slurm's SIGTERM also ends the rank's own children, such as data loaders, and that is no bug in the action.
+        kind = "stopped"
     with contextlib.suppress(OSError):
         if not isinstance(error, RunError):
             traceback.print_exception(error)

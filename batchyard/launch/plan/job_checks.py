@@ -41,8 +41,7 @@ def is_on_site(spec: PlannedSpec) -> bool:
 def check_totals(jobs: Sequence[Job]) -> Iterator[Problem]:
     spec, runs = jobs[0].spec, [run for job in jobs for run in job.runs]
     sized = [(name, run.spec) for run in runs if (name := run.spec.action.disk) and not why_unusable(name)]
-    needed = sum(import_function(name)(spec) for name, spec in sized)
-    yield from check_room(Path(spec.root), needed)
+    yield from check_room(Path(spec.root), [import_function(name)(spec) for name, spec in sized])
     if spec.budget and (most := sum(job.cost_with_requeues for job in jobs)) > spec.budget:
         once, unit = sum(job.cost for job in jobs), spec.cluster.billing.unit
         reason = f"this can cost {most:,.6g} {unit} with {max_requeues(spec)} requeues a run, and {once:,.6g} with none"

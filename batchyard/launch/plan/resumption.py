@@ -36,8 +36,7 @@ def plan_resumption(runs: Sequence[Run], words: Sequence[str]) -> Plan:
         if "data" in stored.fingerprints and fingerprint(spec.data, spec.root) != stored.fingerprints["data"]:
             fix = "Restore the data, or submit the command again to start a new run on it."
             plan.problems.append(Problem("data", None, f"has changed since {run.id} was submitted", fix))
-        attempt = run.latest_attempt()
-        claim = attempt.claim() if attempt else None
+        claim = run.latest_claim()
         spec = spec.model_copy(update={"fingerprints": stored.fingerprints})
         plan.runs.append(PlannedRun(run.id, spec, claim["point"] if claim else "", claim["after"] if claim else None))
     # A follow-up is laid out behind the run that it waits for.
