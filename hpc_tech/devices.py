@@ -92,7 +92,7 @@ def _take_device(spec: PlannedSpec, context: Context) -> torch.device:
             "Install the torch build for this machine's GPUs, or ask for fewer."
         )
     if context.rank == 0 and (spec.placement.gpus_per_node or count):
-        print(f"Running on the CPU: this node has {count} GPUs for {ranks_here} ranks.")
+        print(f"Running on the CPU: torch sees {count} GPUs, and this node needs {ranks_here}.")
     os.environ["DS_ACCELERATOR"] = "cpu"
     return torch.device("cpu")
 

@@ -65,6 +65,11 @@ def call(*command: str, script: str = "", cwd: Path | None = None, timeout: floa
     return done.stdout
 
 
+def start(*command: str) -> subprocess.Popen[bytes]:
+    """Without waiting for it, or hearing how it ends."""
+    return subprocess.Popen(command, env=_clean_environment(), stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+
 def cancel(job_ids: Sequence[str]) -> None:
     if job_ids:
         call("scancel", *job_ids)

@@ -4,11 +4,11 @@ import contextlib
 import os
 import re
 import signal
-import threading
+import subprocess
 import time
 from typing import Literal
 
-from batchyard.slurm.commands import SlurmError, call
+from batchyard.slurm.commands import SlurmError, call, start
 from batchyard.spec.durations import to_seconds
 
 Fate = Literal["running", "requeued", "cancelled", "timeout", "preempted", "node_fail"]
@@ -44,14 +44,12 @@ def seconds_left() -> float | None:
     return None
 
 
-def signal_steps(number: signal.Signals) -> None:
-    """Signal every process of the ranks. It does not wait: scancel retries for a minute on a job that is ending."""
+def signal_steps(number: signal.Signals) -> subprocess.Popen[bytes]:
+    """Signal every process of the ranks. Kill what this returns once they have ended.
 
-    def send() -> None:
-        with contextlib.suppress(SlurmError):
-            call("scancel", f"--signal={number.name}", job_id())
-
-    threading.Thread(target=send, daemon=True).start()
+    On a job that is ending, scancel tries again for a minute, and would then hit the ranks of its next start.
+    """
+    return start("scancel", f"--signal={number.name}", job_id())
 
 
 def fate() -> Fate:

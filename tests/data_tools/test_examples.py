@@ -20,6 +20,7 @@ PROMPT = PromptSpec(templates=["{source_language}: {input}\n{target_language}: {
     [
         {"a.en": '"Yes," he said\r\nnull\r\n', "a.hr": "Da\u2028{input}\r\nčaša"},
         {"a.tsv": ' HR\tEn\nDa\u2028{input}\t"Yes," he said\n\nčaša\tnull\n'},
+        {"b.csv": 'en;hr\n"""Yes,"" he said";Da\u2028{input}\nnull;čaša'},
         {"a.csv": 'source,target\r\n"""Yes,"" he said",Da\u2028{input}\r\nnull,čaša\r\n'},
         {
             "a.jsonl": '{"en": "\\"Yes,\\" he said", "hr": "Da\u2028{input}"}\n{"translation": {"en": "null", "hr": "čaša"}}'

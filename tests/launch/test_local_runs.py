@@ -62,6 +62,21 @@ def test_an_ascii_terminal_loses_nothing(user):
     assert (only_run(user) / "attempts/1/rank-1.log").read_text() == "č\n"
 
 
+def test_a_stop_that_python_swallows_comes_again(user):
+    source = "import os, time\nclass Thing:\n    def __del__(self): os.kill(os.getpid(), 15); time.sleep(9)\n"
+    source += "def run(spec, context): Thing(); time.sleep(300)"
+    assert "Exception ignored" in user.run(user.own_action(source), status=1).stderr
+    assert user.status(only_run(user))["state"] == "interrupted"
+
+
+def test_a_rank_that_is_stopped_while_starting_takes_its_peers_along(user):
+    source = "import os, signal, time\ndef run(spec, context):\n"
+    source += (
+        "    signal.signal(15, signal.SIG_IGN) if context.rank == 0 else os.kill(os.getpid(), 15)\n    time.sleep(300)"
+    )
+    assert user.json(user.own_action(source), TWO, status=1)[0]["state"] == "interrupted"
+
+
 def test_equal_run_is_skipped_and_other_code_is_mentioned(user):
     action = user.own_action("def run(spec, context): return {'version': 1}")
     run = user.submit(action)

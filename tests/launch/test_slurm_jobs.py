@@ -174,10 +174,13 @@ def test_a_child_that_preemption_kills_is_no_error(member, cluster):
         "import subprocess\ndef run(spec, context):\n    context.should_stop()\n    if context.attempt.number == 1:\n"
     )
     source += "        subprocess.run('touch $BATCHYARD_ATTEMPT/ready; sleep 300', shell=True, check=True)"
+    fake_command(member, "scancel", 'touch "$0.called"')
     run = member.submit(member.own_action(source), "cluster=slurm")
     wait_until_ready(run)
     cluster.preempt()
     assert member.wait(run)["state"] == "completed", all_logs(run)
+    # One that was left trying again would stop the ranks of the next start.
+    assert not (member.cwd / "bin/scancel.called").exists()
 
 
 def test_warning_comes_early_enough_for_the_measured_save(member):

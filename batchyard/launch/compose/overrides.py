@@ -64,8 +64,8 @@ def parse_word(word: str, groups: Mapping[str, list[str]]) -> Axis:
 
 
 def parse_value(key: str, text: str, groups: Mapping[str, list[str]]) -> Axis:
-    if re.search("[\ud800-\udfff]", text):
-        raise Refused(Problem(key, ascii(text), "is not UTF-8", "Rename it, or set a UTF-8 locale."))
+    if re.search("[\0\ud800-\udfff]", text):
+        raise Refused(Problem(key, ascii(text), "is not UTF-8 text", "Rename it, or set a UTF-8 locale."))
     if not _is_text(key, text, groups):
         return _by_hydra(key, text, groups)
     if text == "null":

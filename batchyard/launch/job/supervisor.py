@@ -150,16 +150,16 @@ class Supervisor:
                 for watch in self.watches if self.cause and number == signal.SIGINT else ():
                     watch.kill()
                 self._stop_all("user")
-            elif number == signal.SIGUSR2:
-                self._stop_all(self.cause or "time")
-            elif not self.is_terminated:
+            elif number == signal.SIGUSR2 and not self.cause:
+                self._stop_all("time")
+            elif number != signal.SIGUSR2 and not self.is_terminated:
                 self._on_termination()
 
     def _on_termination(self) -> None:
         """Slurm kills this process within seconds, so what must outlive it is arranged first."""
-        self._stop_all(self.cause or "signal")
+        self._stop_all(self.cause or "signal", tell_ranks=False)
         fate = this_job.fate()
-        self._stop_all(_CAUSES.get(fate, fate))
+        self._stop_all(_CAUSES.get(fate, fate), tell_ranks=fate == "running")
         self.is_terminated, self.has_successor = fate != "running", self.has_successor or fate == "requeued"
         if fate in ("timeout", "preempted", "node_fail"):
             # Past its time limit, a run that saves nothing would only start over.
@@ -168,11 +168,10 @@ class Supervisor:
             if any(attempt.run not in doomed for attempt in self.lane.unfinished()):
                 self._submit_follow_on()
 
-    def _stop_all(self, cause: str) -> None:
-        if cause != self.cause:
-            self.cause = cause
-            for watch in self.watches:
-                watch.stop(cause)
+    def _stop_all(self, cause: str, *, tell_ranks: bool = True) -> None:
+        self.cause = cause
+        for watch in self.watches:
+            watch.stop(cause, tell_ranks=tell_ranks)
 
     def _come_back(self) -> None:
         unfinished = list(self.lane.unfinished())

@@ -45,6 +45,7 @@ class Watch:
         self._progress: Progress = {}
         self._progress_at = time.monotonic()
         self._family: set[psutil.Process] = set()
+        self._messengers: list[subprocess.Popen[bytes]] = []
         self._processes = self._start(command, manifest)
 
     def _start(self, command: Sequence[str], manifest: Manifest) -> list[subprocess.Popen[bytes]]:
@@ -77,12 +78,13 @@ class Watch:
         """What the ranks need between a warning and the time limit, by their own measurements, doubled."""
         return 2 * (self._progress.get("stop_seconds", 0) + self._progress.get("step_seconds", 0))
 
-    def stop(self, cause: str) -> None:
-        """Ask the ranks to save and end."""
+    def stop(self, cause: str, *, tell_ranks: bool = True) -> None:
+        """Ask the ranks to save and end. When Slurm ends the job, it tells them itself."""
         with contextlib.suppress(OSError):
             self.attempt.write("stop", cause)
         self.is_stopping = True
-        self._signal_ranks(worker.QUIET_WARNING if cause == "time" else signal.SIGTERM)
+        if tell_ranks:
+            self._signal_ranks(worker.QUIET_WARNING if cause == "time" else signal.SIGTERM)
         if cause == "cancelled":
             self._kill_in(_AFTER_CANCEL_SECONDS)
 
@@ -98,6 +100,8 @@ class Watch:
             self._on_failure(statuses)
         if None not in statuses:
             processes.send(self._family, signal.SIGKILL)
+            for messenger in self._messengers:
+                messenger.kill()
             return True
         if self._kill_at is not None and time.monotonic() >= self._kill_at and not self._killed:
             self.kill()
@@ -106,7 +110,8 @@ class Watch:
     def _on_failure(self, statuses: list[int | None]) -> None:
         if not self._has_failed and not self._killed:
             self._has_failed, self.seen = True, self.seen or self._explain_exit(statuses)
-            if not self.is_stopping:
+            # Ranks that were told to stop may still be saving, unless they have not got as far as a step.
+            if not self.is_stopping or self.attempt.progress().get("phase", "starting") == "starting":
                 self._kill_in(_AFTER_FAILURE_SECONDS if self._through_srun else 0)
 
     def look_after(self) -> None:
@@ -170,7 +175,10 @@ class Watch:
 
     def _signal_ranks(self, number: signal.Signals) -> None:
         # srun passes few signals on, and answers SIGTERM by killing its tasks at once.
-        this_job.signal_steps(number) if self._through_srun else self._signal(number)
+        if self._through_srun:
+            self._messengers.append(this_job.signal_steps(number))
+        else:
+            self._signal(number)
 
     def _remember_family(self) -> None:
         """What a rank has started would be out of reach once that rank is killed. Slurm sees to its own tasks."""

@@ -35,6 +35,7 @@ LAUNCHER_VARIABLE = "BATCHYARD_LAUNCHER"
 QUIET_WARNING = signal.SIGURG
 STOP_SIGNALS = (QUIET_WARNING, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT)
 STACK_SIGNAL = signal.SIGUSR1
+_STOPPED = "it was told to stop"
 
 
 def main(arguments: list[str]) -> int:
@@ -52,7 +53,8 @@ def main(arguments: list[str]) -> int:
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
     outcome = run_rank(attempt, load_spec(attempt.run.spec_file), rank, ProgressDisplay(live=False))
     if outcome.kind != "done":
-        exit_now(0 if outcome.kind == "stopped" else 1)
+        # Any other status ends the peers, which might otherwise wait for this rank in a call that no signal breaks.
+        exit_now(0 if outcome.reason == _STOPPED else 1)
     return 0
 
 
@@ -89,7 +91,9 @@ def run_rank(attempt: Attempt, spec: PlannedSpec, rank: Rank, display: ProgressD
         outcome = Outcome("done", "", rank.index, time.time())
     except (Interrupted, KeyboardInterrupt):
         context.flush()
-        outcome = Outcome("stopped", "it was told to stop", rank.index, time.time())
+        outcome = Outcome(
+            "stopped", _STOPPED if context.can_stop_cleanly else "it was stopped early", rank.index, time.time()
+        )
     except (Exception, SystemExit) as error:
         outcome = _describe_failure(error, context)
     attempt.report(outcome)
@@ -134,6 +138,8 @@ def _describe_failure(error: BaseException, context: Context) -> Outcome:
 
 @contextlib.contextmanager
 def _stop_on_signals(context: Context) -> Iterator[None]:
+    reminders: list[threading.Timer] = []
+
     def on_signal(number: int, frame: FrameType | None) -> None:
         number = signal.SIGUSR2 if number == QUIET_WARNING else number
         second_interrupt = number == context.stop_signal == signal.SIGINT
@@ -141,6 +147,9 @@ def _stop_on_signals(context: Context) -> Iterator[None]:
         if context.stop_signal is None or number != signal.SIGUSR2:
             context.stop_signal = number
         if second_interrupt or (number != signal.SIGUSR2 and not context.can_stop_cleanly):
+            # Python drops an exception that lands in a destructor, so it is raised until it gets through.
+            reminders.append(threading.Timer(1, signal.pthread_kill, (threading.get_ident(), number)))
+            reminders[-1].start()
             raise Interrupted
         if number == signal.SIGINT:
             os.write(2, b"\nStopping after this step, with its work saved. Press Ctrl-C again to stop at once.\n")
@@ -152,6 +161,8 @@ def _stop_on_signals(context: Context) -> Iterator[None]:
             on_signal(recorded, None)
         yield
     finally:
+        for reminder in reminders:
+            reminder.cancel()
         for number, handler in before.items():
             signal.signal(number, signal.SIG_IGN if number == signal.SIGUSR2 else handler)
 
