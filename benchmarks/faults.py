@@ -45,7 +45,7 @@ FAULTS = [
 # Dropout draws by rank, so only a model without it can agree across numbers of ranks.
 WITHOUT_DROPOUT = (faults.two_ranks_to_one, faults.one_rank_to_two)
 # How long a job of the peer's may take no step before it counts as stuck.
-PATIENCE_SECONDS = 150
+PATIENCE_SECONDS = 120
 
 
 class PeerScene(faults.Scene):

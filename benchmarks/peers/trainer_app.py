@@ -1,5 +1,8 @@
 """Transformers' trainer under Hydra, set up as carefully as its own options allow, for the peer's side of faults.py."""
 
+# cloudpickle does not carry the names that only annotations use.
+from __future__ import annotations
+
 import os
 from pathlib import Path
 from typing import Any
@@ -16,10 +19,15 @@ def main(config: DictConfig) -> None:
     import transformers
     from transformers.trainer_utils import get_last_checkpoint
 
+    from batchyard.hpc_tech.devices import rendezvous
+
     job = submitit.JobEnvironment()
     rank, ranks = job.global_rank, job.num_tasks
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_RANK=str(job.local_rank))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(config.port))
+    if config.stage or ranks > 1:
+        # Only so that the store listens on loopback alone.
+        torch.distributed.init_process_group("gloo", store=rendezvous(rank, ranks), rank=rank, world_size=ranks)
     zero = None
     if config.stage:
         import deepspeed
