@@ -97,7 +97,7 @@ class PeerScene(faults.Scene):
         if (self.user.root / "done").exists():
             return "completed"
         job = self.cluster.call("sacct", "--noheader", "--parsable2", "-X", "--format=JobID").split()[-1]
-        return f"ended; Slurm says {self.cluster.final_state(job)}"
+        return f"unfinished; Slurm says {self.cluster.final_state(job)}"
 
     def losses(self) -> list[float]:
         lines = (self.user.root / "losses").read_text().splitlines()
