@@ -87,7 +87,8 @@ def here() -> None:
         del user.env["OMP_NUM_THREADS"], user.env["CUDA_VISIBLE_DEVICES"]
         user.write("memory.py", Path(__file__).read_text())
         user.write("conf/action/measure.yaml", "run: memory:measure\nreads: [model, data, prompt, deepspeed]")
-        job = "experiment=wiki-pretrain action=measure data.max_length=128 data.validation=0 trainer.max_steps=2"
+        # The third step is the first that holds the optimizer's state and accumulates a full batch.
+        job = "experiment=wiki-pretrain action=measure data.max_length=128 data.validation=0 trainer.max_steps=3"
         job += " trainer.save_strategy=no trainer.global_batch_size=8"
         for settings in HERE:
             small = ["trainer.global_batch_size=4"] if f"{MICRO}=1" in settings else []

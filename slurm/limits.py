@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 from batchyard.runs.processes import user_name
 from batchyard.slurm.commands import SlurmError, call
@@ -21,16 +22,21 @@ def _table(entity: str, fields: str, *where: str) -> list[dict[str, str]]:
 
 
 @functools.cache
+def _accounting() -> tuple[list[dict[str, str]], list[dict[str, str]]]:
+    """The user's associations, and every QOS. Asked together, since each answer takes a quarter of a second."""
+    with ThreadPoolExecutor(2) as pool:
+        associations = pool.submit(_table, "assoc", "Account,DefaultQOS,QOS,MaxSubmit", f"user={user_name()}")
+        every_qos = pool.submit(_table, "qos", "Name,MaxWall,MaxTRES,MaxTRESPU,MaxSubmitPU,MaxSubmitPA")
+    return associations.result(), every_qos.result()
+
+
 def _associations(account: str | None) -> list[dict[str, str]]:
-    rows = _table("assoc", "Account,DefaultQOS,QOS,MaxSubmit", f"user={user_name()}")
-    return [row for row in rows if account is None or row["Account"] == account.lower()]
+    return [row for row in _accounting()[0] if account is None or row["Account"] == account.lower()]
 
 
-@functools.cache
 def _qos_limits(account: str | None, qos: str | None) -> dict[str, str]:
     name = qos or next((row["DefaultQOS"] for row in _associations(account)), "") or "normal"
-    fields = "Name,MaxWall,MaxTRES,MaxTRESPU,MaxSubmitPU,MaxSubmitPA"
-    return next(iter(_table("qos", fields, f"name={name}")), {})
+    return next((row for row in _accounting()[1] if row["Name"] == name.lower()), {})
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import psutil
 
 from batchyard.data_tools.corpus import Corpus
 from batchyard.models.checks import model_shape
-from batchyard.models.memory import GIB, Layout, adapter_parameters, peak_bytes
+from batchyard.models.memory import DEFAULT_BUCKET_SIZE, GIB, Layout, adapter_parameters, peak_bytes
 from batchyard.models.shape import ModelShape
 from batchyard.spec.errors import Problem
 from batchyard.spec.model import PeftSpec
@@ -21,6 +21,7 @@ _SURELY_FITS, _SURELY_FAILS = 0.85, 1.1
 
 def layout_of(spec: PlannedSpec, shape: ModelShape, length: int, *, on_gpu: bool) -> Layout:
     trainer, deepspeed, ranks = spec.trainer, spec.deepspeed, spec.placement.ranks
+    bucket = deepspeed.zero.get("reduce_bucket_size", DEFAULT_BUCKET_SIZE)
     return Layout(
         ranks=ranks,
         micro_batch=min(trainer.per_device_train_batch_size, -(-trainer.global_batch_size // ranks)),
@@ -29,6 +30,8 @@ def layout_of(spec: PlannedSpec, shape: ModelShape, length: int, *, on_gpu: bool
         zero_stage=None if deepspeed.config is None else deepspeed.stage,
         offload_optimizer=on_gpu and deepspeed.offloads("optimizer"),
         offload_parameters=on_gpu and deepspeed.offloads("param"),
+        # Transformers fills in "auto" like this.
+        bucket_size=bucket if isinstance(bucket, int | float) else shape.hidden**2,
         recompute=trainer.activation_checkpointing,
         eager_attention=spec.model.attention == "eager",
         adapter_parameters=None if spec.peft.method == "none" else adapter_parameters(shape, spec.peft),

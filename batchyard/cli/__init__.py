@@ -1,5 +1,6 @@
 """The `batchyard` command."""
 
+import atexit
 import contextlib
 import gc
 import io
@@ -15,8 +16,9 @@ def main(arguments: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A login node's locale may have no č.
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Starting up makes many objects and almost no garbage.
-    gc.set_threshold(100_000)
+    # Starting up makes many objects and almost no garbage, and at exit none needs collecting.
+    gc.set_threshold(500_000)
+    atexit.register(gc.freeze)
     # Each branch imports only what it needs, so that commands start quickly on a login node.
     try:
         if arguments and not arguments[0].startswith(("-", "~")) and "=" not in arguments[0]:

@@ -36,8 +36,9 @@ class Snapshot:
         with contextlib.suppress(FileExistsError):
             if not self.dir.exists():
                 with files.new_folder(self.dir) as folder:
+                    for parent in sorted({name.rpartition("/")[0] for name in self.contents}):
+                        (folder / parent).mkdir(parents=True, exist_ok=True)
                     for name, content in self.contents.items():
-                        (folder / name).parent.mkdir(parents=True, exist_ok=True)
                         (folder / name).write_bytes(content)
         # Cleaning spares a snapshot that was used lately. Only its owner can mark it.
         with contextlib.suppress(PermissionError):

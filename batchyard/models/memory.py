@@ -9,6 +9,7 @@ from batchyard.models.shape import ModelShape
 from batchyard.spec.model import PeftSpec
 
 GIB = 2**30
+DEFAULT_BUCKET_SIZE = 5e8
 # Four bits a weight, and a byte of scale for every 64.
 _QUANTIZED_BYTES = 0.5 + 1 / 64
 
@@ -25,6 +26,8 @@ class Layout:
     zero_stage: int | None = None
     offload_optimizer: bool = False
     offload_parameters: bool = False
+    # Elements in each of DeepSpeed's two gradient buffers.
+    bucket_size: float = DEFAULT_BUCKET_SIZE
     recompute: bool = False
     eager_attention: bool = False
     # None when all weights are trained.
@@ -80,7 +83,7 @@ def _training_state(shape: ModelShape, layout: Layout) -> float:
     if layout.zero_stage is None:
         # DDP's buckets are a second copy of the gradients.
         return 4 * adapter + trained * ((8 if layout.ranks > 1 else 4) + layout.optimizer_bytes)
-    buckets = 2 * width * min(trained, 5e8)
+    buckets = 2 * width * min(trained, layout.bucket_size)
     gradients = trained * width / (layout.ranks if layout.zero_stage >= 2 else 1)
     if layout.offload_optimizer:
         return width * adapter + buckets + (gradients if layout.zero_stage < 2 else 0)

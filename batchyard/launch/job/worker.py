@@ -109,6 +109,8 @@ def _import_action(spec: PlannedSpec, context: Context) -> Callable[..., Any]:
         action = import_function(spec.action.run)
     finally:
         gc.freeze()
+        # The command line raised it, and training relies on cycles being collected soon.
+        gc.set_threshold(700)
         gc.enable()
     if context.rank == 0:
         context.attempt.write("imported", True)
