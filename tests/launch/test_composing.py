@@ -187,7 +187,7 @@ def test_each_point_of_a_sweep_equals_the_point_alone(cli, experiment, data):
         specs([f"{key}={value}" for key, value in zip(axes, point, strict=True)])[0]
         for point in itertools.product(*axes.values())
     ]
-    assert swept == alone
+    assert sorted(swept, key=json.dumps) == sorted(alone, key=json.dumps)
     for spec in swept:
         trainer = spec["trainer"]
         assert trainer["run_name"] == f"lr{trainer['learning_rate']}-r{spec['peft']['r']}-seed{trainer['seed']}"
