@@ -10,6 +10,8 @@ from batchyard.spec.errors import Problem
 
 _LABELS = {"error": ("error", 31), "warning": ("warning", 33), "unchecked": ("not checked", 2)}
 _MOST_PER_KEY = 4
+# Read now, because a rank that runs in this process puts its own Python first on the PATH.
+_IN_ACTIVE_ENVIRONMENT = Path(sys.executable).parent == Path(os.environ.get("PATH", "").split(os.pathsep)[0])
 
 
 def print_problems(problems: Iterable[Problem], overrule: str = "skip_checks=[NAME]") -> None:
@@ -42,10 +44,9 @@ def command_line(*words: str) -> str:
     script = sys.argv[0]
     if Path(script).name != "main.py":
         return shlex.join(["batchyard", *words])
-    in_active_environment = Path(sys.executable).parent == Path(os.environ.get("PATH", "").split(os.pathsep)[0])
     python = Path(sys.executable)
     shown = python.relative_to(Path.cwd()) if python.is_relative_to(Path.cwd()) else python
-    return shlex.join(["python" if in_active_environment else str(shown), script, *words])
+    return shlex.join(["python" if _IN_ACTIVE_ENVIRONMENT else str(shown), script, *words])
 
 
 def counted(count: int, noun: str) -> str:

@@ -3,6 +3,7 @@ import pty
 import shutil
 import signal
 import subprocess
+import sys
 import termios
 import time
 
@@ -75,6 +76,11 @@ def test_a_rank_that_is_stopped_while_starting_takes_its_peers_along(user):
         "    signal.signal(15, signal.SIG_IGN) if context.rank == 0 else os.kill(os.getpid(), 15)\n    time.sleep(300)"
     )
     assert user.json(user.own_action(source), TWO, status=1)[0]["state"] == "interrupted"
+
+
+def test_suggested_commands_name_the_python_that_is_not_on_the_path(user):
+    user.env["PATH"] = os.defpath
+    assert f"{sys.executable} {user.main} resume" in user.run("action=command", "command.line=false", status=1).stdout
 
 
 def test_equal_run_is_skipped_and_other_code_is_mentioned(user):
