@@ -115,15 +115,14 @@ class RowLayout:
 
     def by_flash(self, query: Any, key: Any, value: Any, settings: Settings) -> torch.Tensor:
         """Variable-length flash attention, whose causal mask lines the last query up with the last key."""
-        from torch.nn.attention.varlen import varlen_attn
-
         paths, bounds, longest = self._flash_indices
         if any(self._row.shared):
             key, value = _gather(key, paths), _gather(value, paths)
-        window = (settings.window - 1 if settings.window else -1, 0)
-        return varlen_attn(
-            query, key, value, *bounds, *longest, scale=settings.scale, window_size=window, enable_gqa=True
-        )
+        window = {"window_size_left": settings.window - 1, "window_size_right": 0} if settings.window else {}
+        # The operator behind `varlen_attn`, whose own arguments differ in each of torch 2.10, 2.11 and 2.13.
+        return torch.ops.aten._flash_attention_forward(
+            query, key, value, *bounds, *longest, 0.0, True, False, scale=settings.scale, **window
+        )[0]
 
     @functools.cached_property
     def _flash_indices(self) -> tuple[torch.Tensor, list[torch.Tensor], list[int]]:
