@@ -5,19 +5,21 @@ PYTHONPATH=tests .venv/bin/python benchmarks/memory.py
 
 import resource
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from batchyard.models.checks import model_shape
 from batchyard.models.memory import GIB, Layout, adapter_parameters, peak_bytes
-from batchyard.models.shape import shape_from_config
+from batchyard.models.shape import read_shape
+from batchyard.models.source import SAMPLES
 from batchyard.runs.context import Context
 from batchyard.spec.model import PeftSpec
 from batchyard.spec.spec import PlannedSpec
 from batchyard.training.fit import layout_of
 
 MICRO = "trainer.per_device_train_batch_size"
-HERE = [
+ON_CPU = [
     f"{MICRO}=1",
     f"{MICRO}=4",
     f"{MICRO}=4 trainer.activation_checkpointing=true",
@@ -27,13 +29,18 @@ HERE = [
     f"{MICRO}=1 resources.ranks_per_node=2 deepspeed=zero2",
     f"{MICRO}=1 resources.ranks_per_node=2 deepspeed=zero3",
 ]
-LLAMA_2_7B = {
-    "hidden_size": 4096,
-    "intermediate_size": 11008,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "vocab_size": 32000,
-}
+RECOMPUTE = "trainer.activation_checkpointing=true"
+# A shipped shape, the length and the micro-batch, and other settings. They need a GPU of 64 GiB.
+ON_GPU = [
+    ("llama-3.2-1b", 2048, 4, RECOMPUTE),
+    ("llama-3.2-1b", 2048, 4, "deepspeed=zero2"),
+    ("llama-3.2-1b", 2048, 4, "deepspeed=zero3"),
+    ("llama-3.2-1b", 2048, 4, "deepspeed=zero2_offload"),
+    ("llama-3.1-8b", 2048, 2, "peft=lora"),
+    ("llama-3.1-8b", 2048, 2, "peft=qlora"),
+    ("gemma-2-9b", 2048, 1, "peft=lora"),
+    ("gemma-2-9b", 8192, 1, f"peft=lora {RECOMPUTE}"),
+]
 
 
 def measure(spec: PlannedSpec, context: Context) -> dict[str, Any]:
@@ -59,7 +66,7 @@ def print_row(name: str, estimate: float, measured: float) -> None:
 
 def published() -> None:
     """Length 350, micro-batch 1. Their peaks are read as GiB; the fine-tuning rows are taken to be on 3 GPUs too."""
-    shape = shape_from_config(LLAMA_2_7B)
+    shape = read_shape(SAMPLES["sample:llama-2-7b"])
     assert shape is not None
     lora: dict[str, Any] = {"adapter_parameters": adapter_parameters(shape, PeftSpec(r=64))}
     offload: dict[str, Any] = {"offload_optimizer": True}
@@ -77,6 +84,8 @@ def published() -> None:
 
 
 def here() -> None:
+    import torch
+
     from support.user import User, result
 
     with tempfile.TemporaryDirectory() as folder:
@@ -88,12 +97,26 @@ def here() -> None:
         user.write("conf/action/measure.yaml", "run: memory:measure\nreads: [model, data, prompt, deepspeed]")
         # The third step is the first that holds the optimizer's state and accumulates a full batch.
         job = "experiment=wiki-pretrain action=measure data.max_length=128 data.validation=0 trainer.max_steps=3"
-        job += " trainer.save_strategy=no trainer.global_batch_size=8 trainer.activation_checkpointing=false"
-        for settings in HERE:
-            small = ["trainer.global_batch_size=4"] if f"{MICRO}=1" in settings else []
-            figures = result(user.submit(*job.split(), *small, *settings.split()))
-            name = settings.replace(f"{MICRO}=", "micro-batch ").replace("resources.ranks_per_node=2", "on 2 ranks")
-            print_row(f"SmolLM2-135M, here: {name}", figures["estimate"], figures["measured"])
+        job += " trainer.save_strategy=no trainer.activation_checkpointing=false"
+        for name, overrides in gpu_rows() if torch.cuda.is_available() else cpu_rows():
+            figures = result(user.submit(*job.split(), *overrides.split()))
+            print_row(name, figures["estimate"], figures["measured"])
+
+
+def cpu_rows() -> Iterator[tuple[str, str]]:
+    for settings in ON_CPU:
+        name = settings.replace(f"{MICRO}=", "micro-batch ").replace("resources.ranks_per_node=2", "on 2 ranks")
+        yield (
+            f"SmolLM2-135M, CPU: {name}",
+            f"trainer.global_batch_size={4 if f'{MICRO}=1' in settings else 8} {settings}",
+        )
+
+
+def gpu_rows() -> Iterator[tuple[str, str]]:
+    for model, length, micro_batch, settings in ON_GPU:
+        random = f"model.name=sample:{model} model.random_weights=true data.random_examples=64 data.max_length={length}"
+        batches = f"{MICRO}={micro_batch} trainer.global_batch_size={2 * micro_batch}"
+        yield f"{model}, GPU: {micro_batch} x {length}, {settings}", f"{random} {batches} {settings}"
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ All three ways get the same prompts and stop at the same tokens. It needs the da
 """
 
 import argparse
+import copy
 import statistics
 import time
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from batchyard.data_tools.corpus import Corpus
 from batchyard.data_tools.tokenizing import Encoder
 from batchyard.evaluation.translator import Translator
 from batchyard.hpc_tech import devices
+from batchyard.models.fusing import fuse
+from batchyard.models.overflow import watch_for_overflow
 from batchyard.spec.data import DataSpec, PromptSpec
 from batchyard.spec.model import GenerationSpec
 
@@ -36,17 +39,25 @@ def timed(work: Callable[..., Any], *arguments: Any) -> tuple[float, dict[int, A
 
 def main(options: argparse.Namespace) -> None:
     devices._keep_freed_memory()
+    torch.backends.cuda.enable_cudnn_sdp(False)
     sides = [str(SHARED_DATA / f"ntrex/newstest2019-{name}.txt") for name in ("src.eng", "ref.hrv")]
     data = DataSpec(task="translation", source=sides[0], target=sides[1], max_examples=options.sentences)
     place = {"dtype": torch.bfloat16, "device_map": "cuda"} if torch.cuda.is_available() else {"dtype": torch.float32}
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, **place).eval()
+    # As the evaluation action has it.
+    fuse(fused := copy.deepcopy(model))
+    watch_for_overflow(fused)
     encoder = Encoder(
         transformers.AutoTokenizer.from_pretrained(options.model), prompts.resolve(PromptSpec(), data, "."), data
     )
     ids = dict(enumerate(sorted(encoder.prompt_ids(list(Corpus(data, ".", split=False))), key=len, reverse=True)))
 
     def translator(batch_size: int, *, by_generate: bool) -> Translator:
-        made = Translator(model, encoder, GenerationSpec(batch_size=batch_size, max_new_tokens=options.max_new_tokens))
+        made = Translator(
+            model if by_generate else fused,
+            encoder,
+            GenerationSpec(batch_size=batch_size, max_new_tokens=options.max_new_tokens),
+        )
         made.is_plain = not by_generate
         return made
 

@@ -17,6 +17,7 @@ from batchyard.evaluation.translator import Translation, Translator
 from batchyard.hpc_tech import devices
 from batchyard.models.attention import why_unsuited
 from batchyard.models.loading import load_for_inference
+from batchyard.models.overflow import watch_for_overflow
 from batchyard.models.source import ModelSource
 from batchyard.runs import files
 from batchyard.runs.context import Context
@@ -37,7 +38,7 @@ def evaluate(spec: PlannedSpec, context: Context, base: PlannedSpec | None = Non
 
     def load(source: ModelSource) -> Any:
         model = load_for_inference(source, device, devices.resolve_precision(spec.model.precision, device))
-        model.get_output_embeddings().register_forward_hook(_refuse_overflow)
+        watch_for_overflow(model)
         if context.rank == 0 and (unsuited := why_unsuited(model)):
             print(f"Batches are padded: {unsuited}.")
         return model
@@ -54,13 +55,6 @@ def evaluate(spec: PlannedSpec, context: Context, base: PlannedSpec | None = Non
     for reason, count in dropped.items():
         print(f"Left out: {count:,} {reason}.")
     return _combined(sets, spec) | {"dropped": dict(dropped)}
-
-
-def _refuse_overflow(head: Any, inputs: Any, logits: Any) -> None:
-    """The likeliest of NaNs is the first token, which would be scored as an empty translation."""
-    if not logits.amax().isfinite():
-        fix = "If its weights are sound, they overflow in this precision: set model.precision to bf16 or fp32."
-        raise RunError(f"the model's outputs are not finite in {logits.dtype}. {fix}")
 
 
 def _combined(sets: list[dict[str, Any]], spec: PlannedSpec) -> dict[str, Any]:

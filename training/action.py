@@ -14,6 +14,7 @@ from batchyard.data_tools.tokenizing import Tokenized
 from batchyard.hpc_tech import devices
 from batchyard.models.attention import why_unsuited
 from batchyard.models.fusing import fuse
+from batchyard.models.kernels import drop_wrong_sdpa_kernels
 from batchyard.models.source import ModelSource
 from batchyard.runs.checkpoints import Checkpoints
 from batchyard.runs.context import Context
@@ -53,8 +54,9 @@ def train(spec: PlannedSpec, context: Context) -> dict[str, Any]:
             spec, device, precision, checkpoints.staging_dir, recompute=choice.recompute, universal=universal
         )
         model = trainable_model(source, device, precision)
-        if spec.deepspeed.stage != 3 and not spec.trainer.torch_compile:
-            fuse(model)
+        drop_wrong_sdpa_kernels(model.config, device, devices.DTYPES[precision])
+        if not spec.trainer.torch_compile:
+            fuse(model, partitioned=spec.deepspeed.stage == 3)
         unsuited = "NEFTune's noise depends on a row's length" if arguments.neftune_noise_alpha else why_unsuited(model)
         if unsuited and context.rank == 0:
             print(f"Examples are padded, not packed: {unsuited}.")

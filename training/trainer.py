@@ -67,6 +67,15 @@ class StepTrainer(transformers.Trainer):
         # Of the last step: its real tokens on all ranks, and this rank's floating-point operations.
         self.step_tokens, self.step_operations = 0, 0.0
 
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        prepared = super()._prepare_for_training(*args, **kwargs)
+        # Accelerate's wrapper for autocast would also copy the logits, a pass's largest tensor, to fp32.
+        self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+        return prepared
+
+    def compute_loss_context_manager(self) -> contextlib.AbstractContextManager[None]:
+        return self.accelerator.autocast()
+
     def get_train_dataloader(self) -> StepLoader:
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
         return StepLoader(self.train_dataset, self.spec.trainer.global_batch_size, seed)

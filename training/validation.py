@@ -91,7 +91,7 @@ class Validator:
         trainer, began = self._trainer, time.monotonic()
         model = trainer.model_wrapped if trainer.is_deepspeed_enabled else trainer.model
         model.eval()
-        with torch.no_grad(), self._context.busy("validating"):
+        with torch.no_grad(), trainer.accelerator.autocast(), self._context.busy("validating"):
             scores = {"eval_loss": self._loss(model)}
             scores |= self._translation_scores() if self._spec.trainer.eval_translations else {}
         self.seconds = time.monotonic() - began
@@ -118,8 +118,7 @@ class Validator:
         context, spec, pairs = self._context, self._spec, self._pairs
         encoder = Encoder(self._trainer.processing_class, spec.prompt, spec.data)
         mine = dict(list(enumerate(encoder.prompt_ids(pairs)))[context.rank :: context.world_size])
-        # An adapter's `generate` does not go through the `forward` that Accelerate has put under autocast.
-        with self._in_lockstep(), self._trainer.accelerator.autocast():
+        with self._in_lockstep():
             done = dict(Translator(self._trainer.model, encoder, spec.generation).translate(mine))
         texts = {index: found.text for part in context.peers.gather(done) for index, found in part.items()}
         hypotheses, references = [texts[index] for index in range(len(pairs))], [[pair.target for pair in pairs]]

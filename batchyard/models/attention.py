@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,15 +10,14 @@ import numpy as np
 import torch
 import transformers
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from batchyard.data_tools.packing import Row, pack
 from batchyard.data_tools.tokenizing import Tokenized
+from batchyard.models.families import FAMILIES
+from batchyard.models.kernels import agree
+from batchyard.models.memory import CAPPED_QUERIES
 
-# Each is held to the plain padded computation by tests/models/test_packing.py.
-_SUITED = {
-    "cohere", "cohere2", "gemma", "gemma2", "gemma3_text", "gpt2", "granite", "llama", "mistral", "olmo2", "phi3",
-    "qwen2", "qwen3", "smollm3",
-}  # fmt: skip
 _NAME = "batchyard"
 # Examples share a call to the kernel while their padding wastes less than this share. A GPU prefers few calls.
 _PADDING_ALLOWED = {"cpu": 0.15, "cuda": 0.5}
@@ -37,7 +36,7 @@ class Settings:
 
 def why_unsuited(model: Any) -> str | None:
     config = model.config
-    if config.model_type not in _SUITED:
+    if config.model_type not in FAMILIES:
         return f"the {config.model_type} architecture may mix tokens outside of attention"
     rope = str((getattr(config, "rope_parameters", None) or {}).get("rope_type"))
     if rope in ("dynamic", "longrope") or getattr(config, "use_bidirectional_attention", False):
@@ -90,9 +89,23 @@ def padded_attention(query: Any, key: Any, value: Any, mask: Any, settings: Sett
         return functional.scaled_dot_product_attention(
             query, key, value, mask, settings.dropout, mask is None, scale=settings.scale, enable_gqa=repeats > 1
         )
-    scores = query @ key.mT * (settings.scale or query.shape[-1] ** -0.5)
-    scores = torch.tanh(scores / settings.softcap) * settings.softcap + mask
-    return functional.dropout(scores.softmax(-1, torch.float32).to(value.dtype), settings.dropout) @ value
+    scores = (query @ key.mT).mul_((settings.scale or query.shape[-1] ** -0.5) / settings.softcap).tanh_()
+    # Softmax sums in fp32 whatever its dtype.
+    weights = torch.add(mask, scores, alpha=settings.softcap).softmax(-1, value.dtype)
+    return functional.dropout(weights, settings.dropout) @ value
+
+
+def _group_attention(query: Any, key: Any, value: Any, mask: Any, group: "_Group", settings: Settings) -> torch.Tensor:
+    """Attend within one group. Capped scores are made again for the backward pass, as a fused kernel would."""
+    if not settings.softcap:
+        return padded_attention(query, key, value, mask, settings)
+    outputs, options = [], {"use_reentrant": False, "preserve_rng_state": bool(settings.dropout)}
+    for number, queries in enumerate(query.split(CAPPED_QUERIES, 2)):
+        rows = slice(number * CAPPED_QUERIES, (number + 1) * CAPPED_QUERIES)
+        seen = slice(int(group.positions[:, rows].max()) + 1)
+        block = (queries, key[:, :, seen], value[:, :, seen], mask[:, :, rows, seen])
+        outputs.append(checkpoint(padded_attention, *block, settings, **options))
+    return torch.cat(outputs, 2)
 
 
 def _gather(states: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
@@ -148,9 +161,10 @@ class RowLayout:
             spread(key, key_index, key_sizes),
             spread(value, key_index, key_sizes),
             self._masks_for(settings, query.dtype),
+            groups,
             strict=True,
         )
-        outputs = [padded_attention(*parts, settings).transpose(1, 2).flatten(0, 1) for parts in inputs]
+        outputs = [_group_attention(*parts, settings).transpose(1, 2).flatten(0, 1) for parts in inputs]
         joined = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
         return joined if restore is None else joined.index_select(0, restore)
 
@@ -217,20 +231,17 @@ def _flash_works(device: torch.device, dtype: torch.dtype, heads: int, key_heads
         return False
     examples = [Tokenized(np.r_[:20, size : 2 * size], np.arange(20 + size) > 0) for size in (30, 70, 150)]
     row, random = pack(examples), torch.Generator().manual_seed(0)
-    layout, results = RowLayout(row, device), []
+    layout = RowLayout(row, device)
     states = [torch.randn(len(row.ids), count, width, generator=random) for count in (heads, key_heads, key_heads)]
-    # The identity hooks keep these tensors from activation checkpointing, which may be recording the caller.
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda kept: kept, lambda kept: kept):
-        query, key, value = (part.to(device, dtype).requires_grad_() for part in states)
-        try:
-            for way in (layout.by_flash, layout.by_groups):
-                output = torch.cat([way(query, key, value, Settings(0, None, 0, window, None)) for window in (0, 40)])
-                parts = (output, *torch.autograd.grad(output.float().square().sum(), (query, key, value)))
-                results.append(torch.cat([part.detach().float().flatten() for part in parts]))
-        except (RuntimeError, ImportError, TypeError, ValueError) as error:
-            print(f"Attention uses SDPA: flash attention does not run here ({str(error).splitlines()[0]}).")
-            return False
-    if (results[0] - results[1]).norm() < 0.03 * results[1].norm():
-        return True
-    print("Attention uses SDPA: flash attention gives other results here.")
+
+    def with_and_without_window(way: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+        return lambda *parts: torch.cat([way(*parts, Settings(0, None, 0, window, None)) for window in (0, 40)])
+
+    flash, plain = map(with_and_without_window, (layout.by_flash, layout.by_groups))
+    try:
+        if agree(flash, plain, [part.to(device, dtype) for part in states]):
+            return True
+        print("Attention uses SDPA: flash attention gives other results here.")
+    except RuntimeError as error:
+        print(f"Attention uses SDPA: flash attention does not run here ({str(error).splitlines()[0]}).")
     return False

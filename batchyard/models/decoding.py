@@ -10,9 +10,12 @@ import numpy as np
 import torch
 
 from batchyard.models.attention import Settings, by_layout, causal_mask, padded_attention, to_device
+from batchyard.models.graphs import Graphs, can_capture
 
 # New prompts come in once this share of the slots is free, since their pass holds up all others.
 _REFILL_AT = 0.125
+# A graph has one shape, so its passes read a multiple of this many keys.
+_KEYS_IN_STEPS_OF = 128
 
 
 @dataclass
@@ -29,6 +32,9 @@ class _Slots:
         self._model, self._device, self._shape = model, model.device, (slots, capacity)
         # By layer, as (keys or values, slot, head, position, width).
         self._caches: dict[int, torch.Tensor] = {}
+        self._graphs = Graphs() if can_capture(model) else None
+        # Each slot's token and position, where a graph reads them.
+        self._latest = torch.zeros(2, slots, dtype=torch.int64, device=self._device)
 
     def feed(self, first_slot: int, tokens: Sequence[Sequence[int]], starts: Sequence[int]) -> torch.Tensor:
         """Add tokens to each of these slots, and give the logits that follow them."""
@@ -36,7 +42,6 @@ class _Slots:
         offsets, ends = np.arange(counts.max()), counts.cumsum()
         is_own, grid = offsets < counts, np.array(starts)[:, None] + np.minimum(offsets, counts - 1)
         self._slots, self._keys = slice(first_slot, first_slot + len(tokens)), int(grid.max()) + 1
-        self._masks: dict[int | None, torch.Tensor] = {}
         arrays = (
             np.concatenate(tokens)[None],
             grid,
@@ -49,6 +54,27 @@ class _Slots:
         ids, self._grid, self._positions, self._owners, self._spread, self._own, last = (
             to_device(array, self._device) for array in arrays
         )
+        return self._forward(ids, last)
+
+    def step(self, tokens: Sequence[int], positions: Sequence[int]) -> torch.Tensor:
+        """Add one token to each of the first slots, and give the logits that follow."""
+        if not (self._graphs and self._graphs.work):
+            return self.feed(0, [[token] for token in tokens], positions)
+        slots, capacity = self._shape
+        # Idle slots repeat the last one's input. It lands past the prefix, where a new sentence writes before it reads.
+        inputs = np.pad([tokens, positions], ((0, 0), (0, slots - len(tokens))), "edge")
+        self._latest.copy_(torch.from_numpy(inputs), non_blocking=True)
+        self._keys = min(capacity, (max(positions) // _KEYS_IN_STEPS_OF + 1) * _KEYS_IN_STEPS_OF)
+        return self._graphs.run(self._keys, self._step_all)[: len(tokens)]
+
+    def _step_all(self) -> torch.Tensor:
+        ids, self._positions = self._latest
+        self._slots, self._grid = slice(len(ids)), self._positions[:, None]
+        self._owners = torch.arange(len(ids), device=self._device)
+        return self._forward(ids[None], self._owners)
+
+    def _forward(self, ids: torch.Tensor, last: torch.Tensor) -> torch.Tensor:
+        self._masks: dict[int | None, torch.Tensor] = {}
         with torch.no_grad(), by_layout(self._model):
             inputs = {"input_ids": ids, "position_ids": self._positions[None], "logits_to_keep": last}
             return self._model(**inputs, layout=self, use_cache=False).logits[0]
@@ -101,7 +127,7 @@ def decode_greedily(
             active += fed
         else:
             fed, starts = active, [len(old.prompt) + len(old.generated) - 1 for old in active]
-            logits = cache.feed(0, [old.generated[-1:] for old in active], starts)
+            logits = cache.step([old.generated[-1] for old in active], starts)
         for sentence, token in zip(fed, logits.argmax(1).tolist(), strict=True):
             sentence.generated.append(token)
         for slot in reversed(range(len(active))):

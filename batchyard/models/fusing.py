@@ -1,35 +1,71 @@
 """The same arithmetic as a few of a model's modules do, in fewer passes over memory and with less kept for backward."""
 
+import functools
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-# The architectures whose norm and feed-forward modules are written as Llama's are.
-_LIKE_LLAMA = ("Llama", "Mistral", "Qwen2", "Qwen3", "Granite", "SmolLM3")
+from batchyard.models.families import FAMILIES
+
+# By their class in Transformers: the function, and its gradient given the output's and the input.
+_ACTIVATIONS = {
+    "SiLUActivation": (functional.silu, torch.ops.aten.silu_backward),
+    "GELUTanh": tuple(
+        functools.partial(function, approximate="tanh") for function in (functional.gelu, torch.ops.aten.gelu_backward)
+    ),
+}
 
 
-def fuse(model: Any) -> None:
-    """Not under ZeRO-3, which gathers a weight only when its own module is called."""
+def fuse(model: Any, *, partitioned: bool = False) -> None:
+    """Replace the forward methods of the norms, gates and LoRA layers that are written in a known way.
+
+    `partitioned` leaves LoRA alone for ZeRO-3, which gathers a weight only when its own module is called.
+    """
+    known = [family for family in FAMILIES.values() if family.fused]
+    gated = {f"{family.fused}MLP" for family in known}
+    by_style = {"llama": _llama_norm, "gemma": _gemma_norm, "cohere": _cohere_norm}
+    norms = {f"{family.fused}{kind}Norm": by_style[family.norm] for family in known for kind in ("RMS", "Layer")}
     for module in model.modules():
         kind = type(module).__name__
-        if kind in (f"{family}RMSNorm" for family in _LIKE_LLAMA):
-            module.forward = types.MethodType(_normalize, module)
-        elif kind in (f"{family}MLP" for family in _LIKE_LLAMA) and model.config.hidden_act == "silu":
+        if kind in norms:
+            module.forward = functools.partial(_normalize, norms[kind], module)
+        elif kind in gated and type(module.act_fn).__name__ in _ACTIVATIONS:
             module.forward = types.MethodType(_feed_forward, module)
-        elif _is_plain_lora(module):
+        elif _is_plain_lora(module) and not partitioned:
             module.forward = types.MethodType(_adapt, module)
 
 
-def _normalize(module: Any, states: torch.Tensor) -> torch.Tensor:
-    if states.dtype != module.weight.dtype:
-        return type(module).forward(module, states)
+def _normalize(norm: Callable[..., torch.Tensor], module: Any, states: torch.Tensor) -> torch.Tensor:
+    """Give the norm in autocast's 16 bits, or each layer that reads it would make and keep a copy of its own."""
+    kind = states.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else states.dtype
+    # Autocast would compute it on an fp32 copy.
+    with torch.autocast(kind, enabled=False):
+        return norm(module, states, module.weight.to(states.dtype)).to(dtype)
+
+
+def _llama_norm(module: Any, states: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     if states.is_cpu and states.dtype == torch.float32:
-        return _RmsNorm.apply(states, module.weight, module.variance_epsilon)
-    # Autocast would give fp32, and all that follows would stay so.
-    with torch.autocast(states.device.type, enabled=False):
-        return functional.rms_norm(states, module.weight.shape, module.weight, module.variance_epsilon)
+        return _RmsNorm.apply(states, weight, module.variance_epsilon)
+    return functional.rms_norm(states, weight.shape, weight, module.variance_epsilon)
+
+
+def _gemma_norm(module: Any, states: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    if states.dtype == torch.float32:
+        return functional.rms_norm(states, weight.shape, 1 + weight, module.eps)
+    # In 16 bits, adding one to the weight would round most of it away.
+    normalized = functional.rms_norm(states, weight.shape, None, module.eps)
+    return torch.addcmul(normalized, normalized, weight)
+
+
+def _cohere_norm(module: Any, states: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    if weight.dim() > 1:
+        # The norm of queries and keys has weights for each head.
+        return type(module).forward(module, states)
+    return functional.layer_norm(states, weight.shape, weight, None, module.variance_epsilon)
 
 
 class _RmsNorm(torch.autograd.Function):
@@ -53,19 +89,21 @@ class _RmsNorm(torch.autograd.Function):
 
 
 def _feed_forward(module: Any, states: torch.Tensor) -> torch.Tensor:
-    return module.down_proj(_Gate.apply(module.gate_proj(states), module.up_proj(states)))
+    activation = _ACTIVATIONS[type(module.act_fn).__name__]
+    return module.down_proj(_Gate.apply(module.gate_proj(states), module.up_proj(states), *activation))
 
 
 class _Gate(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, gate: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    def forward(context: Any, gate: torch.Tensor, values: torch.Tensor, activate: Any, derive: Any) -> torch.Tensor:
         context.save_for_backward(gate, values)
-        return functional.silu(gate).mul_(values)
+        context.activate, context.derive = activate, derive
+        return activate(gate).mul_(values)
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None, None]:
         gate, values = context.saved_tensors
-        return torch.ops.aten.silu_backward(gradient, gate).mul_(values), functional.silu(gate).mul_(gradient)
+        return context.derive(gradient, gate).mul_(values), context.activate(gate).mul_(gradient), None, None
 
 
 def _is_plain_lora(module: Any) -> bool:

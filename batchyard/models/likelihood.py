@@ -6,16 +6,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 from batchyard.data_tools.packing import pack
 from batchyard.data_tools.tokenizing import Tokenized
 from batchyard.models import attention
 from batchyard.models.attention import to_device
+from batchyard.models.memory import LOSS_CHUNK
 
 # A rank with nothing to do must still go through the model, since ZeRO communicates there.
 _STAND_IN = Tokenized(np.zeros(2, np.int32), np.array([False, True]))
 # Logits are worked on so many at a time: what a CPU's cache holds, and what keeps a GPU busy.
-_CHUNK = {"cpu": 1 << 19, "cuda": 1 << 27}
+_CHUNK = {"cpu": 1 << 19, "cuda": LOSS_CHUNK}
 
 
 class Likelihood:
@@ -60,20 +62,23 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, logits: torch.Tensor, labels: torch.Tensor, smoothing: float) -> torch.Tensor:
         rows = max(1, _CHUNK[logits.device.type] // logits.shape[1])
-        normalizers = torch.cat([chunk.float().logsumexp(1) for chunk in logits.split(rows)])
         # Not through save_for_backward, which would refuse the write.
-        context.logits, context.rest = logits.detach(), (labels, normalizers, smoothing, rows)
-        losses = normalizers - (1 - smoothing) * logits.gather(1, labels[:, None]).squeeze(1).float()
-        return losses - smoothing * logits.mean(1, dtype=torch.float32) if smoothing else losses
+        context.logits, context.rest = logits.detach(), (labels, smoothing, rows)
+        return torch.cat(
+            [
+                functional.cross_entropy(chunk.float(), label, reduction="none", label_smoothing=smoothing)
+                for chunk, label in zip(logits.split(rows), labels.split(rows), strict=True)
+            ]
+        )
 
     @staticmethod
     def backward(context: Any, weights: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        logits, (labels, normalizers, smoothing, rows) = context.logits.data, context.rest
+        logits, (labels, smoothing, rows) = context.logits.data, context.rest
         del context.logits
-        columns = (values[:, None].split(rows) for values in (labels, normalizers, weights))
-        for chunk, label, normalizer, weight in zip(logits.split(rows), *columns, strict=True):
-            gradient = chunk.float().sub_(normalizer).exp_()
-            gradient.scatter_add_(1, label, torch.full_like(normalizer, smoothing - 1))
+        columns = (values[:, None].split(rows) for values in (labels, weights))
+        for chunk, label, weight in zip(logits.split(rows), *columns, strict=True):
+            gradient = chunk.softmax(1, torch.float32)
+            gradient.scatter_add_(1, label, torch.full_like(weight, smoothing - 1))
             if smoothing:
                 gradient.sub_(smoothing / logits.shape[1])
             torch.mul(gradient, weight, out=chunk)

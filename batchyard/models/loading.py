@@ -8,6 +8,8 @@ from transformers.initialization import no_init_weights
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from batchyard.hpc_tech.devices import DTYPES
+from batchyard.models.fusing import fuse
+from batchyard.models.kernels import drop_wrong_sdpa_kernels
 from batchyard.models.source import ModelSource
 
 
@@ -19,7 +21,7 @@ def load_model(
     name, revision = source.base or source.name, None if source.base else spec.revision
     options: dict[str, Any] = {"dtype": dtype, "attn_implementation": spec.attention}
     if spec.random_weights:
-        model = _with_random_weights(transformers.AutoConfig.from_pretrained(name, revision=revision), device, options)
+        model = with_random_weights(transformers.AutoConfig.from_pretrained(name, revision=revision), device, options)
         model = quantized(model, quantization, device) if quantization else model
     else:
         if quantization and not source.saved_quantization:
@@ -50,7 +52,7 @@ def load_model(
     return model
 
 
-def _with_random_weights(config: Any, device: torch.device, options: dict[str, Any]) -> Any:
+def with_random_weights(config: Any, device: torch.device, options: dict[str, Any]) -> Any:
     if is_deepspeed_zero3_enabled():
         return transformers.AutoModelForCausalLM.from_config(config, **options)
     # Drawn once and after building, as under ZeRO-3, so that a seed gives the same weights there. A GPU draws billions
@@ -68,6 +70,8 @@ def load_for_inference(source: ModelSource, device: torch.device, precision: str
     if source.base and precision == "fp32" and not is_quantized(model):
         # Faster. In 16 bits or fewer, merging would round a small update away.
         model = model.merge_and_unload()
+    drop_wrong_sdpa_kernels(model.config, device, DTYPES[precision])
+    fuse(model)
     return model.eval()
 
 

@@ -12,6 +12,8 @@ GIB = 2**30
 DEFAULT_BUCKET_SIZE = 5e8
 # Four bits come with a byte of scale for every 64 weights.
 _QUANTIZED_BYTES = {"4bit": 0.5 + 1 / 64, "8bit": 1}
+# On a GPU the loss takes this many logits at a time, and capped scores are made for this many of an example's queries.
+LOSS_CHUNK, CAPPED_QUERIES = 1 << 25, 512
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ def pass_bytes(shape: ModelShape, layout: Layout) -> float:
 
 def inference_bytes(shape: ModelShape, layout: Layout, new_tokens: int) -> float:
     """With new tokens, examples keep their keys and values, and need one position's logits. Without, they need all."""
-    width = 2 if layout.half_precision else 4
+    width = _width(layout)
     weights = _weights(shape, layout) if layout.quantization else shape.parameters * width
     layer = layout.length * width * (4 * shape.hidden + 3 * shape.intermediate)
     cache = (layout.length + new_tokens) * width * 2 * shape.layers * shape.kv_width if new_tokens else 0
@@ -84,7 +86,7 @@ def inference_bytes(shape: ModelShape, layout: Layout, new_tokens: int) -> float
 
 
 def _weights(shape: ModelShape, layout: Layout) -> float:
-    width = 2 if layout.half_precision else 4
+    width = _width(layout)
     if layout.quantization:
         others = _unquantized_parameters(shape)
         return (shape.parameters - others) * _QUANTIZED_BYTES[layout.quantization] + others * width
@@ -112,7 +114,7 @@ def _update(shape: ModelShape, layout: Layout) -> float:
 
 def _training_state(shape: ModelShape, layout: Layout) -> float:
     adapter, trained = layout.adapter_parameters or 0, _trained(shape, layout)
-    width = 2 if layout.half_precision else 4
+    width = _width(layout)
     if layout.zero_stage is None:
         # DDP's buckets are a second copy of the gradients.
         return 4 * adapter + trained * ((8 if layout.ranks > 1 else 4) + layout.optimizer_bytes)
@@ -126,12 +128,50 @@ def _training_state(shape: ModelShape, layout: Layout) -> float:
 
 
 def _activations(shape: ModelShape, layout: Layout) -> float:
-    width, hidden, inner = 2 if layout.half_precision else 4, shape.hidden, shape.intermediate
-    # What a Llama layer keeps for each token: the norms work in fp32.
-    layer = 16 * hidden + width * (4 * hidden + 2 * shape.kv_width + 4 * inner)
-    if layout.eager_attention:
-        layer += (4 + width) * shape.heads * layout.length
-    layers = shape.layers * width * hidden + layer if layout.recompute else shape.layers * layer
-    # The logits in fp32, which their gradient overwrites. In 16 bits each has a copy.
-    head = shape.vocabulary * (8 if layout.half_precision else 4)
-    return layout.micro_batch * layout.length * (layers + head)
+    """Add what the layers keep for the backward pass to the most that the head or one layer needs at a time."""
+    tokens, width, kept = layout.micro_batch * layout.length, _width(layout), _kept_by_layer(shape, layout)
+    # The gradients inside the feed-forward block, or a block of capped scores with theirs.
+    working = width * 3 * shape.intermediate
+    if shape.family and shape.family.caps_scores:
+        working = max(working, width * 4 * shape.heads * min(layout.length, CAPPED_QUERIES))
+    if layout.recompute:
+        kept, working = _residual_width(layout) * shape.hidden, working + kept
+    return tokens * shape.layers * kept + max(tokens * working, _head(shape, layout))
+
+
+def _kept_by_layer(shape: ModelShape, layout: Layout) -> float:
+    """Count the bytes that a layer keeps of each token, with the fused norms and gates of `fusing.py`."""
+    family, hidden, width = shape.family, shape.hidden, _width(layout)
+    attention = 2 * (shape.query_width + shape.kv_width)
+    if family is None or not family.fused:
+        # Transformers' own norms work in fp32, and its gate keeps the activation too.
+        kept = 16 * hidden + width * (2 * hidden + attention + 4 * shape.intermediate)
+    else:
+        kept = family.norms_before * (_residual_width(layout) + width) * hidden + family.norms_after * width * hidden
+        kept += width * (attention + 3 * shape.intermediate)
+    if family and family.norms_heads:
+        kept += width * (shape.query_width + shape.kv_width)
+    if layout.eager_attention and family is None:
+        kept += (4 + width) * shape.heads * layout.length
+    if layout.quantization and layout.adapter_parameters:
+        # PEFT gives each adapter a copy of its input, and the quantized layers keep none.
+        kept += width * 3 * hidden
+    return kept
+
+
+def _head(shape: ModelShape, layout: Layout) -> float:
+    """Count the logits, which their gradient overwrites, and beside them the head's gradient or the loss's chunks."""
+    # Padded logits are picked from, and their gradient is spread out again.
+    copies = shape.family.logit_copies if shape.family else 3
+    logits = layout.micro_batch * layout.length * shape.vocabulary
+    gradient = 0 if layout.adapter_parameters else shape.vocabulary * shape.hidden * _width(layout)
+    return max(copies * logits * _width(layout), logits * _width(layout) + max(gradient, 8 * min(logits, LOSS_CHUNK)))
+
+
+def _width(layout: Layout) -> int:
+    return 2 if layout.half_precision else 4
+
+
+def _residual_width(layout: Layout) -> int:
+    """Give the bytes of a hidden state's element, which follow the embedding's."""
+    return 4 if layout.zero_stage is None and layout.adapter_parameters is None else _width(layout)

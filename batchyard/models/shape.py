@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from batchyard.models.families import FAMILIES, Family
 from batchyard.models.locate import weight_files
 from batchyard.runs import files
 
@@ -17,10 +18,13 @@ _MAX_HEADER_BYTES = 100_000_000
 
 @dataclass(frozen=True, eq=False)
 class ModelShape:
+    # None for an architecture that gets padded batches.
+    family: Family | None
     layers: int
     hidden: int
     intermediate: int
     heads: int
+    query_width: int
     kv_width: int
     vocabulary: int
     positions: int | None
@@ -56,8 +60,10 @@ def read_header(path: Path) -> dict[str, tuple[int, ...]]:
     return {name: tuple(entry["shape"]) for name, entry in tensors.items()}
 
 
-def _llama_tensors(layers: int, hidden: int, intermediate: int, kv_width: int) -> dict[str, tuple[int, ...]]:
-    attention = {"q": hidden, "k": kv_width, "v": kv_width, "o": hidden}
+def _llama_tensors(
+    layers: int, hidden: int, intermediate: int, query_width: int, kv_width: int
+) -> dict[str, tuple[int, ...]]:
+    attention = {"q": query_width, "k": kv_width, "v": kv_width, "o": query_width}
     block = {f"self_attn.{name}_proj": (width, hidden) for name, width in attention.items()}
     block |= {f"mlp.{name}_proj": (intermediate, hidden) for name in ("gate", "up", "down")}
     return {f"model.layers.{layer}.{name}.weight": shape for layer in range(layers) for name, shape in block.items()}
@@ -65,6 +71,7 @@ def _llama_tensors(layers: int, hidden: int, intermediate: int, kv_width: int) -
 
 def shape_from_config(config: dict[str, Any], tensors: dict[str, tuple[int, ...]] | None = None) -> ModelShape | None:
     """Without `tensors`, the layers are taken to be Llama's. None for a config that names its sizes in another way."""
+    family = FAMILIES.get(str(config.get("model_type")))
     config = config.get("text_config") or config
 
     def size(*names: str) -> int:
@@ -75,14 +82,16 @@ def shape_from_config(config: dict[str, Any], tensors: dict[str, tuple[int, ...]
     if not (layers and hidden and heads and vocabulary):
         return None
     intermediate = size("intermediate_size", "n_inner") or 4 * hidden
-    kv_width = (size("num_key_value_heads") or heads) * (size("head_dim") or hidden // heads)
+    head_width = size("head_dim") or hidden // heads
+    widths = (heads * head_width, (size("num_key_value_heads") or heads) * head_width)
     if not tensors:
-        tables = ("model.embed_tokens",) if config.get("tie_word_embeddings") else ("model.embed_tokens", "lm_head")
-        tensors = _llama_tensors(layers, hidden, intermediate, kv_width)
+        is_tied = config.get("tie_word_embeddings", family and family.ties_embeddings)
+        tables = ("model.embed_tokens",) if is_tied else ("model.embed_tokens", "lm_head")
+        tensors = _llama_tensors(layers, hidden, intermediate, *widths)
         tensors |= {f"{name}.weight": (vocabulary, hidden) for name in tables}
     positions = size("max_position_embeddings", "n_positions") or None
     learned = any(LEARNED_POSITIONS.search(name) for name in tensors)
-    return ModelShape(layers, hidden, intermediate, heads, kv_width, vocabulary, positions, learned, tensors)
+    return ModelShape(family, layers, hidden, intermediate, heads, *widths, vocabulary, positions, learned, tensors)
 
 
 @functools.cache

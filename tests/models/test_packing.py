@@ -2,16 +2,17 @@
 
 import copy
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from batchyard.data_tools.tokenizing import Tokenized
+from batchyard.models.families import FAMILIES
 
-from support.architectures import tiny
+from support.tiny_model import tiny
 
 pytestmark = pytest.mark.slow
-SUITED = "cohere cohere2 gemma gemma2 gemma3_text gpt2 granite llama mistral olmo2 phi3 qwen2 qwen3 smollm3".split()  # noqa: SIM905
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -70,13 +71,7 @@ def assert_same_as_plain(model, batch, *, packed=True, smoothing=0.0, tolerance=
     torch.testing.assert_close(*gradients, atol=tolerance, rtol=0)
 
 
-def test_every_architecture_that_is_packed_is_tested():
-    from batchyard.models import attention
-
-    assert sorted(attention._SUITED) == SUITED
-
-
-@pytest.mark.parametrize("model_type", SUITED)
+@pytest.mark.parametrize("model_type", FAMILIES)
 def test_loss_and_gradients_equal_the_padded_ones(model_type, device):
     from batchyard.data_tools.packing import pack
 
@@ -84,7 +79,7 @@ def test_loss_and_gradients_equal_the_padded_ones(model_type, device):
     assert_same_as_plain(tiny(model_type).to(device), examples())
 
 
-@pytest.mark.parametrize("model_type", SUITED)
+@pytest.mark.parametrize("model_type", FAMILIES)
 def test_changing_an_example_leaves_its_neighbours_logits_alone(model_type, device):
     import torch
 
@@ -129,6 +124,52 @@ def test_blocks_of_text(model_type, device):
     assert_same_as_plain(tiny(model_type).to(device), blocks)
 
 
+def test_capped_scores_in_several_blocks(device, monkeypatch):
+    monkeypatch.setattr("batchyard.models.attention.CAPPED_QUERIES", 4)
+    assert_same_as_plain(
+        tiny("gemma2").to(device), examples(), prepare=lambda model: model.activation_checkpointing_enable()
+    )
+
+
+def test_no_layer_keeps_capped_scores_for_the_backward_pass():
+    import torch
+
+    from batchyard.data_tools.packing import pack
+    from batchyard.models.attention import RowLayout, Settings
+
+    row, kept = pack([Tokenized(np.arange(1025), np.arange(1025) > 0)]), {}
+    query, key, value = torch.randn(3, 1024, 8, 4, requires_grad=True)
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        RowLayout(row, query.device).attend(query, key, value, Settings(0, None, 0, None, 50.0))
+    # The inputs, and the one mask that all heads and layers share.
+    assert sum(kept.values()) == 3 * query.nbytes + 4 * 1024**2
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_fused_sdpa_kernel_that_ignores_the_mask_is_found(monkeypatch, is_wrong):
+    import torch
+
+    from batchyard.models import kernels
+
+    real = torch.nn.functional.scaled_dot_product_attention
+
+    def attend(*parts, attn_mask=None, **options):
+        return real(*parts, None if is_wrong and torch.backends.cuda.flash_sdp_enabled() else attn_mask, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+    cases = kernels._cases(torch.device("cpu"), torch.bfloat16, 16)
+    assert [kernels._is_right(kernels.SDPBackend.FLASH_ATTENTION, *case) for case in cases] == [
+        True,
+        True,
+        not is_wrong,
+    ]
+
+
 def test_a_prefix_shared_by_many_gets_its_whole_gradient_in_16_bits(device):
     import torch
 
@@ -155,22 +196,37 @@ def test_a_recurrent_model_is_padded():
 def test_flash_attention_gets_the_right_indices_and_is_not_trusted_blindly(monkeypatch):
     """The kernel needs a GPU, so this stands in for it, as its documentation describes it."""
     import torch
-    from torch.nn.attention import varlen
 
     from batchyard.models import attention
 
-    def kernel(query, key, value, query_bounds, key_bounds, most_queries, most_keys, *, scale, window_size, enable_gqa):
+    def kernel(
+        query,
+        key,
+        value,
+        query_bounds,
+        key_bounds,
+        most_queries,
+        most_keys,
+        dropout,
+        causal,
+        _,
+        *,
+        scale,
+        window_size_left=-1,
+        window_size_right=0,
+    ):
+        assert (dropout, causal, window_size_right) == (0, True, 0)
         outputs, sizes = [], [bounds.diff().tolist() for bounds in (query_bounds, key_bounds, key_bounds)]
         assert (max(sizes[0]), max(sizes[1]), query_bounds.dtype) == (most_queries, most_keys, torch.int32)
         for q, k, v in zip(*map(torch.split, (query, key, value), sizes), strict=True):
             behind = torch.arange(len(q))[:, None] + (len(k) - len(q)) * aligns_at_end - torch.arange(len(k))
-            seen = (behind >= 0) & ((behind <= window_size[0]) | (window_size[0] < 0))
+            seen = (behind >= 0) & ((behind <= window_size_left) | (window_size_left < 0))
             heads = (states.transpose(0, 1) for states in (q, k, v))
-            output = torch.nn.functional.scaled_dot_product_attention(*heads, seen, scale=scale, enable_gqa=enable_gqa)
+            output = torch.nn.functional.scaled_dot_product_attention(*heads, seen, scale=scale, enable_gqa=True)
             outputs.append(output.transpose(0, 1))
-        return torch.cat(outputs)
+        return [torch.cat(outputs)]
 
-    monkeypatch.setattr(varlen, "varlen_attn", kernel)
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", kernel)
     for aligns_at_end in (False, True):
         assert attention._flash_works.__wrapped__(torch.device("cpu"), torch.bfloat16, 4, 2, 8) == aligns_at_end
     monkeypatch.setattr(attention.RowLayout, "attend", attention.RowLayout.by_flash)
@@ -210,11 +266,16 @@ def test_flash_attention_on_a_gpu():
     assert_same_as_plain(tiny("mistral", hidden=256).to("cuda", torch.bfloat16), examples(), tolerance=0.05)
 
 
-@pytest.mark.parametrize("model_type", SUITED)
-def test_greedy_decoding_equals_generate_at_any_batch_size(model_type, device):
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_greedy_decoding_equals_generate_at_any_batch_size(model_type, device, monkeypatch, capsys):
     import torch
 
-    from batchyard.models.decoding import decode_greedily
+    from batchyard.models import decoding
+
+    def decoded(slots):
+        return dict(
+            decoding.decode_greedily(model, prompts, slots=slots, max_new_tokens=12, ends=ends, never_first=ends[:30])
+        )
 
     model, ends = tiny(model_type).to(device).eval(), list(range(1, 500, 4))
     prompts = {index: [0, 7, 8, 9, *example.ids.tolist()] for index, example in enumerate(examples())}
@@ -225,9 +286,31 @@ def test_greedy_decoding_equals_generate_at_any_batch_size(model_type, device):
     }
     expected = {index: ids[len(prompts[index]) :].tolist() for index, ids in expected.items()}
     assert len(set(map(len, expected.values()))) > 1
-    for slots in (1, 4, 32):
-        found = decode_greedily(model, prompts, slots=slots, max_new_tokens=12, ends=ends, never_first=ends[:30])
-        assert dict(found) == expected
+    monkeypatch.setattr(decoding, "_KEYS_IN_STEPS_OF", 8)
+    assert [decoded(slots) for slots in (1, 4, 32)] == [expected] * 3
+    assert "without CUDA graphs" not in capsys.readouterr().out
+    # The passes of one shape that a GPU captures, idle slots and all, run as they are.
+    monkeypatch.setattr(decoding, "can_capture", lambda model: True)
+    monkeypatch.setattr(decoding, "Graphs", lambda: SimpleNamespace(work=True, run=lambda shape, forward: forward()))
+    assert decoded(4) == expected
+
+
+@pytest.mark.gpu
+def test_a_pass_that_cannot_be_captured_is_decoded_without_graphs(capsys):
+    import torch
+
+    from batchyard.models.decoding import decode_greedily
+
+    if not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    model, prompts = tiny("llama").cuda().eval(), dict(enumerate(example.ids.tolist() for example in examples()))
+    settings = {"slots": 4, "max_new_tokens": 12, "ends": [], "never_first": []}
+    expected = dict(decode_greedily(model, prompts, **settings))
+    model.lm_head.register_forward_hook(lambda head, inputs, logits: logits + 0 * logits.sum().item())
+    assert dict(decode_greedily(model, prompts, **settings)) == expected
+    assert "without CUDA graphs" in capsys.readouterr().out
+    # Training goes on after a validation, and draws its dropout.
+    assert torch.rand(4, device="cuda").sum() > 0
 
 
 def test_counted_work_is_what_torch_counts():

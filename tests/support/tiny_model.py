@@ -1,4 +1,4 @@
-"""A two-layer Llama with random weights, written without importing torch."""
+"""Two-layer models with random weights. The Llama on disk is written without importing torch."""
 
 import json
 
@@ -9,6 +9,13 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from .user import REPO
 
 VOCABULARY = 512
+
+
+def tiny(model_type, hidden=32):
+    """A loaded model of any architecture. The import is here because it brings torch."""
+    from batchyard.launch.gpu_check import tiny_models
+
+    return tiny_models.tiny(model_type, hidden)
 
 
 def write_tiny_model(folder, hidden=32, layers=2, **config):

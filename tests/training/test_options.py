@@ -7,7 +7,7 @@ import pytest
 
 from batchyard.hpc_tech.peaks import peak_tflops
 
-from support.architectures import tiny
+from support.tiny_model import tiny
 from support.user import all_logs, losses, read_json, read_rows, result
 
 slow = pytest.mark.slow

@@ -1,9 +1,15 @@
 """Tiny random models of real architectures."""
 
-from .tiny_model import VOCABULARY
+from pathlib import Path
+from typing import Any
 
-# A window shorter than the tests' examples, and caps low enough to bite.
-_OWN_SETTINGS = {
+import tokenizers
+import torch
+import transformers
+
+VOCABULARY = 512
+# Caps low enough to bite.
+_OWN_SETTINGS: dict[str, dict[str, Any]] = {
     "gemma2": {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
     "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"]},
     "cohere2": {"layer_types": ["sliding_attention", "full_attention"]},
@@ -14,13 +20,12 @@ _OWN_SETTINGS = {
 _WINDOWED = ("mistral", "gemma2", "gemma3_text", "cohere2", "qwen2", "phi3")
 
 
-def tiny(model_type, hidden=32):
-    import torch
-    import transformers
-
-    sizes = {"hidden_size": hidden, "num_hidden_layers": 2, "vocab_size": VOCABULARY, "initializer_range": 0.1}
+def tiny(model_type: str, hidden: int = 32) -> Any:
+    """Build a two-layer model with four heads, eager attention, and a window shorter than a sentence."""
+    sizes: dict[str, Any] = {"hidden_size": hidden, "num_hidden_layers": 2, "vocab_size": VOCABULARY}
+    sizes["initializer_range"] = 0.1 * (32 / hidden) ** 0.5
     if model_type != "mamba":
-        sizes |= {"num_attention_heads": 4, "max_position_embeddings": 256}
+        sizes |= {"num_attention_heads": 4, "max_position_embeddings": 1024}
     if model_type not in ("gpt2", "mamba"):
         sizes |= {"intermediate_size": 2 * hidden, "num_key_value_heads": 2, "head_dim": hidden // 4}
     sizes |= {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
@@ -33,3 +38,14 @@ def tiny(model_type, hidden=32):
         if "norm" in name:
             weight.data += 0.1 * torch.randn_like(weight)
     return model
+
+
+def save_tiny_llama(folder: Path, hidden: int) -> None:
+    """Write a model that a run can name, with a tokenizer that makes a token of each byte."""
+    tiny("llama", hidden).save_pretrained(folder)
+    pieces = ["<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special).save_pretrained(folder)

@@ -1,0 +1,1 @@
+"""`doctor --gpu`: run the GPU paths on this machine, with random models, and report what they do."""

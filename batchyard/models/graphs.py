@@ -1,0 +1,61 @@
+"""Replay a pass as a CUDA graph. A decoding pass is a thousand kernels that take longer to launch than to run."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from batchyard.models.overflow import refuse_overflow
+
+
+def can_capture(model: Any) -> bool:
+    """Tell whether a pass stays on the GPU. 8-bit layers read outliers on the host, and ZeRO-3 gathers weights."""
+    is_partitioned = any(hasattr(weight, "ds_id") for weight in model.parameters())
+    return model.device.type == "cuda" and not (is_partitioned or getattr(model, "is_loaded_in_8bit", False))
+
+
+@functools.cache
+def _side_stream() -> torch.cuda.Stream:
+    """Give the one stream that captures, since cuBLAS keeps a workspace for each that it has seen."""
+    return torch.cuda.Stream()
+
+
+class Graphs:
+    """One graph for each shape of a pass. If one cannot be captured, or gives other logits, none is used."""
+
+    def __init__(self) -> None:
+        self.work = True
+        self._captured: dict[Hashable, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), _side_stream()
+
+    def run(self, shape: Hashable, forward: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """Give the logits of `forward`, which must read the same tensors at each call and be safe to repeat."""
+        if shape not in self._captured:
+            return self._capture(shape, forward)
+        graph, logits = self._captured[shape]
+        graph.replay()
+        refuse_overflow(logits)
+        return logits
+
+    def _capture(self, shape: Hashable, forward: Callable[[], torch.Tensor]) -> torch.Tensor:
+        graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        # Libraries set themselves up for a stream on first use, which a capture does not allow.
+        self._stream.wait_stream(main)
+        with torch.cuda.stream(self._stream):
+            expected = forward()
+        main.wait_stream(self._stream)
+        try:
+            # Thread-local, or NCCL's watchdog would break the capture. The outer context restores the stream.
+            with torch.cuda.stream(main), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+                logits = forward()
+            graph.replay()
+            failure = None if torch.allclose(logits, expected, rtol=1e-2, atol=1e-2) else "it gives other results"
+        except RuntimeError as error:
+            failure = str(error).partition("\n")[0]
+        if failure:
+            print(f"Decoding does without CUDA graphs: {failure}.")
+            self.work = False
+        else:
+            self._captured[shape] = (graph, logits)
+        return expected
