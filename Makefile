@@ -3,10 +3,12 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 CLUSTER ?= /tmp/batchyard-cluster-$(shell id -u)
+WHEELS := dist/gpu-wheels
+GPU_PYTHON ?= 3.12
 SLURM_PACKAGES := slurm-wlm slurmdbd munge mariadb-server iproute2
 TEST_PACKAGES := openssh-server openssh-client rsync lmod chromium chromium-driver fonts-dejavu-core
 
-.PHONY: run setup test test-fast story lint docs slurm test-tools system-packages cluster cluster-down constraints
+.PHONY: run setup test test-fast story lint docs gpu-wheels slurm test-tools system-packages cluster cluster-down constraints
 
 # The main job.
 run: setup
@@ -47,6 +49,19 @@ lint: setup
 
 docs: setup
 	$(BIN)/python docs/keys.py > docs/keys.md
+
+# What `doctor --gpu` needs on a Linux machine that has torch and no network. TRL also needs the last two that are left
+# out, which are large; it is timed where the machine has them. Liger makes TRL faster, and needs only torch's Triton.
+gpu-wheels: setup
+	rm -rf $(WHEELS) && mkdir -p $(WHEELS)
+	printf '%s\n' pip uv torch numpy pandas pyarrow > $(WHEELS)/left-out.txt
+	$(BIN)/uv pip compile --quiet pyproject.toml --extra deepspeed --extra benchmarks --constraints constraints.txt \
+		--excludes $(WHEELS)/left-out.txt --python-version $(GPU_PYTHON) --python-platform linux -o $(WHEELS)/pins.txt
+	$(BIN)/python -m pip download --quiet --no-deps --dest $(WHEELS) --python-version $(GPU_PYTHON) \
+		$(foreach tag,manylinux_2_28 manylinux2014,--platform $(tag)_x86_64) -r $(WHEELS)/pins.txt liger-kernel==0.8.7
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir $(WHEELS) $(WHEELS)/*.tar.gz .
+	rm $(WHEELS)/*.tar.gz $(WHEELS)/*.txt
+	du -sh $(WHEELS)
 
 # $(call debian,PACKAGES)
 debian = @if dpkg --status $(1) >/dev/null 2>&1; then true; \

@@ -27,6 +27,7 @@ NTREX = (
 TATOEBA = f"data.source={SHARED_DATA}/tatoeba/tatoeba.hrv-eng.eng data.target={SHARED_DATA}/tatoeba/tatoeba.hrv-eng.hrv"
 # batchyard sets this for itself, so the peer gets it too.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**31 - 1), "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+PEER = "batchyard.launch.gpu_check.trl_peer"
 RECIPE = {"micro_batch": 4, "pad_to_multiple_of": 512, "activation_checkpointing": True}
 SETTINGS: dict[str, Any] = {
     "default": lambda size: {"micro_batch": size, "activation_checkpointing": True},
@@ -36,7 +37,13 @@ SETTINGS: dict[str, Any] = {
     "padding-free": lambda size: {"micro_batch": size, "padding_free": True},
     "packed": lambda size: {"micro_batch": 1, "packing": True, "max_length": size},
     "flash": lambda size: {"micro_batch": size, "padding_free": True, "attention": "flash_attention_2"},
+    "liger-grouped": lambda size: SETTINGS["grouped"](size) | {"use_liger_kernel": True},
+    "liger-padding-free": lambda size: SETTINGS["padding-free"](size) | {"use_liger_kernel": True},
 }
+# Also tried on a GPU. Liger is last, since it patches Transformers for good.
+ON_GPU = (
+    "grouped:16 padding-free:16 flash:16 liger-grouped:8 liger-grouped:16 liger-padding-free:8 liger-padding-free:16"
+)
 
 
 @dataclass(frozen=True)
@@ -143,11 +150,7 @@ class Bench:
     def start_peer(self, job: dict[str, Any], settings: list[dict[str, Any]], **more: Any) -> subprocess.Popen[bytes]:
         results = self.user.cwd / "peer.json"
         job = job | {"settings": settings, "results": str(results), "epochs": 1, "takes_turns": False} | more
-        command = [
-            sys.executable,
-            Path(__file__).parent / "peers/trl_app.py",
-            self.user.write("job.json", json.dumps(job)),
-        ]
+        command = [sys.executable, "-m", PEER, self.user.write("job.json", json.dumps(job))]
         with (self.user.cwd / "peer.log").open("w") as log:
             return subprocess.Popen(command, env=self.user.env, stdout=log, stderr=log)
 
@@ -160,13 +163,13 @@ class Bench:
 
         (words, rows), batch = self.examples(work), work.batch * self.options.scale
         tokens, steps = sum(len(row["input_ids"]) for row in rows), -(-len(rows) // batch)
-        job = {"examples": rows, "batch": batch, "lora": "peft=lora" in words}
+        job = {"examples": rows, "batch": batch, "lora": "peft=lora" in words, "on_gpu": torch.cuda.is_available()}
         job |= {"model": self.options.model, "folder": str(self.user.cwd / "trl")}
         print(f"\n## {name}: {len(rows)} examples of {tokens / len(rows):.0f} tokens, in steps of {batch}")
 
-        tries = [word.split(":") for word in f"{work.tries} {'flash:16' * torch.cuda.is_available()}".split()]
+        tries = [word.split(":") for word in f"{work.tries} {ON_GPU * torch.cuda.is_available()}".split()]
         tried = {f"{kind}:{size}": SETTINGS[kind](int(size) * self.options.scale) for kind, size in tries}
-        tried |= {"recipe": RECIPE} if work.with_recipe else {}
+        tried = ({"recipe": RECIPE} if work.with_recipe else {}) | tried
         # The first is run twice, to warm up.
         found = self.results_of(self.start_peer(job, [tried[work.tries.split()[-1]], *tried.values()]))[1:]
         rates = {label: tokens / row["epochs"][0] for label, row in zip(tried, found, strict=True) if "epochs" in row}

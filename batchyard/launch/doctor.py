@@ -13,6 +13,7 @@ from batchyard.launch.plan.checks import not_overruled
 from batchyard.launch.plan.planner import Plan
 from batchyard.launch.plan.submission import Submission, prepare
 from batchyard.models.checks import check_installed, check_model
+from batchyard.runs import files
 from batchyard.slurm import commands, limits
 from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.spec import PlannedSpec
@@ -20,6 +21,8 @@ from batchyard.spec.spec import PlannedSpec
 # Between GPUs, less than this means plain sockets: a 100 Gb/s link carries 12 GB/s.
 _LEAST_GB_PER_SECOND = 5
 _SOFTWARE_CHECKS = ("software", "packages", "staged", "secrets")
+# What `doctor --gpu` leaves in its run's folder.
+GPU_REPORT = "gpu-report.json"
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ def examine(plan: Plan, stage_command: str) -> list[Finding]:
         *_account(spec, by_topic["account"], is_accepted=submission is not None),
         *_storage(Path(spec.root), by_topic["storage"]),
         *_environment(spec, by_topic["environment"]),
-        *_model(spec, stage_command),
+        *(_model(spec, stage_command) if spec.model.name else ()),
     ]
     if submission is None:
         return [*findings, Finding("job", "unchecked", "Not submitted until the rest is mended.")]
@@ -113,14 +116,17 @@ def _model(spec: PlannedSpec, stage_command: str) -> Iterator[Finding]:
 
 def _run_job(submission: Submission) -> Iterator[Finding]:
     (status,) = carry_out(dataclasses.replace(submission, notes=[])) or []
-    if status.state != "completed":
-        yield Finding("job", "error", f"{status.id} {status.state}: {status.reason}. Its log has more.")
-        return
     spec = submission.runs[0].spec
-    yield from judge(status.run.metrics(), spec.placement.gpus_per_node)
-    if spec.cluster.scheduler == "slurm" and spec.placement.nodes == 1:
+    if status.state == "completed":
+        yield from judge(status.run.metrics(), spec.placement.gpus_per_node)
+    else:
+        yield Finding("job", "error", f"{status.id} {status.state}: {status.reason}. Its log has more.")
+    if status.state == "completed" and spec.cluster.scheduler == "slurm" and spec.placement.nodes == 1:
         fix = "For the network, give resources.nodes=2 and a cluster.partition that allows it."
         yield Finding("all-reduce", "unchecked", f"The job had one node. {fix}")
+    if report := files.read_json(path := status.run.dir / GPU_REPORT):
+        yield from (Finding(**finding) for finding in report["findings"])
+        yield Finding("report", "ok", f"{path} has these findings for {report['device']}, and the versions.")
 
 
 def judge(metrics: dict[str, Any], gpus_per_node: int) -> Iterator[Finding]:

@@ -23,7 +23,10 @@ _GPU_IDENTITY = ("uuid", "pci_domain_id", "pci_bus_id", "pci_device_id")
 
 
 def run(spec: PlannedSpec, context: Context) -> dict[str, Any]:
-    device = connect(spec, context)
+    return examine_ranks(spec, context, connect(spec, context))
+
+
+def examine_ranks(spec: PlannedSpec, context: Context, device: torch.device) -> dict[str, Any]:
     gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
     seen = {
         "rank": context.rank,

@@ -23,6 +23,7 @@ _DRAFT_HEADING = """
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shared(parser, "root", "words", "json")
+    parser.add_argument("--gpu", action="store_true", help="also check and time training on a GPU, with random models")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -35,12 +36,16 @@ def run(options: argparse.Namespace) -> int:
     given = {word.lstrip("+").partition("=")[0] for word in words}
     usual = {
         "resources.nodes": 2 if cluster.scheduler == "slurm" else 1,
-        "resources.time": "10m",
+        "resources.time": "20m" if options.gpu else "10m",
         # A rehearsal takes the debug queue, whichever is named.
         "rehearse": "false" if given & {"cluster.partition", "cluster.qos"} else "true",
     }
     added = [_ACTION, "fresh=true", "wait=true", "then=null", "recovery.max_requeues=0", "recovery.max_retries=0"]
     added += [f"{key}={value}" for key, value in usual.items() if key not in given]
+    if options.gpu:
+        added.append("action.run=batchyard.launch.gpu_check.action:run")
+        # It must pass with no network, so a model is looked for only if one is named.
+        added += [] if given & {"model", "model.name"} else ["model.name=null"]
     if cluster.host:
         return forward_spec("doctor", words, as_json=options.json, added=added)
     return diagnose(Planner(), words, [*words, *added], as_json=options.json)

@@ -18,7 +18,7 @@ _PACKAGES = ("batchyard", "torch", "transformers", "accelerate", "peft", "deepsp
 
 
 @functools.cache
-def _versions() -> dict[str, str]:
+def installed_versions() -> dict[str, str]:
     installed = {name: found.version for name in _PACKAGES for found in importlib.metadata.distributions(name=name)}
     return {"python": platform.python_version(), **installed}
 
@@ -43,7 +43,7 @@ def record_start(attempt: Attempt, spec: PlannedSpec, versions: dict[str, str] |
             "allocation": THIS_ALLOCATION,
             "placement": spec.placement.model_dump(exclude={"queue", "node"}),
             "width": width,
-            "versions": _versions() if versions is None else versions,
+            "versions": installed_versions() if versions is None else versions,
             "hardware": hardware,
         },
     )

@@ -1,6 +1,6 @@
-"""TRL's SFTTrainer on ready-made tokens, for benchmarks/speed.py.
+"""TRL's SFTTrainer on ready-made tokens: the peer that `doctor --gpu` and benchmarks/speed.py time.
 
-trl_app.py JOB.json: the job lists settings, and gets a row for each in its `results` file.
+Run the module with a JSON file that lists settings. Each gets a row in the `results` file that it names.
 """
 
 import gc
@@ -19,6 +19,7 @@ import transformers
 import trl
 
 from batchyard.hpc_tech import devices
+from batchyard.models.loading import with_random_weights
 
 
 class Clock(transformers.TrainerCallback):
@@ -40,13 +41,15 @@ class Clock(transformers.TrainerCallback):
 
 
 def train(job: dict[str, Any], micro_batch: int, attention: str = "sdpa", **settings: Any) -> dict[str, Any]:
-    rows, on_gpu = job["examples"], torch.cuda.is_available()
+    rows, on_gpu = job["examples"], job["on_gpu"]
     per_step = job["batch"]
     if settings.get("packing"):
         # As many optimizer steps to an epoch as without packing.
         packed = trl.pack_dataset(datasets.Dataset.from_list(rows), settings["max_length"], "bfd")
         per_step = math.ceil(len(packed) / (len(rows) / job["batch"]))
     common = {"activation_checkpointing": False, "max_length": None, "optim": "adamw_torch_fused", "bf16": on_gpu}
+    if on_gpu and not torch.cuda.is_bf16_supported(including_emulation=False):
+        common |= {"bf16": False, "fp16": True}
     arguments = trl.SFTConfig(
         job["folder"],
         per_device_train_batch_size=micro_batch,
@@ -63,10 +66,18 @@ def train(job: dict[str, Any], micro_batch: int, attention: str = "sdpa", **sett
         import peft
 
         adapter = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
-    dtype = torch.bfloat16 if on_gpu and adapter else torch.float32
-    model = transformers.AutoModelForCausalLM.from_pretrained(job["model"], dtype=dtype, attn_implementation=attention)
-    clock, dataset = Clock(job["takes_turns"]), datasets.Dataset.from_list(rows)
-    trainer = trl.SFTTrainer(model, arguments, train_dataset=dataset, peft_config=adapter, callbacks=[clock])
+    dtype = devices.DTYPES[devices.resolve_precision("auto", arguments.device) if adapter else "fp32"]
+    options = {"dtype": dtype, "attn_implementation": attention}
+    if job.get("random_weights"):
+        model = with_random_weights(transformers.AutoConfig.from_pretrained(job["model"]), arguments.device, options)
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(job["model"], **options)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job.get("tokenizer", job["model"]))
+    clock, dataset = Clock(job.get("takes_turns", False)), datasets.Dataset.from_list(rows)
+    trainer = trl.SFTTrainer(
+        model, arguments, train_dataset=dataset, processing_class=tokenizer, peft_config=adapter, callbacks=[clock]
+    )
+    devices.forget_peak_memory(arguments.device)
     computed: list[int] = []
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: computed.append(inputs[0].numel()))
     trainer.train()
@@ -86,7 +97,8 @@ if __name__ == "__main__":
     for settings in job["settings"]:
         try:
             results.append(train(job, **settings))
-        except (ImportError, RuntimeError, ValueError) as error:
+        except (ImportError, OSError, RuntimeError, ValueError) as error:
             results.append({"error": f"{type(error).__name__}: {error}".splitlines()[0]})
         gc.collect()
+        torch.cuda.empty_cache()
     Path(job["results"]).write_text(json.dumps(results))
