@@ -1,11 +1,11 @@
 """Does a training run fit its devices and its disk?"""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from batchyard.models.checks import model_shape
-from batchyard.models.memory import DEFAULT_BUCKET_SIZE, GIB, Layout, adapter_parameters, peak_bytes
+from batchyard.models.memory import DEFAULT_BUCKET_SIZE, GIB, Layout, adapter_parameters, offloaded_bytes, peak_bytes
 from batchyard.models.room import Room, fit_unknown, in_half_precision, longest_example
 from batchyard.models.shape import ModelShape
 from batchyard.models.source import ModelSource
@@ -43,35 +43,54 @@ def check_memory(spec: PlannedSpec, longest_bytes: int | None) -> Iterator[Probl
         yield fit_unknown(shape)
         return
     layout = layout_of(spec, shape, longest_example(spec, longest_bytes), on_gpu=room.on_gpu)
+    host = Room.of_host(spec)
+
+    def on_host(layout: Layout) -> float:
+        return offloaded_bytes(shape, layout) * spec.placement.ranks_per_node
+
+    def fits(layout: Layout) -> bool:
+        return room.holds(peak_bytes(shape, layout)) and (host is None or host.holds(on_host(layout)))
+
+    if fits(layout):
+        return
+    fix = _setting_that_fits(shape, layout, fits, on_gpu=room.on_gpu)
     if not room.holds(needed := peak_bytes(shape, layout)):
-        yield room.too_small(spec, "training", needed, layout.length, _setting_that_fits(shape, layout, room))
+        yield room.too_small(spec, "training", needed, layout.length, fix)
+    if host and not host.holds(needed := on_host(layout)):
+        yield host.too_small(spec, "offloading", needed, None, fix)
 
 
-def _setting_that_fits(shape: ModelShape, layout: Layout, room: Room) -> str:
+def _setting_that_fits(shape: ModelShape, layout: Layout, fits: Callable[[Layout], bool], *, on_gpu: bool) -> str:
     """The first that fits, from those that cost the least speed to those that change what is trained."""
     lora = {"adapter_parameters": layout.adapter_parameters or adapter_parameters(shape, PeftSpec())}
-    offload = {"offload_optimizer": True}
+    offload = {"offload_optimizer": True, "offload_parameters": False}
+    on_device = dict.fromkeys(offload, False)
     strategies: dict[str, dict[str, Any]] = {"": {}}
-    if room.on_gpu and not layout.quantization:
+    if on_gpu and not layout.quantization:
         strategies |= {
-            "deepspeed=zero2": {"zero_stage": 2},
-            "deepspeed=zero3": {"zero_stage": 3},
+            "deepspeed=zero2": {"zero_stage": 2, **on_device},
+            "deepspeed=zero3": {"zero_stage": 3, **on_device},
             "deepspeed=zero2_offload": {"zero_stage": 2, **offload},
-            "deepspeed=zero3_offload": {"zero_stage": 3, "offload_parameters": True, **offload},
+            "deepspeed=zero3_offload": {"zero_stage": 3, **offload, "offload_parameters": True},
         }
-    strategies |= {"peft=lora": lora, "peft=qlora deepspeed=none": {"quantization": "4bit", "zero_stage": None, **lora}}
+    strategies |= {
+        "peft=lora": lora,
+        "peft=qlora deepspeed=none": {"quantization": "4bit", "zero_stage": None, **on_device, **lora},
+    }
     for strategy, changes in strategies.items():
         for recompute in sorted({layout.recompute, True}):
             for micro_batch in range(int(layout.micro_batch), 0, -1):
                 trial = dataclasses.replace(layout, **changes, recompute=recompute, micro_batch=micro_batch)
-                if room.holds(needed := peak_bytes(shape, trial)):
+                if fits(trial):
                     settings = [
                         strategy,
                         "trainer.activation_checkpointing=true" * (recompute != layout.recompute),
                         f"trainer.per_device_train_batch_size={micro_batch}" * (micro_batch != layout.micro_batch),
                     ]
-                    return f"With {' '.join(filter(None, settings))} it needs about {needed / GIB:.0f}."
-    return "No setting fits: use a smaller model, or a shorter data.max_length."
+                    return (
+                        f"With {' '.join(filter(None, settings))} it needs about {peak_bytes(shape, trial) / GIB:.0f}."
+                    )
+    return "No setting fits here: use more GPUs under deepspeed=zero3, a smaller model, or a shorter data.max_length."
 
 
 def disk_bytes(spec: PlannedSpec) -> int:

@@ -10,9 +10,10 @@ from pathlib import Path
 from batchyard.data_tools.inputs import SAMPLE_PREFIX
 from batchyard.models import locate
 from batchyard.models.shape import ModelShape, read_header, read_shape
-from batchyard.models.source import SAMPLES, ModelSource, folder_of, tokenizer_folder
+from batchyard.models.source import SAMPLES, ModelSource, folder_of, sample_like, tokenizer_folder
 from batchyard.runs import files
 from batchyard.runs.folder import Root
+from batchyard.slurm import commands
 from batchyard.spec.errors import Level, Problem, nearest
 from batchyard.spec.spec import PlannedSpec
 
@@ -23,7 +24,7 @@ def model_folder(spec: PlannedSpec) -> Path | None:
 
 
 def model_shape(spec: PlannedSpec) -> ModelShape | None:
-    folder = model_folder(spec)
+    folder = model_folder(spec) or (spec.model.name and sample_like(ModelSource(spec).base or spec.model.name))
     return read_shape(folder) if folder else None
 
 
@@ -89,14 +90,33 @@ def _check_files(name: str, root: str, revision: str | None, internet: bool) -> 
 
 
 def _check_download(name: str, revision: str | None, internet: bool) -> Iterator[Problem]:
+    if internet:
+        yield from _download_config(name, revision)
+        return
+    if not commands.is_installed() and not sample_like(name) and _hub_answers(name, revision):
+        # Away from the site its cache cannot be seen, and the config is enough to tell whether the model fits.
+        _download_config(name, revision)
+    command = shlex.join(["hf", "download", name, *(["--revision", revision] if revision else [])])
+    reason = "not in the Hugging Face cache, and the compute nodes are offline"
+    yield Problem("model.name", name, reason, f"Run `{command}` first, or set cluster.internet=true.", "offline")
+
+
+def _hub_answers(name: str, revision: str | None) -> bool:
+    """Ask once. With no network, a download would try again for half a minute."""
     import huggingface_hub as hub
     from huggingface_hub import errors
 
-    if not internet:
-        command = shlex.join(["hf", "download", name, *(["--revision", revision] if revision else [])])
-        reason = "not in the Hugging Face cache, and the compute nodes are offline"
-        yield Problem("model.name", name, reason, f"Run `{command}` first, or set cluster.internet=true.", "offline")
-        return
+    try:
+        return bool(hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json", revision=revision), timeout=3))
+    except (OSError, ValueError, errors.HTTPError):
+        return False
+
+
+def _download_config(name: str, revision: str | None) -> list[Problem]:
+    """Fetch the config into the Hub's cache, or tell why it cannot be had."""
+    import huggingface_hub as hub
+    from huggingface_hub import errors
+
     try:
         try:
             hub.hf_hub_download(name, "config.json", revision=revision)
@@ -105,10 +125,11 @@ def _check_download(name: str, revision: str | None, internet: bool) -> Iterator
         folder_of.cache_clear()
     except errors.GatedRepoError:
         fix = f"Ask for access at https://huggingface.co/{name}, then run `hf auth login` or export HF_TOKEN."
-        yield Problem("model.name", name, "this model is gated", fix, "model")
+        return [Problem("model.name", name, "this model is gated", fix, "model")]
     except (OSError, ValueError, errors.HfHubHTTPError, errors.EntryNotFoundError):
         reason = "not a folder, a run, or a model that the Hub gives this machine"
-        yield Problem("model.name", name, reason, "Check the spelling, the network and HF_TOKEN.", "model")
+        return [Problem("model.name", name, reason, "Check the spelling, the network and HF_TOKEN.", "model")]
+    return []
 
 
 def _find_damage(folder: Path) -> str | None:

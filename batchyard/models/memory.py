@@ -1,7 +1,6 @@
 """Estimate one rank's peak memory in training and in inference. docs/checks.md gives the measured error."""
 
 import functools
-import math
 import re
 from dataclasses import dataclass
 
@@ -59,10 +58,6 @@ def _adapted_width(shape: ModelShape, targets: str | tuple[str, ...]) -> int:
     return sum(sum(sizes) for name, sizes in shape.matrices.items() if matches_target(name, wanted))
 
 
-def _unquantized_parameters(shape: ModelShape) -> int:
-    return shape.parameters - sum(map(math.prod, shape.linears.values()))
-
-
 @functools.cache
 def peak_bytes(shape: ModelShape, layout: Layout) -> float:
     """In a pass, or in the update that follows once its activations are gone."""
@@ -73,6 +68,12 @@ def peak_bytes(shape: ModelShape, layout: Layout) -> float:
 def pass_bytes(shape: ModelShape, layout: Layout) -> float:
     """Activations peak as the backward pass starts and gradients as it ends, but accumulation holds both at once."""
     return _weights(shape, layout) + _training_state(shape, layout) + _activations(shape, layout)
+
+
+def offloaded_bytes(shape: ModelShape, layout: Layout) -> float:
+    """Count what one rank keeps in the host's memory. An offloaded optimizer has fp32 weights and gradients there."""
+    optimizer = _trained(shape, layout) * (8 + layout.optimizer_bytes) if layout.offload_optimizer else 0
+    return (optimizer + (shape.parameters * _width(layout) if layout.offload_parameters else 0)) / layout.ranks
 
 
 def inference_bytes(shape: ModelShape, layout: Layout, new_tokens: int) -> float:
@@ -88,8 +89,8 @@ def inference_bytes(shape: ModelShape, layout: Layout, new_tokens: int) -> float
 def _weights(shape: ModelShape, layout: Layout) -> float:
     width = _width(layout)
     if layout.quantization:
-        others = _unquantized_parameters(shape)
-        return (shape.parameters - others) * _QUANTIZED_BYTES[layout.quantization] + others * width
+        others = shape.parameters - shape.quantizable
+        return shape.quantizable * _QUANTIZED_BYTES[layout.quantization] + others * width
     if layout.zero_stage is None and layout.adapter_parameters is None:
         # fp32 weights, and the copy that autocast keeps for the backward pass.
         return shape.parameters * (6 if layout.half_precision and not layout.recompute else 4)
@@ -101,7 +102,7 @@ def _weights(shape: ModelShape, layout: Layout) -> float:
 
 
 def _trained(shape: ModelShape, layout: Layout) -> int:
-    return layout.adapter_parameters or (_unquantized_parameters(shape) if layout.quantization else shape.parameters)
+    return layout.adapter_parameters or shape.parameters - (shape.quantizable if layout.quantization else 0)
 
 
 def _update(shape: ModelShape, layout: Layout) -> float:

@@ -29,11 +29,18 @@ class Room:
             return cls(node.gpu_memory_gb * GIB, True, node.gpu or "GPU")
         return None
 
+    @classmethod
+    def of_host(cls, spec: PlannedSpec) -> "Room | None":
+        """Give the host memory of one node, which its ranks share."""
+        placement, node = spec.placement, spec.placement.node
+        size_gb = placement.memory_gb or (node and node.memory_gb)
+        return cls(size_gb * GIB, False, "node") if size_gb else None
+
     def holds(self, needed: float) -> bool:
         return needed <= _SURELY_FITS * self.size_bytes
 
-    def too_small(self, spec: PlannedSpec, work: str, needed: float, length: int, fix: str) -> Problem:
-        reason = f"{work} needs about {needed / GIB:.0f} GiB at length {length}"
+    def too_small(self, spec: PlannedSpec, work: str, needed: float, length: int | None, fix: str) -> Problem:
+        reason = f"{work} needs about {needed / GIB:.0f} GiB" + (f" at length {length}" if length else "")
         reason += f", and each {self.owner} has {self.size_bytes / GIB:.0f}"
         level: Level = "error" if needed > _SURELY_FAILS * self.size_bytes else "warning"
         return Problem("model.name", spec.model.name, reason, fix, "memory", level)

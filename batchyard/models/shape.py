@@ -22,6 +22,7 @@ class ModelShape:
     family: Family | None
     layers: int
     hidden: int
+    # The feed-forward width that a token passes through: in a mixture of experts, that of all its experts.
     intermediate: int
     heads: int
     query_width: int
@@ -43,8 +44,13 @@ class ModelShape:
 
     @functools.cached_property
     def linears(self) -> dict[str, tuple[int, ...]]:
-        """The matrices inside the layers: what `all-linear` adapts and what QLoRA quantizes."""
+        """The matrices inside the layers: what `all-linear` adapts."""
         return {name: shape for name, shape in self.matrices.items() if any(map(str.isdigit, name.split(".")))}
+
+    @functools.cached_property
+    def quantizable(self) -> int:
+        """Count the weights that bitsandbytes quantizes. Transformers stacks experts in a form that it leaves alone."""
+        return sum(math.prod(shape) for name, shape in self.linears.items() if ".experts." not in name)
 
 
 def read_header(path: Path) -> dict[str, tuple[int, ...]]:
@@ -61,11 +67,12 @@ def read_header(path: Path) -> dict[str, tuple[int, ...]]:
 
 
 def _llama_tensors(
-    layers: int, hidden: int, intermediate: int, query_width: int, kv_width: int
+    layers: int, hidden: int, intermediate: int, experts: int, query_width: int, kv_width: int
 ) -> dict[str, tuple[int, ...]]:
     attention = {"q": query_width, "k": kv_width, "v": kv_width, "o": query_width}
     block = {f"self_attn.{name}_proj": (width, hidden) for name, width in attention.items()}
-    block |= {f"mlp.{name}_proj": (intermediate, hidden) for name in ("gate", "up", "down")}
+    places = [f"mlp.experts.{number}" for number in range(experts)] or ["mlp"]
+    block |= {f"{place}.{name}_proj": (intermediate, hidden) for place in places for name in ("gate", "up", "down")}
     return {f"model.layers.{layer}.{name}.weight": shape for layer in range(layers) for name, shape in block.items()}
 
 
@@ -81,14 +88,16 @@ def shape_from_config(config: dict[str, Any], tensors: dict[str, tuple[int, ...]
     heads, vocabulary = size("num_attention_heads", "n_head"), size("vocab_size")
     if not (layers and hidden and heads and vocabulary):
         return None
-    intermediate = size("intermediate_size", "n_inner") or 4 * hidden
+    experts = size("num_local_experts", "num_experts", "n_routed_experts")
+    intermediate = (experts and size("moe_intermediate_size")) or size("intermediate_size", "n_inner") or 4 * hidden
     head_width = size("head_dim") or hidden // heads
     widths = (heads * head_width, (size("num_key_value_heads") or heads) * head_width)
     if not tensors:
         is_tied = config.get("tie_word_embeddings", family and family.ties_embeddings)
         tables = ("model.embed_tokens",) if is_tied else ("model.embed_tokens", "lm_head")
-        tensors = _llama_tensors(layers, hidden, intermediate, *widths)
+        tensors = _llama_tensors(layers, hidden, intermediate, experts, *widths)
         tensors |= {f"{name}.weight": (vocabulary, hidden) for name in tables}
+    intermediate *= (experts and size("num_experts_per_tok")) or 1
     positions = size("max_position_embeddings", "n_positions") or None
     learned = any(LEARNED_POSITIONS.search(name) for name in tensors)
     return ModelShape(family, layers, hidden, intermediate, heads, *widths, vocabulary, positions, learned, tensors)

@@ -22,6 +22,13 @@ def folder_of(name: str, root: str, revision: str | None = None) -> Path | None:
 
 
 @functools.cache
+def sample_like(name: str) -> Path | None:
+    """Find the shipped config that has the shape of this Hub model."""
+    configs = {folder: files.read_json(folder / "config.json") for folder in SAMPLES.values()}
+    return next((folder for folder, config in configs.items() if config.get("_name_or_path") == name), None)
+
+
+@functools.cache
 def _saved_quantization(folder: Path) -> str | None:
     settings = (files.read_json(folder / "config.json") or {}).get("quantization_config") or {}
     return next((bits for bits in ("4bit", "8bit") if settings.get(f"load_in_{bits}")), None)

@@ -1,7 +1,7 @@
 # MareNostrum 5 ACC (BSC). From https://www.bsc.es/supportkc/docs/MareNostrum5/intro/ and users' reports.
 name: marenostrum5
 requires_account: true
-node: {gpus: 4, gpu: H100 64 GB, gpu_memory_gb: 64, cores: 80}
+node: {gpus: 4, gpu: H100 64 GB, gpu_memory_gb: 64, cores: 80, memory_gb: 512}
 cores_per_gpu: 20
 min_cores_per_gpu: 20
 queues:
