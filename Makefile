@@ -8,7 +8,7 @@ GPU_PYTHON ?= 3.12
 SLURM_PACKAGES := slurm-wlm slurmdbd munge mariadb-server iproute2
 TEST_PACKAGES := openssh-server openssh-client rsync lmod chromium chromium-driver fonts-dejavu-core
 
-.PHONY: run setup test test-fast story lint docs gpu-wheels slurm test-tools system-packages cluster cluster-down constraints
+.PHONY: run setup test test-all test-fast story lint docs gpu-wheels slurm test-tools system-packages cluster cluster-down constraints
 
 # The main job.
 run: setup
@@ -32,10 +32,11 @@ story: setup system-packages
 
 # The tests run offline, so the model is fetched first. They start thousands of commands, which would each compile the
 # source under PYTHONDONTWRITEBYTECODE. Three run at a time, because many of them wait for Slurm.
-test: setup slurm test-tools
+test: CHOSEN := not slowest
+test test-all: setup slurm test-tools
 	$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M --include '*.json' --include '*.txt' --include '*.safetensors'
 	$(BIN)/python -m compileall -q batchyard data_tools evaluation hpc_tech slurm training
-	$(BIN)/pytest --numprocesses 3 --dist worksteal -ra
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -ra -m '$(CHOSEN)'
 
 test-fast: setup
 	$(BIN)/pytest -m 'not slow' --numprocesses 2

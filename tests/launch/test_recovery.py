@@ -63,7 +63,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("strategy", FAULTS)
+@pytest.mark.parametrize("strategy", ["DDP", pytest.param("ZeRO-2", marks=pytest.mark.slowest), "ZeRO-3"])
 def test_faults_in_turn_change_no_loss(stage, strategy):
     scene, whole = stage(strategy), stage(strategy)
     can_fill_disk = faults.can_mount(scene.user.root)
@@ -150,6 +150,7 @@ def test_checkpoints_come_by_time_and_without_them_a_run_never_starts_over(user,
     assert (checkpoints[-1] / "model.safetensors").exists()
 
 
+@pytest.mark.slowest
 def test_soak_twenty_kills_at_random_moments(stage, run_here):
     scene, chance = stage("DDP"), random.Random(0)
     words = ["trainer.max_steps=100", "trainer.save_steps=3", "recovery.max_retries=20"]

@@ -95,7 +95,9 @@ def test_zero3_draws_the_same_random_weights_and_trains_them_alike(user, job, pl
     assert_same_training(user.submit(*job, random, TWO, f"{MICRO}=3", "deepspeed=zero3"), plain(random))
 
 
-@pytest.mark.parametrize("layout", ["deepspeed=zero2", f"deepspeed=zero3 {RECOMPUTE}"])
+@pytest.mark.parametrize(
+    "layout", [pytest.param("deepspeed=zero2", marks=pytest.mark.slowest), f"deepspeed=zero3 {RECOMPUTE}"]
+)
 def test_lora_is_the_same_under_zero_also_when_resumed_on_one_rank(user, job, plain, layout):
     run = user.submit(*job, "action=finetuning", TWO, f"{MICRO}=2", *layout.split(), "trainer.save_steps=4")
     assert_same_training(run, plain("action=finetuning"))
