@@ -27,7 +27,7 @@ _MANAGED = {
     "dry_run": "test-only",
     "command.line": "wrap",
     "root": "chdir",
-    "cluster": "clusters",
+    "cluster": "clusters cluster",
 }
 
 
@@ -36,8 +36,9 @@ def _passed_through(cluster: ClusterSpec) -> dict[str, str | bool | None]:
 
 
 def gpus_in_gres(gres: str) -> int:
-    match = re.search(r"\bgpu(?::[^:,]*[^:,\d][^:,]*)?(?::(\d+))?(?:,|$)", gres)
-    return int(match[1] or 1) if match else 0
+    """Add up the entries of the form gpu[:TYPE][:COUNT], where a type may be all digits."""
+    entries = (re.fullmatch(r"(?:gres[/:])?gpu(?::.*?)??(?::(\d+))?", entry) for entry in gres.split(","))
+    return sum(int(entry[1] or 1) for entry in entries if entry)
 
 
 def check_passed_options(cluster: ClusterSpec, placement: Placement) -> Iterator[Problem]:

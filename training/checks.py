@@ -69,7 +69,7 @@ def _check_schedule(spec: PlannedSpec) -> Iterator[Problem]:
         yield Problem("data.max_length", spec.data.max_length, "leaves no token to predict", "Raise it.")
     if spec.model.precision == "fp16" and spec.resources.gpus_per_node == 0:
         yield Problem("model.precision", "fp16", "training in fp16 needs a GPU", "Use bf16 or fp32.", "precision")
-    if "bit" in trainer.optim:
+    if trainer.needs_bitsandbytes:
         yield from check_installed("qlora", "bitsandbytes")
     for tracker in trainer.trackers:
         if tracker in _TRACKERS:

@@ -93,6 +93,10 @@ class TrainerSpec(Section):
         return [name for name in names if name != "none"]
 
     @property
+    def needs_bitsandbytes(self) -> bool:
+        return "bit" in self.optim or self.optim == "ademamix"
+
+    @property
     def deciding_score(self) -> str:
         return "eval_" + (self.metric_for_best_model or "loss").removeprefix("eval_")
 

@@ -13,9 +13,10 @@ queues:
 # The seven cores nearest to each GCD.
 whole_node_srun:
   - --cpu-bind=mask_cpu:fe000000000000,fe00000000000000,fe0000,fe000000,fe,fe00,fe00000000,fe0000000000
+# Jobs on several nodes are reported to hang with libfabric's default monitor, and with NCCL_NET_GDR_LEVEL=PHB.
 env:
   NCCL_SOCKET_IFNAME: hsn
-  NCCL_NET_GDR_LEVEL: PHB
+  FI_MR_CACHE_MONITOR: userfaultfd
 software:
   module_paths: [/appl/local/laifs/modules]
   site_modules: [cray-python, lumi-aif-singularity-bindings]

@@ -11,9 +11,8 @@ import aiohttp
 from aiohttp.http import HttpProcessingError
 
 from batchyard.evaluation.serving.figures import Reply, Round
-from batchyard.evaluation.serving.protocols import Protocol
+from batchyard.evaluation.serving.protocols import KEY_VARIABLE, Protocol
 
-KEY_VARIABLE = "SERVING_API_KEY"
 _HEALTH_SECONDS = 10
 _UNFINISHED = ("abort", "error")
 

@@ -3,6 +3,7 @@
 import os
 import sys
 
+from batchyard.evaluation.serving.protocols import KEY_VARIABLE
 from batchyard.hpc_tech.ranks import free_port
 from batchyard.models.source import ModelSource
 from batchyard.runs import files
@@ -18,6 +19,8 @@ _DTYPES = {"auto": None, "fp32": "float32", "bf16": "bfloat16", "fp16": "float16
 _TGI_MOST_REQUESTS = 128
 # An engine that finds these takes itself for one rank of a training job.
 _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT")
+# With a key that the client lacks, an engine passes its health check and then refuses every request.
+_KEY_VARIABLES = ("VLLM_API_KEY", "API_KEY")
 
 
 def program(spec: PlannedSpec) -> list[str]:
@@ -82,8 +85,11 @@ def command(spec: PlannedSpec, port: int) -> list[str]:
 
 
 def environment(spec: PlannedSpec) -> dict[str, str]:
-    defaults = {"PYTHONUNBUFFERED": "1"}
+    defaults = {"PYTHONUNBUFFERED": "1", "VLLM_NO_USAGE_STATS": "1"}
     if spec.serving.engine == "tgi":
         # TGI stops if its metrics' port is taken. Releases without that port would refuse it as an option.
         defaults |= {"PREFIX_CACHING": "0", "PROMETHEUS_PORT": str(free_port())}
-    return defaults | {name: value for name, value in os.environ.items() if name not in _RANK_VARIABLES}
+    if key := os.environ.get(KEY_VARIABLE):
+        defaults |= {name: key for name in _KEY_VARIABLES if name in os.environ}
+    dropped = (*_RANK_VARIABLES, *_KEY_VARIABLES)
+    return defaults | {name: value for name, value in os.environ.items() if name not in dropped}

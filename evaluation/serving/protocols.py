@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+# Its value is sent as a bearer token.
+KEY_VARIABLE = "SERVING_API_KEY"
+
 
 @dataclass(frozen=True)
 class Event:

@@ -28,7 +28,7 @@ def extras_for(spec: Spec) -> set[str]:
     wanted = {
         "train": "model" in reads,
         "deepspeed": "deepspeed" in reads and bool(spec.deepspeed.config or spec.deepspeed.file),
-        "qlora": "model" in reads and (is_quantized or "bnb" in spec.trainer.optim),
+        "qlora": "model" in reads and (is_quantized or spec.trainer.needs_bitsandbytes),
         "data": "data" in reads and not all(_PLAIN_DATA.search(path) for path in paths),
         "transformers-serve": name == "serving" and spec.serving.engine == "transformers" and not spec.serving.url,
     }

@@ -129,6 +129,16 @@ def test_published_comparison(planned):
     assert engines.environment(tgi)["PREFIX_CACHING"] == "0" and int(engines.environment(tgi)["PROMETHEUS_PORT"]) > 0
 
 
+def test_a_server_gets_no_key_but_the_clients_and_sends_no_statistics(planned, monkeypatch):
+    spec = PlannedSpec.model_validate(planned("experiment=serve-llama3-8b", "cluster=amd-hpcfund")[0])
+    for name in ("VLLM_API_KEY", "API_KEY"):
+        monkeypatch.setenv(name, "of-another-service")
+    assert "of-another-service" not in engines.environment(spec).values()
+    monkeypatch.setenv("SERVING_API_KEY", "mine")
+    given = engines.environment(spec)
+    assert [given[name] for name in ("VLLM_API_KEY", "API_KEY", "VLLM_NO_USAGE_STATS")] == ["mine", "mine", "1"]
+
+
 def tgi_schema(api, schema):
     """As JSON Schema, in which `nullable` is spelt otherwise. No key that TGI lacks may be sent."""
 

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
 import huggingface_hub
@@ -13,6 +14,7 @@ from huggingface_hub.utils import httpx
 from batchyard.hpc_tech import secrets
 from batchyard.hpc_tech.containers import overriding_copies
 from batchyard.hpc_tech.staging.interpreter import Interpreter
+from batchyard.hpc_tech.staging.needs import extras_for
 from batchyard.hpc_tech.staging.record import StagedEnvironment
 from batchyard.hpc_tech.staging.shell import Shell, Ssh
 from batchyard.hpc_tech.staging.wheelhouse import Wheelhouse
@@ -23,6 +25,7 @@ from batchyard.launch.remote.site import Site
 from batchyard.runs.folder import Root
 from batchyard.spec.cluster import ClusterSpec, Container
 from batchyard.spec.errors import Refused
+from batchyard.spec.trainer import Optimizer
 
 from support.site import BASE_PYTHON, write_wheel
 
@@ -97,6 +100,34 @@ def test_staging_a_newer_commit_leaves_the_branch_that_jobs_read(tmp_path, capsy
         hub.send(wanted, Path("models--acme--tiny/snapshots", commit), site)
     assert wanted.place(site.hub_cache).read_text() == "aaa"
     assert capsys.readouterr().err.count("stays at commit aaa") == 1
+
+
+def test_every_optimizer_of_bitsandbytes_is_staged_with_it(cli):
+    of_torch = {"adamw_torch", "adamw_torch_fused", "adafactor", "adagrad", "rmsprop", "sgd"}
+    specs = specs_of(["experiment=mt-train", f"trainer.optim={','.join(typing.get_args(Optimizer))}"])
+    assert {spec.trainer.optim for spec in specs if "qlora" not in extras_for(spec)} == of_torch
+
+
+def test_one_copy_of_the_weights_is_downloaded(tmp_path, monkeypatch):
+    def download(name, revision, **patterns):
+        offered = ["config.json", "consolidated.safetensors", "model.safetensors", "original/model.safetensors"]
+        for file in huggingface_hub.utils.filter_repo_objects(offered, **patterns):
+            (tmp_path / file).write_text("{}")
+        return tmp_path
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    list(hub.download(HubInput("model", "acme/tiny")))
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "model.safetensors"]
+
+
+def test_a_gated_model_is_called_so(monkeypatch):
+    def refuse(*arguments, **named):
+        response = httpx.Response(403, request=httpx.Request("GET", "http://127.0.0.1"))
+        raise huggingface_hub.errors.GatedRepoError("403 Client Error", response=response)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    with pytest.raises(Refused, match=r"acme/tiny is gated.*hf auth login"):
+        list(hub.download(HubInput("model", "acme/tiny")))
 
 
 def test_a_dropped_network_is_a_refusal(monkeypatch):

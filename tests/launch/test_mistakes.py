@@ -127,6 +127,8 @@ MISTAKES = {
     f"{ECHO} trainer.seed=range(0)": "sweeps over no values",
     f"{ECHO} trainer.seed=1,2,x": "trainer.seed=x",
     f"{ECHO} {LEONARDO} cluster.sbatch.gres=gpu:a100:2": "Set resources.gpus_per_node=2 too",
+    f"{ECHO} {LEONARDO} cluster.sbatch.gres=gpu:2080:3": "Set resources.gpus_per_node=3 too",
+    f"{ECHO} {LEONARDO} cluster.sbatch.cluster=other": "batchyard sets this option",
     f"{ECHO} cluster.account=a": "means nothing to cluster=local",
     f"{ECHO} ~trainer.lerning_rate": "Did you mean trainer.learning_rate?",
     f"{ECHO} resources.gpus=4": "Did you mean resources.gpus_per_node?",

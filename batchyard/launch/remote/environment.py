@@ -66,6 +66,8 @@ class _Build:
             shlex.join([self.base.executable, "-m", "venv", "--without-pip", str(folder)]),
             f"echo {shlex.quote(site_packages)} >{shlex.quote(f'{folder}/lib/python{minor}/site-packages/site.pth')}",
             f"unset PYTHONHOME; export PYTHONPATH={shlex.quote(pip)}",
+            # DeepSpeed's build compiles nothing, yet fails where it finds NVIDIA's driver and no CUDA toolkit.
+            "export DS_IGNORE_CUDA_DETECTION=1",
         ]
         # What comes as source is built last, with the rest in place.
         for is_wheel in (True, False):

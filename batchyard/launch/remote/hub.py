@@ -16,12 +16,17 @@ from batchyard.runs.folder import Root
 from batchyard.spec.errors import Problem, Refused
 
 _BESIDE_WEIGHTS = ["*.json", "*.txt", "*.model", "*.jinja"]
+# Mistral's repositories hold the weights a second time, for its own library.
+_UNREAD = ["*/*", "consolidated*"]
 
 
 def download(wanted: HubInput) -> Iterator[tuple[HubInput, Path]]:
     """Into this machine's cache, unless it is there. Gives each snapshot's folder: an adapter has its base's too."""
     try:
         folder = _model(wanted) if wanted.kind == "model" else _dataset(wanted)
+    except errors.GatedRepoError:
+        fix = "Ask for access on its Hub page, then run `hf auth login` or export HF_TOKEN."
+        raise Refused(Problem("", None, f"The {wanted.kind} {wanted.name} is gated", fix)) from None
     # HTTPError is that of whichever HTTP library this version of the Hub's client uses.
     except (OSError, ValueError, errors.HTTPError, errors.EntryNotFoundError) as error:
         said = str(error).strip().partition("\n")[0] or type(error).__name__
@@ -40,7 +45,9 @@ def _model(wanted: HubInput) -> Path:
     for weights in ("*.safetensors", "*.bin"):
         patterns = [*_BESIDE_WEIGHTS, *([weights] if wanted.weights else [])]
         folder = Path(
-            hub.snapshot_download(wanted.name, revision=wanted.revision, allow_patterns=patterns, ignore_patterns="*/*")
+            hub.snapshot_download(
+                wanted.name, revision=wanted.revision, allow_patterns=patterns, ignore_patterns=_UNREAD
+            )
         )
         if not wanted.weights or any(folder.glob(weights)):
             return folder

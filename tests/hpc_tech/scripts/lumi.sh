@@ -26,7 +26,7 @@ unset PYTHONHOME
 export PYTHONPATH="$own_python_path"
 export SRUN_CPUS_PER_TASK=7
 export NCCL_SOCKET_IFNAME=hsn
-export NCCL_NET_GDR_LEVEL=PHB
+export FI_MR_CACHE_MONITOR=userfaultfd
 
 # command
 export SUBMITIT_EXECUTOR=slurm
