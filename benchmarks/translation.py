@@ -53,11 +53,8 @@ def main(options: argparse.Namespace) -> None:
     ids = dict(enumerate(sorted(encoder.prompt_ids(list(Corpus(data, ".", split=False))), key=len, reverse=True)))
 
     def translator(batch_size: int, *, by_generate: bool) -> Translator:
-        made = Translator(
-            model if by_generate else fused,
-            encoder,
-            GenerationSpec(batch_size=batch_size, max_new_tokens=options.max_new_tokens),
-        )
+        settings = GenerationSpec(batch_size=batch_size, max_new_tokens=options.max_new_tokens)
+        made = Translator(model if by_generate else fused, encoder, settings, graphs=True)
         made.is_plain = not by_generate
         return made
 

@@ -83,7 +83,7 @@ def _translate_and_score(
             # A model's modules refer to each other, so its memory is not freed by itself.
             gc.collect()
             with context.busy("loading the model"):
-                loaded[number] = Translator(loaders[number](), encoder, spec.generation)
+                loaded[number] = Translator(loaders[number](), encoder, spec.generation, graphs=True)
         yield from loaded[number].translate({index: prompts[index % count] for index in indices})
 
     # The longest first: a lack of memory shows at once, and the last ones to finish are short.

@@ -28,7 +28,8 @@ class Translation(NamedTuple):
 class Translator:
     """A translation ends at a special token, or at a line break, which is where a base model ends it."""
 
-    def __init__(self, model: Any, encoder: Encoder, generation: GenerationSpec) -> None:
+    def __init__(self, model: Any, encoder: Encoder, generation: GenerationSpec, *, graphs: bool = False) -> None:
+        self._graphs = graphs
         self._model, self._tokenizer, self._generation = model, encoder.tokenizer, generation
         self._closings = encoder.renderer.closings()
         tables = (module for name, module in model.named_modules() if LEARNED_POSITIONS.search(name))
@@ -59,6 +60,7 @@ class Translator:
                 max_new_tokens=most,
                 ends=self._stops,
                 never_first=self._line_breaks,
+                graphs=self._graphs,
             )
         else:
             results = self._generate(prompts)

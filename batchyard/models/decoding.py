@@ -28,11 +28,11 @@ class _Sentence:
 class _Slots:
     """Each sentence's keys and values. It is also the layout of one pass, over the tokens of neighbouring slots."""
 
-    def __init__(self, model: Any, slots: int, capacity: int) -> None:
+    def __init__(self, model: Any, slots: int, capacity: int, *, graphs: bool) -> None:
         self._model, self._device, self._shape = model, model.device, (slots, capacity)
         # By layer, as (keys or values, slot, head, position, width).
         self._caches: dict[int, torch.Tensor] = {}
-        self._graphs = Graphs() if can_capture(model) else None
+        self._graphs = Graphs() if graphs and can_capture(model) else None
         # Each slot's token and position, where a graph reads them.
         self._latest = torch.zeros(2, slots, dtype=torch.int64, device=self._device)
 
@@ -107,11 +107,12 @@ def decode_greedily(
     max_new_tokens: int,
     ends: Collection[int],
     never_first: Sequence[int],
+    graphs: bool = False,
 ) -> Iterator[tuple[int, list[int]]]:
-    """Each prompt's index and new tokens, as soon as it is done."""
+    """Each prompt's index and new tokens, as soon as it is done. `graphs` lets a GPU replay its passes."""
     waiting = collections.deque(_Sentence(*entry) for entry in prompts.items())
     slots = min(slots, len(waiting))
-    cache = _Slots(model, slots, max(map(len, prompts.values())) + max_new_tokens)
+    cache = _Slots(model, slots, max(map(len, prompts.values())) + max_new_tokens, graphs=graphs)
     columns = zip(*(prompt[:-1] for prompt in prompts.values()), strict=False)
     prefix = [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]
     if prefix:

@@ -10,24 +10,19 @@ from batchyard.models.overflow import refuse_overflow
 
 
 def can_capture(model: Any) -> bool:
-    """Tell whether a pass stays on the GPU. 8-bit layers read outliers on the host, and ZeRO-3 gathers weights."""
-    is_partitioned = any(hasattr(weight, "ds_id") for weight in model.parameters())
-    return model.device.type == "cuda" and not (is_partitioned or getattr(model, "is_loaded_in_8bit", False))
-
-
-@functools.cache
-def _side_stream() -> torch.cuda.Stream:
-    """Give the one stream that captures, since cuBLAS keeps a workspace for each that it has seen."""
-    return torch.cuda.Stream()
+    """Tell whether a pass stays on the GPU. 8-bit layers read their outliers on the host."""
+    return model.device.type == "cuda" and not getattr(model, "is_loaded_in_8bit", False)
 
 
 class Graphs:
-    """One graph for each shape of a pass. If one cannot be captured, or gives other logits, none is used."""
+    """One graph for each shape of a pass. If one cannot be captured, or gives other logits, none is used.
+
+    Not for a process that trains: up to torch 2.11, a failed capture breaks the GPU's random numbers for good.
+    """
 
     def __init__(self) -> None:
         self.work = True
         self._captured: dict[Hashable, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), _side_stream()
 
     def run(self, shape: Hashable, forward: Callable[[], torch.Tensor]) -> torch.Tensor:
         """Give the logits of `forward`, which must read the same tensors at each call and be safe to repeat."""
@@ -39,15 +34,17 @@ class Graphs:
         return logits
 
     def _capture(self, shape: Hashable, forward: Callable[[], torch.Tensor]) -> torch.Tensor:
-        graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        main, side = torch.cuda.current_stream(), _side_stream()
         # Libraries set themselves up for a stream on first use, which a capture does not allow.
-        self._stream.wait_stream(main)
-        with torch.cuda.stream(self._stream):
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
             expected = forward()
-        main.wait_stream(self._stream)
+        main.wait_stream(side)
         try:
+            # Each graph's logits are read before the next runs, so all can share their memory.
+            graph, pool = torch.cuda.CUDAGraph(), next((first.pool() for first, _ in self._captured.values()), None)
             # Thread-local, or NCCL's watchdog would break the capture. The outer context restores the stream.
-            with torch.cuda.stream(main), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+            with torch.cuda.stream(main), torch.cuda.graph(graph, pool, side, "thread_local"):
                 logits = forward()
             graph.replay()
             failure = None if torch.allclose(logits, expected, rtol=1e-2, atol=1e-2) else "it gives other results"
@@ -59,3 +56,9 @@ class Graphs:
         else:
             self._captured[shape] = (graph, logits)
         return expected
+
+
+@functools.cache
+def _side_stream() -> torch.cuda.Stream:
+    """Give the one stream that captures, since cuBLAS keeps a workspace for each that it has seen."""
+    return torch.cuda.Stream()

@@ -1,6 +1,8 @@
 """`doctor --gpu` on the CPU, where it takes the same steps with tiny models."""
 
+import itertools
 import json
+from unittest import mock
 
 import pytest
 
@@ -41,6 +43,22 @@ def test_a_wrong_fast_path_is_an_error(monkeypatch, broken):
         monkeypatch.setitem(fusing._ACTIVATIONS, "SiLUActivation", (torch.nn.functional.silu, torch.mul))
     finding = next(check_fast_paths(torch.device("cpu"), torch.bfloat16))
     assert finding.state == "error" and f"Do not trust {broken} here" in finding.text
+
+
+def test_a_fast_path_that_gives_way_is_a_warning(monkeypatch):
+    import torch
+
+    from batchyard.launch.gpu_check.fast_paths import check_fast_paths
+    from batchyard.models import decoding
+
+    idle = mock.Mock(side_effect=lambda *_: mock.MagicMock())
+    for name in ("torch.cuda.current_stream", "torch.cuda.stream", "batchyard.models.graphs._side_stream"):
+        monkeypatch.setattr(name, idle)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", mock.Mock(side_effect=RuntimeError("no capture")))
+    monkeypatch.setattr(decoding, "can_capture", lambda model: True)
+    warning, verdict = itertools.islice(check_fast_paths(torch.device("cpu"), torch.float32), 2)
+    assert (warning.state, warning.text) == ("warning", "llama: Decoding does without CUDA graphs: no capture.")
+    assert verdict.state == "ok"
 
 
 def test_a_run_that_fails_is_told_by_its_reason(tmp_path):

@@ -3,7 +3,9 @@
 16 bits cannot equal it, so a fast path may be as far from it as Transformers itself is in that precision, twice over.
 """
 
+import contextlib
 import copy
+import io
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,6 +19,7 @@ from batchyard.launch.doctor import Finding
 from batchyard.launch.gpu_check.tiny_models import VOCABULARY, tiny
 from batchyard.models.decoding import decode_greedily
 from batchyard.models.fusing import fuse
+from batchyard.models.kernels import drop_wrong_sdpa_kernels
 from batchyard.models.likelihood import Likelihood
 
 # The shipped models' families, with heads as wide as theirs: a kernel is compiled for each width.
@@ -32,11 +35,15 @@ def check_fast_paths(device: torch.device, dtype: torch.dtype) -> Iterator[Findi
         lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
         adapted = peft.get_peft_model(copy.deepcopy(model), lora)
         adapted.activation_checkpointing_enable()
-        errors = {
-            "training": _training_errors(model, examples, dtype),
-            "LoRA": _training_errors(adapted, examples, dtype),
-            "decoding": _decoding_errors(model, examples, dtype),
-        }
+        # A fast path that gives way says so, and the slower one is what is then checked.
+        with contextlib.redirect_stdout(io.StringIO()) as said:
+            drop_wrong_sdpa_kernels(model.config, device, dtype)
+            errors = {
+                "training": _training_errors(model, examples, dtype),
+                "LoRA": _training_errors(adapted, examples, dtype),
+                "decoding": _decoding_errors(model, examples, dtype),
+            }
+        yield from (Finding("fast paths", "warning", f"{family}: {line}") for line in said.getvalue().splitlines())
         # Written so that a NaN fails.
         wrong = [name for name, (ours, plain) in errors.items() if not ours <= _TIMES_PLAIN_ERROR * plain + _FP32_ERROR]
         listed = ", ".join(f"{name} {ours:.1e} ({plain:.1e})" for name, (ours, plain) in errors.items())
@@ -96,8 +103,9 @@ def _decoding_errors(model: Any, examples: Sequence[Tokenized], dtype: torch.dty
     prompts = {index: [0, 7, 8, 9, *example.ids.tolist()] for index, example in enumerate(examples)}
     plain = copy.deepcopy(model).to(dtype).eval()
     fuse(ours := copy.deepcopy(plain))
-    shortfalls, errors, ends = [], [], range(1, VOCABULARY, 16)
-    for index, tokens in decode_greedily(ours, prompts, slots=4, max_new_tokens=_NEW_TOKENS, ends=ends, never_first=[]):
+    shortfalls, errors = [], []
+    limits: dict[str, Any] = {"max_new_tokens": _NEW_TOKENS, "ends": range(1, VOCABULARY, 16), "never_first": []}
+    for index, tokens in decode_greedily(ours, prompts, slots=4, graphs=True, **limits):
         ids = torch.tensor([prompts[index] + tokens], device=model.device)
         exact, rounded = (one(input_ids=ids[:, :-1]).logits[0, -len(tokens) :] for one in (model, plain))
         shortfalls.append((exact.amax(1) - exact.gather(1, ids[0, -len(tokens) :, None])[:, 0]).max())
