@@ -80,7 +80,8 @@ def published() -> None:
         ("QLoRA", {"quantization": "4bit", **lora}, 8.475),
     ]
     for name, settings, measured in rows:
-        print_row(f"Llama-2 7B, MI210: {name}", peak_bytes(shape, Layout(3, 1, 350, **settings)), measured * GIB)
+        layout = Layout(3, 1, 350, half_gradients=True, **settings)
+        print_row(f"Llama-2 7B, MI210: {name}", peak_bytes(shape, layout), measured * GIB)
 
 
 def here() -> None:

@@ -45,7 +45,7 @@ def main(options: argparse.Namespace) -> None:
     place = {"dtype": torch.bfloat16, "device_map": "cuda"} if torch.cuda.is_available() else {"dtype": torch.float32}
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, **place).eval()
     # As the evaluation action has it.
-    fuse(fused := copy.deepcopy(model))
+    fuse(fused := copy.deepcopy(model), model.device, model.dtype)
     watch_for_overflow(fused)
     encoder = Encoder(
         transformers.AutoTokenizer.from_pretrained(options.model), prompts.resolve(PromptSpec(), data, "."), data

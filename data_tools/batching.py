@@ -5,16 +5,18 @@ Only `steps_of_epoch` decides what is learned, and it knows nothing of ranks or 
 
 import heapq
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from batchyard.data_tools.packing import shared_length
-from batchyard.data_tools.tokenizing import Tokenized
+from batchyard.data_tools.tokenizing import Tokenized, TokenizedDataset
 
 # Attention keeps a shared token's keys and values for each example: about this share of a token's memory.
 _KEPT_OF_SHARED = 0.1
+_TEAM_SIZE = 8
 
 
 @dataclass(frozen=True)
@@ -35,19 +37,44 @@ def steps_of_epoch(examples: int, global_batch_size: int, seed: int, epoch: int)
     return [order[start : start + global_batch_size] for start in range(0, examples, global_batch_size)]
 
 
-def deal(examples: Sequence[Tokenized], limit: MicroBatch, rank: int, ranks: int) -> list[list[Tokenized]]:
-    """One rank's micro-batches. All ranks get equally many, since ZeRO communicates in each; some may be empty."""
+def share_of_step(
+    dataset: TokenizedDataset, step: np.ndarray, limit: MicroBatch, rank: int, ranks: int
+) -> list[Tokenized]:
+    """Read one rank's examples of a step.
+
+    The step is first divided by length between teams of ranks, so that each rank reads and balances only its team's.
+    """
+    teams = math.ceil(ranks / _TEAM_SIZE)
+    if teams > 1:
+        # From the longest down, to the ranks forth and back.
+        turn = np.arange(len(step)) % (2 * ranks)
+        owners = np.minimum(turn, 2 * ranks - 1 - turn)
+        step = step[np.argsort(-dataset.lengths(step), kind="stable")][owners % teams == rank % teams]
+    members = range(rank % teams, ranks, teams)
+    return _share([dataset[index] for index in step], limit, members.index(rank), len(members))
+
+
+def count_passes(share: Sequence[Tokenized], limit: MicroBatch) -> int:
+    return len(_split(share, limit, limit.tokens))
+
+
+def into_passes(share: Sequence[Tokenized], limit: MicroBatch, passes: int) -> list[list[Tokenized]]:
+    """Split a rank's examples evenly into so many micro-batches, of which some may be empty.
+
+    All ranks must take as many passes as the one that needs the most, since ZeRO communicates in each.
+    """
+    low, high = 0, limit.tokens or sum(len(example.ids) for example in share) ** 2
+    while passes > 1 and high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if len(_split(share, limit, middle)) <= passes else (middle, high)
+    batches = _split(share, limit, high)
+    return batches + [[] for _ in range(passes - len(batches))]
+
+
+def _share(examples: Sequence[Tokenized], limit: MicroBatch, rank: int, ranks: int) -> list[Tokenized]:
     # Neighbours then share the longest prefixes, or else need the least padding.
     ordered = sorted(examples, key=lambda example: example.ids.tobytes() if limit.packed else len(example.ids))
-    hands = [[ordered[index] for index in sorted(hand)] for hand in _balance(_work(ordered, limit), ranks)]
-    rounds = max(len(_split(hand, limit, limit.tokens)) for hand in hands)
-    # The smallest cap that needs no more rounds makes them even.
-    hand, low, high = hands[rank], 0, limit.tokens or sum(len(example.ids) for example in ordered) ** 2
-    while rounds > 1 and high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if len(_split(hand, limit, middle)) <= rounds else (middle, high)
-    batches = _split(hand, limit, high)
-    return batches + [[] for _ in range(rounds - len(batches))]
+    return [ordered[index] for index in sorted(_balance(_work(ordered, limit), ranks)[rank])]
 
 
 def _work(ordered: Sequence[Tokenized], limit: MicroBatch) -> list[float]:
@@ -83,10 +110,10 @@ def _balance(work: Sequence[float], ranks: int) -> list[list[int]]:
     return hands
 
 
-def _split(hand: Sequence[Tokenized], limit: MicroBatch, tokens: int | None) -> list[list[Tokenized]]:
+def _split(share: Sequence[Tokenized], limit: MicroBatch, tokens: int | None) -> list[list[Tokenized]]:
     batches: list[list[Tokenized]] = []
     size = 0.0
-    for example in hand:
+    for example in share:
         length, last = len(example.ids) - 1, batches[-1] if batches else None
         if last and limit.packed:
             size += length - (1 - _KEPT_OF_SHARED) * shared_length(last[-1].ids, example.ids)

@@ -1,22 +1,24 @@
 """Examples of random tokens, for measuring speed with nothing to download."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from batchyard.data_tools.tokenizing import Tokenized
+from batchyard.data_tools.tokenizing import Tokenized, TokenizedDataset
 
 
 @dataclass(frozen=True)
-class RandomExamples(Sequence[Tokenized]):
+class RandomExamples(TokenizedDataset):
     examples: int
     length: int
     vocabulary: int
 
     def __len__(self) -> int:
         return self.examples
+
+    def lengths(self, indices: np.ndarray) -> np.ndarray:
+        return np.full(len(indices), self.length)
 
     def __getitem__(self, index: Any) -> Any:
         ids = np.random.RandomState(range(self.examples)[index]).randint(self.vocabulary, size=self.length)

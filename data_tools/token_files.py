@@ -6,7 +6,7 @@ PART.tokens holds int32 ids, bit-inverted where a token is not learned. PART.end
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any, TypedDict
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from batchyard.data_tools.corpus import Corpus
 from batchyard.data_tools.examples import Example
-from batchyard.data_tools.tokenizing import Encoder, Tokenized, in_chunks
+from batchyard.data_tools.tokenizing import Encoder, Tokenized, TokenizedDataset, in_chunks
 from batchyard.runs import files
 from batchyard.spec.data import DataSpec
 from batchyard.spec.errors import Interrupted, RunError
@@ -44,13 +44,16 @@ class _Bookmark(TypedDict):
     encoder: Any
 
 
-class StoredExamples(Sequence[Tokenized]):
+class StoredExamples(TokenizedDataset):
     def __init__(self, folder: Path, part: str) -> None:
         self._ends = np.fromfile(folder / f"{part}.ends", np.int64)
         self._tokens = np.memmap(folder / f"{part}.tokens", np.int32, "r") if len(self._ends) else np.empty(0, np.int32)
 
     def __len__(self) -> int:
         return len(self._ends)
+
+    def lengths(self, indices: np.ndarray) -> np.ndarray:
+        return self._ends[indices] - np.where(indices > 0, self._ends[indices - 1], 0)
 
     def __getitem__(self, index: Any) -> Any:
         stored = np.asarray(self._tokens[self._ends[index - 1] if index else 0 : self._ends[index]])

@@ -1,5 +1,6 @@
 """Turn examples into token ids, with the part that is learned marked."""
 
+import abc
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,6 +20,12 @@ class Tokenized(NamedTuple):
     ids: np.ndarray
     # Which tokens the loss covers; never the first. It is by position, so an end token that is also the pad counts.
     learned: np.ndarray
+
+
+class TokenizedDataset(Sequence[Tokenized]):
+    @abc.abstractmethod
+    def lengths(self, indices: np.ndarray) -> np.ndarray:
+        """Give these examples' lengths without reading them."""
 
 
 class Encoder:

@@ -29,7 +29,10 @@ class _ConnectedPeers(Peers):
     """Talks over gloo beside NCCL, so that agreeing on a flag never waits for a GPU."""
 
     def __init__(self, timeout: timedelta) -> None:
-        self._group = None if dist.get_backend() == "gloo" else dist.new_group(backend="gloo", timeout=timeout)
+        self._timeout, self._group = timeout, dist.new_group(backend="gloo", timeout=timeout)
+
+    def for_another_thread(self) -> Peers:
+        return _ConnectedPeers(self._timeout)
 
     def any(self, flag: bool) -> bool:
         vote = torch.tensor(int(flag))

@@ -1,7 +1,6 @@
 """The `training` and `finetuning` actions."""
 
 import shutil
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import transformers
 
 from batchyard.data_tools.random_tokens import RandomExamples
 from batchyard.data_tools.token_cache import TokenCache, counts, describe
-from batchyard.data_tools.tokenizing import Tokenized
+from batchyard.data_tools.tokenizing import TokenizedDataset
 from batchyard.hpc_tech import devices
 from batchyard.models.attention import why_unsuited
 from batchyard.models.fusing import fuse
@@ -28,8 +27,8 @@ from batchyard.training.recovery import RecoveringTrainer
 
 @dataclass(frozen=True)
 class _Data:
-    examples: Sequence[Tokenized]
-    held_out: Sequence[Tokenized]
+    examples: TokenizedDataset
+    held_out: TokenizedDataset | None
     longest: int
     mean_length: float
     counts: dict[str, Any]
@@ -56,7 +55,7 @@ def train(spec: PlannedSpec, context: Context) -> dict[str, Any]:
         model = trainable_model(source, device, precision)
         drop_wrong_sdpa_kernels(model.config, device, devices.DTYPES[precision])
         if not spec.trainer.torch_compile:
-            fuse(model, partitioned=spec.deepspeed.stage == 3)
+            fuse(model, device, devices.DTYPES[precision], partitioned=spec.deepspeed.stage == 3)
         unsuited = "NEFTune's noise depends on a row's length" if arguments.neftune_noise_alpha else why_unsuited(model)
         if unsuited and context.rank == 0:
             print(f"Examples are padded, not packed: {unsuited}.")
@@ -64,7 +63,7 @@ def train(spec: PlannedSpec, context: Context) -> dict[str, Any]:
             spec,
             context,
             checkpoints,
-            micro_batch_tokens=choice.tokens,
+            choice=choice,
             packed=not unsuited,
             model=model,
             args=arguments,
@@ -105,4 +104,4 @@ def _random_data(source: ModelSource) -> _Data:
     assert data.random_examples
     config = transformers.AutoConfig.from_pretrained(source.base or source.name).get_text_config()
     examples = RandomExamples(data.random_examples, data.max_length, config.vocab_size)
-    return _Data(examples, (), data.max_length, data.max_length, {"examples": len(examples)})
+    return _Data(examples, None, data.max_length, data.max_length, {"examples": len(examples)})

@@ -59,6 +59,10 @@ def _deepspeed_config(spec: PlannedSpec, device: torch.device, universal: bool) 
         # Offloading uses the trainer's optimizer: DeepSpeed's own takes minutes to compile, on every new node type.
         "zero_force_ds_cpu_optimizer": False,
     }
+    # A step's passes are summed in fp32. Not with offloading, where the sums would stay on the GPU, nor under ZeRO-1,
+    # where this would bring another optimizer, with checkpoints of its own.
+    if spec.deepspeed.stage >= 2 and not spec.deepspeed.offloads("optimizer"):
+        defaults["data_types"] = {"grad_accum_dtype": "fp32"}
     config = keys.merged(defaults, copy.deepcopy(spec.deepspeed.config))
     if spec.deepspeed.stage == 3:
         # Otherwise the saved model is empty.

@@ -18,6 +18,7 @@ def layout_of(spec: PlannedSpec, shape: ModelShape, length: int, *, on_gpu: bool
     """What the spec leaves to the worker's choice is taken at its smallest."""
     trainer, deepspeed, ranks = spec.trainer, spec.deepspeed, spec.placement.ranks
     bucket = deepspeed.zero.get("reduce_bucket_size", DEFAULT_BUCKET_SIZE)
+    summed_in = ((deepspeed.config or {}).get("data_types") or {}).get("grad_accum_dtype")
     examples = trainer.per_device_train_batch_size or max(1, (trainer.micro_batch_tokens or 0) // length)
     return Layout(
         ranks=ranks,
@@ -29,6 +30,7 @@ def layout_of(spec: PlannedSpec, shape: ModelShape, length: int, *, on_gpu: bool
         offload_parameters=on_gpu and deepspeed.offloads("param"),
         # Transformers fills in "auto" like this.
         bucket_size=bucket if isinstance(bucket, int | float) else shape.hidden**2,
+        half_gradients=summed_in not in ("fp32", None),
         recompute=trainer.activation_checkpointing is not False,
         eager_attention=spec.model.attention == "eager",
         adapter_parameters=None if spec.peft.method == "none" else adapter_parameters(shape, spec.peft),

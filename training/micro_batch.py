@@ -17,7 +17,9 @@ from batchyard.training.fit import layout_of
 # Beyond these a pass is no faster a token, and below the second a GPU idles.
 _MOST_TOKENS = {"cpu": 768, "cuda": 16384}
 _LEAST_TOKENS_ON_GPU = 1024
-# The estimate may be a fifth too low, and the allocator and NCCL need room as well.
+# Sending gradients once a step is worth smaller passes, down to this size.
+_LEAST_TOKENS_BESIDE_SUMS = 4096
+# The estimate counts tensors alone. The allocator, CUDA and NCCL need room as well.
 _USABLE_SHARE = 0.75
 
 
@@ -26,6 +28,8 @@ class Choice:
     # None where the user counts a micro-batch in examples.
     tokens: int | None
     recompute: bool
+    # Whether ZeRO-2's ranks keep a step's gradients until its last pass.
+    sums_locally: bool = False
 
 
 def settle_micro_batch(
@@ -60,6 +64,8 @@ def _settle(source: ModelSource, context: Context, kind: str, capacity: int, lon
     files.write_json(path, {"machine": machine, "asked": asked, "choice": dataclasses.asdict(choice)})
     size = f"{choice.tokens:,} tokens" if choice.tokens else f"{trainer.per_device_train_batch_size} examples"
     print(f"A micro-batch holds up to {size}{', with activation checkpointing' * choice.recompute}.")
+    if choice.sums_locally:
+        print("Each rank sums its gradients, and sends them once a step.")
     return choice
 
 
@@ -75,12 +81,12 @@ def _choose(source: ModelSource, kind: str, capacity: int, longest: int) -> Choi
     folder_of.cache_clear()
     shape, examples = model_shape(spec), trainer.per_device_train_batch_size
 
-    def fits(tokens: float, recompute: bool) -> bool:
+    def fits(tokens: float, recompute: bool, sums_locally: bool = False) -> bool:
         if shape is None:
-            return tokens <= max(longest, _LEAST_TOKENS_ON_GPU)
+            return tokens <= max(longest, _LEAST_TOKENS_ON_GPU) and not sums_locally
         layout = layout_of(spec, shape, longest, on_gpu=kind == "cuda")
         layout = dataclasses.replace(layout, micro_batch=tokens / longest, recompute=recompute)
-        return pass_bytes(shape, layout) <= _USABLE_SHARE * capacity
+        return pass_bytes(shape, dataclasses.replace(layout, sums_locally=sums_locally)) <= _USABLE_SHARE * capacity
 
     step_tokens = -(-trainer.global_batch_size // spec.placement.ranks) * longest
     given = trainer.micro_batch_tokens or (examples and examples * longest)
@@ -88,9 +94,11 @@ def _choose(source: ModelSource, kind: str, capacity: int, longest: int) -> Choi
     recompute = trainer.activation_checkpointing
     if recompute is None:
         recompute = shape is not None and not fits(least, recompute=False)
+    beside_sums = least if given else max(least, min(step_tokens, _LEAST_TOKENS_BESIDE_SUMS, _MOST_TOKENS[kind]))
+    sums_locally = spec.deepspeed.stage == 2 and spec.placement.ranks > 1 and fits(beside_sums, recompute, True)
     if given:
-        return Choice(trainer.micro_batch_tokens, recompute)
+        return Choice(trainer.micro_batch_tokens, recompute, sums_locally)
     tokens = _MOST_TOKENS[kind]
-    while tokens > longest and not fits(tokens, recompute):
+    while tokens > longest and not fits(tokens, recompute, sums_locally):
         tokens = tokens * 7 // 8
-    return Choice(max(tokens, longest), recompute)
+    return Choice(max(tokens, longest), recompute, sums_locally)

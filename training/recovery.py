@@ -1,9 +1,13 @@
 """The trainer's dealings with the run folder: saving, stopping and going on."""
 
+import contextlib
+import functools
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from batchyard.hpc_tech import devices
 from batchyard.runs.checkpoints import Checkpoints
@@ -13,6 +17,7 @@ from batchyard.spec.errors import Interrupted
 from batchyard.spec.spec import PlannedSpec
 from batchyard.training import resharding
 from batchyard.training.recording import Recorder
+from batchyard.training.saving import Saver
 from batchyard.training.trainer import StepTrainer
 from batchyard.training.validation import Validator
 
@@ -24,11 +29,20 @@ _CHECKPOINT_BYTES_PER_PARAMETER = 16
 class RecoveringTrainer(StepTrainer):
     def __init__(self, spec: PlannedSpec, context: Context, checkpoints: Checkpoints, **options: Any) -> None:
         super().__init__(spec, context, **options)
-        self.checkpoints = checkpoints
+        self.saver = Saver(checkpoints, spec.placement, self._expect_save_to_take)
         self.recorder, self.validator = Recorder(self), Validator(self)
         self._recorded_step = 0
         self._saved_at = time.monotonic()
         self._weight_decays: list[float] = []
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().train(*args, **kwargs)
+        except Exception:
+            # The checkpoint that is being written is from before the failure, and worth having.
+            with self.context.busy("saving"), contextlib.suppress(Exception):
+                self.saver.wait()
+            raise
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         optimizer = super().create_optimizer(*args, **kwargs)
@@ -41,6 +55,7 @@ class RecoveringTrainer(StepTrainer):
         self._recorded_step = self.state.global_step
         if self.is_deepspeed_enabled:
             resharding.repair_optimizer(self.model_wrapped, self._weight_decays)
+            self._route_deepspeeds_writes()
         if self.eval_dataset and self.state.global_step == 0:
             self.validator.record_baseline()
         self._expect_save_to_take(self._first_guess_of_save_seconds())
@@ -76,6 +91,7 @@ class RecoveringTrainer(StepTrainer):
             control.should_save = control.should_evaluate = False
             return
         self._recorded_step = step
+        self.saver.raise_if_failed()
         row = self.recorder.end_step(
             step, loss=tr_loss.clone(), grad_norm=grad_norm, learning_rate=learning_rate, epoch=self.state.epoch
         )
@@ -91,7 +107,9 @@ class RecoveringTrainer(StepTrainer):
             self.recorder.write()
         self.context.step_done(step, total)
         if save:
-            self._save_whole_checkpoint(model)
+            with self.context.busy("saving"), self.saver.checkpoint(step, in_background=not stop and step < total):
+                self._save_checkpoint(model, trial=None)
+            self._saved_at = time.monotonic()
         if stop:
             raise Interrupted
         self.recorder.start_step()
@@ -103,13 +121,38 @@ class RecoveringTrainer(StepTrainer):
         scheduled = self.state.global_step == self.state.max_steps or (epoch_ended and strategy == "epoch")
         return strategy != "no" and self.context.peers.any(scheduled or overdue)
 
-    def _save_whole_checkpoint(self, model: Any) -> None:
-        began = time.monotonic()
-        with self.context.busy("saving"):
-            self._save_checkpoint(model, trial=None)
-            self.checkpoints.commit(self.state.global_step)
-        self._saved_at = time.monotonic()
-        self._expect_save_to_take(self._saved_at - began)
+    def save_model(self, output_dir: str, _internal_call: bool = False) -> None:
+        if self.spec.deepspeed.stage == 3:
+            super().save_model(output_dir, _internal_call)
+        else:
+            # Under DeepSpeed, Trainer would have every rank copy the whole model to the host, frozen weights and all.
+            self._save(output_dir)
+
+    def _save(self, output_dir: str, state_dict: dict[str, Any] | None = None) -> None:
+        if not self.args.should_save:
+            return
+        Path(output_dir).mkdir(parents=True, exist_ok=True)
+        save = functools.partial(super()._save, output_dir)
+        if state_dict is None:
+            frozen = (weight for weight in self.model.parameters() if not weight.requires_grad)
+            self.saver.write(save, self.model.state_dict(), unchanging=frozen)
+        else:
+            # What ZeRO-3 gathers is a copy already.
+            self.saver.write(functools.partial(save, state_dict))
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if self.is_deepspeed_enabled:
+            super()._save_optimizer_and_scheduler(output_dir)
+        elif self.args.should_save:
+            for part, name in ((self.optimizer, OPTIMIZER_NAME), (self.lr_scheduler, SCHEDULER_NAME)):
+                self.saver.write(torch.save, part.state_dict(), Path(output_dir, name))
+
+    def _route_deepspeeds_writes(self) -> None:
+        """Hand its files to the saver, unless the user's config names a checkpoint writer."""
+        engine = self.model_wrapped.checkpoint_engine
+        if type(engine).__name__ == "TorchCheckpointEngine":
+            save = engine.save
+            engine.save = lambda state_dict, path: self.saver.write(save, state_dict, path)
 
     def _load_from_checkpoint(self, folder: str) -> None:
         if hasattr(self.model, "get_base_model"):

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,18 +13,20 @@ import torch
 import transformers
 
 from batchyard.data_tools import batching
-from batchyard.data_tools.tokenizing import Tokenized
+from batchyard.data_tools.tokenizing import Tokenized, TokenizedDataset
 from batchyard.models.likelihood import Likelihood
 from batchyard.models.work import Work
 from batchyard.runs.context import Context
 from batchyard.spec.spec import PlannedSpec
+from batchyard.training.gradient_sums import summed_locally
+from batchyard.training.micro_batch import Choice
 
 
 @dataclass
 class StepLoader:
-    """Yields all of a step's examples on every rank. It must not go through `accelerator.prepare`, which shards."""
+    """Yields each step's indices on every rank. It must not go through `accelerator.prepare`, which shards."""
 
-    dataset: Sequence[Tokenized]
+    dataset: TokenizedDataset
     global_batch_size: int
     seed: int
     epoch: int = 0
@@ -36,9 +38,9 @@ class StepLoader:
     def __len__(self) -> int:
         return math.ceil(len(self.dataset) / self.global_batch_size)
 
-    def __iter__(self) -> Iterator[dict[str, list[Tokenized]]]:
+    def __iter__(self) -> Iterator[dict[str, np.ndarray]]:
         steps = batching.steps_of_epoch(len(self.dataset), self.global_batch_size, self.seed, self.epoch)
-        return ({"examples": [self.dataset[index] for index in step]} for step in steps[self.skipped :])
+        return ({"step": step} for step in steps[self.skipped :])
 
 
 @dataclass(frozen=True)
@@ -51,11 +53,9 @@ class _Examples:
 class StepTrainer(transformers.Trainer):
     """A step's loss is the mean over all its learned tokens, however they fall into ranks and micro-batches."""
 
-    def __init__(
-        self, spec: PlannedSpec, context: Context, *, micro_batch_tokens: int | None, packed: bool, **options: Any
-    ) -> None:
+    def __init__(self, spec: PlannedSpec, context: Context, *, choice: Choice, packed: bool, **options: Any) -> None:
         super().__init__(**options)
-        self.spec, self.context = spec, context
+        self.spec, self.context, self._sums_locally = spec, context, choice.sums_locally
         self.loss_is_scaled_for_ga = True
         # Autocast would hold a 16-bit copy of every weight until a pass ends, which undoes part of recomputing.
         self.accelerator.autocast_handler = accelerate.AutocastKwargs(cache_enabled=False)
@@ -63,7 +63,7 @@ class StepTrainer(transformers.Trainer):
         self.likelihood, self._work = Likelihood(self.model, self.args.device, packed=packed), Work.of(self.model)
         head_share = self._work.per_learned_token / max(self._work.per_token, 1) if packed else 0
         examples = spec.trainer.per_device_train_batch_size
-        self.micro_batch = batching.MicroBatch(micro_batch_tokens, examples, packed, head_share)
+        self.micro_batch = batching.MicroBatch(choice.tokens, examples, packed, head_share)
         # Of the last step: its real tokens on all ranks, and this rank's floating-point operations.
         self.step_tokens, self.step_operations = 0, 0.0
 
@@ -86,22 +86,31 @@ class StepTrainer(transformers.Trainer):
     def get_total_train_batch_size(self, args: Any) -> int:
         return self.spec.trainer.global_batch_size
 
+    def micro_batches(
+        self, dataset: TokenizedDataset, indices: np.ndarray, limit: batching.MicroBatch
+    ) -> tuple[list[list[Tokenized]], int]:
+        """Give this rank's micro-batches of these examples, and all ranks' learned tokens. They call it together."""
+        share = batching.share_of_step(dataset, indices, limit, self.context.rank, self.context.world_size)
+        own = batching.count_passes(share, limit), sum(int(np.count_nonzero(example.learned)) for example in share)
+        passes, learned = zip(*self.context.peers.gather(own), strict=True)
+        return batching.into_passes(share, limit, max(passes)), sum(learned)
+
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         # Dropout then depends on the step alone, and a resumed run draws what an unbroken one does.
         entropy = [self.args.seed, self.state.global_step, self.context.rank]
         torch.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1)[0]))
 
-        examples = inputs["examples"]
-        learned_tokens = sum(np.count_nonzero(example.learned) for example in examples)
-        batches = batching.deal(examples, self.micro_batch, self.context.rank, self.context.world_size)
+        batches, learned_tokens = self.micro_batches(self.train_dataset, inputs["step"], self.micro_batch)
         loss = torch.zeros((), device=self.args.device)
-        with self.likelihood.active():
+        sums_locally = self._sums_locally and len(batches) > 1
+        with self.likelihood.active(), summed_locally(self.model_wrapped) if sums_locally else contextlib.nullcontext():
             for number, batch in enumerate(batches, 1):
-                last = number == len(batches)
+                last = number == len(batches) and not sums_locally
                 self.accelerator.gradient_state._set_sync_gradients(last)
                 with contextlib.nullcontext() if last or self.is_deepspeed_enabled else self.accelerator.no_sync(model):
-                    loss += super().training_step(model, {"examples": _Examples(batch)}, int(learned_tokens))
-        self.step_tokens = sum(len(example.ids) for example in examples)
+                    loss += super().training_step(model, {"examples": _Examples(batch)}, learned_tokens)
+        self.accelerator.gradient_state._set_sync_gradients(True)
+        self.step_tokens = int(self.train_dataset.lengths(inputs["step"]).sum())
         self.step_operations = sum(self._work.of_batch(batch, packed=self.likelihood.packed) for batch in batches)
         return loss
 

@@ -3,16 +3,15 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
 import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from batchyard.data_tools import batching
 from batchyard.data_tools.examples import Example
 from batchyard.data_tools.tokenizing import Encoder
 from batchyard.runs import files
@@ -103,11 +102,12 @@ class Validator:
         if size := self._spec.trainer.per_device_eval_batch_size:
             limit = dataclasses.replace(limit, examples=size)
         total, tokens = torch.zeros((), dtype=torch.float64, device=trainer.args.device), 0
-        stream = iter(trainer.eval_dataset)
+        at_once, indices = _EXAMPLES_PER_RANK_AT_ONCE * context.world_size, np.arange(len(trainer.eval_dataset))
         with trainer.likelihood.active():
-            while examples := list(itertools.islice(stream, _EXAMPLES_PER_RANK_AT_ONCE * context.world_size)):
-                tokens += sum(int(example.learned.sum()) for example in examples)
-                for batch in batching.deal(examples, limit, context.rank, context.world_size):
+            for start in indices[::at_once]:
+                batches, learned = trainer.micro_batches(trainer.eval_dataset, indices[start : start + at_once], limit)
+                tokens += learned
+                for batch in batches:
                     total += trainer.likelihood.losses(model, batch).sum()
         return float(sum(context.peers.gather(total.item())) / tokens)
 

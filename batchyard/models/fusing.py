@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 
 from batchyard.models.families import FAMILIES
+from batchyard.models.kernels import rms_norm_works
 
 # By their class in Transformers: the function, and its gradient given the output's and the input.
 _ACTIVATIONS = {
@@ -19,7 +20,7 @@ _ACTIVATIONS = {
 }
 
 
-def fuse(model: Any, *, partitioned: bool = False) -> None:
+def fuse(model: Any, device: torch.device, dtype: torch.dtype, *, partitioned: bool = False) -> None:
     """Replace the forward methods of the norms, gates and LoRA layers that are written in a known way.
 
     `partitioned` leaves LoRA alone for ZeRO-3, which gathers a weight only when its own module is called.
@@ -30,7 +31,7 @@ def fuse(model: Any, *, partitioned: bool = False) -> None:
     norms = {f"{family.fused}{kind}Norm": by_style[family.norm] for family in known for kind in ("RMS", "Layer")}
     for module in model.modules():
         kind = type(module).__name__
-        if kind in norms:
+        if kind in norms and rms_norm_works(device, dtype, getattr(module.weight, "ds_shape", module.weight.shape)[-1]):
             module.forward = functools.partial(_normalize, norms[kind], module)
         elif kind in gated and type(module.act_fn).__name__ in _ACTIVATIONS:
             module.forward = types.MethodType(_feed_forward, module)

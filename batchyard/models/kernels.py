@@ -1,5 +1,6 @@
-"""Hold a GPU's attention kernels to the plain computation before a job relies on them."""
+"""Hold a GPU's fused kernels to the plain computation before a job relies on them."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,6 +29,27 @@ def agree(fast: Callable[..., torch.Tensor], plain: Callable[..., torch.Tensor],
         (found.float() - expected).norm() < _MOST_ERROR * expected.float().norm()
         for found, expected in zip(*results, strict=True)
     )
+
+
+@functools.cache
+def rms_norm_works(device: torch.device, dtype: torch.dtype, width: int) -> bool:
+    """Tell whether torch's fused norm equals its formula at this width, in `dtype` and in fp32."""
+
+    def fused(states: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return functional.rms_norm(states, (width,), weight, 1e-6)
+
+    def plain(states: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return weight * states.float() * (states.float().square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+
+    rows = torch.randn(151, width, generator=torch.Generator().manual_seed(0))
+    works = all(
+        agree(fused, plain, [rows[1:].to(device, each), rows[0].to(device, each)]) for each in {dtype, torch.float32}
+    )
+    if not works:
+        print(
+            f"Norms of width {width} are not fused: torch's kernel gives other results than the plain computation here."
+        )
+    return works
 
 
 def drop_wrong_sdpa_kernels(config: Any, device: torch.device, dtype: torch.dtype) -> None:

@@ -13,6 +13,7 @@ from batchyard.data_tools.tokenizing import Tokenized
 from batchyard.models import attention
 from batchyard.models.attention import to_device
 from batchyard.models.memory import LOSS_CHUNK
+from batchyard.models.routing import RouterLoss
 
 # A rank with nothing to do must still go through the model, since ZeRO communicates there.
 _STAND_IN = Tokenized(np.zeros(2, np.int32), np.array([False, True]))
@@ -23,6 +24,7 @@ _CHUNK = {"cpu": 1 << 19, "cuda": LOSS_CHUNK}
 class Likelihood:
     def __init__(self, model: Any, device: torch.device, *, packed: bool) -> None:
         self._model, self._device, self.packed = model, device, packed
+        self._router_loss = RouterLoss.of(model)
 
     def active(self) -> contextlib.AbstractContextManager[None]:
         """Around the backward pass too, which may run layers again."""
@@ -30,8 +32,13 @@ class Likelihood:
 
     def losses(self, model: Any, examples: Sequence[Tokenized], smoothing: float = 0.0) -> torch.Tensor:
         """In fp32, example by example. `model` may be wrapped for distribution."""
-        logits, labels = (self.packed_logits if self.packed else self.padded_logits)(model, examples or [_STAND_IN])
+        batch, balancing = examples or [_STAND_IN], None
+        if self.packed:
+            logits, labels = self.packed_logits(model, batch)
+        else:
+            logits, labels, balancing = self.padded_logits(model, batch)
         losses = _CrossEntropy.apply(logits, to_device(labels, self._device), smoothing)
+        losses = losses if balancing is None else losses + balancing
         return losses if examples else losses[:0]
 
     def packed_logits(self, model: Any, examples: Sequence[Tokenized]) -> tuple[torch.Tensor, np.ndarray]:
@@ -45,15 +52,21 @@ class Likelihood:
         )
         return output.logits.squeeze(0), row.labels
 
-    def padded_logits(self, model: Any, examples: Sequence[Tokenized]) -> tuple[torch.Tensor, np.ndarray]:
-        """Padded on the right, where no earlier token can see it, so no mask is needed."""
+    def padded_logits(self, model: Any, examples: Sequence[Tokenized]) -> tuple[torch.Tensor, np.ndarray, Any]:
+        """Give the logits, their labels, and in training a mixture's router loss or else None.
+
+        Padding is on the right, where no earlier token can see it, so no mask is needed.
+        """
         shape = (len(examples), max(len(example.ids) for example in examples))
         ids, learned = np.zeros(shape, np.int64), np.zeros(shape, bool)
         for index, example in enumerate(examples):
             ids[index, : len(example.ids)], learned[index, : len(example.ids)] = example
-        logits = model(input_ids=to_device(ids[:, :-1].copy(), self._device), use_cache=False).logits
+        router = self._router_loss if self._model.training else None
+        asked = {"output_router_logits": True} if router else {}
+        output = model(input_ids=to_device(ids[:, :-1].copy(), self._device), use_cache=False, **asked)
+        balancing = router.by_token(output.router_logits, examples) if router and output.router_logits else None
         predicting = to_device(np.flatnonzero(learned[:, 1:]), self._device)
-        return logits.flatten(0, 1).index_select(0, predicting), ids[learned]
+        return output.logits.flatten(0, 1).index_select(0, predicting), ids[learned], balancing
 
 
 class _CrossEntropy(torch.autograd.Function):

@@ -71,7 +71,7 @@ def load_for_inference(source: ModelSource, device: torch.device, precision: str
         # Faster. In 16 bits or fewer, merging would round a small update away.
         model = model.merge_and_unload()
     drop_wrong_sdpa_kernels(model.config, device, DTYPES[precision])
-    fuse(model)
+    fuse(model, device, DTYPES[precision])
     return model.eval()
 
 

@@ -30,6 +30,10 @@ class Layout:
     offload_parameters: bool = False
     # Elements in each of DeepSpeed's two gradient buffers.
     bucket_size: float = DEFAULT_BUCKET_SIZE
+    # Whether a rank under ZeRO-2 sums all of a step's gradients before it sends them.
+    sums_locally: bool = False
+    # Whether the user's config has ZeRO-2 or 3 sum passes in 16 bits.
+    half_gradients: bool = False
     recompute: bool = False
     eager_attention: bool = False
     # None when all weights are trained.
@@ -106,8 +110,8 @@ def _trained(shape: ModelShape, layout: Layout) -> int:
 
 
 def _update(shape: ModelShape, layout: Layout) -> float:
-    """DeepSpeed copies a rank's gradients to fp32: all at once, or under ZeRO-3 up to 1e9 at a time."""
-    if layout.zero_stage is None or layout.offload_optimizer:
+    """DeepSpeed copies a rank's 16-bit gradients to fp32 all at once. ZeRO-3 copies any, up to 1e9 at a time."""
+    if layout.zero_stage is None or layout.offload_optimizer or (layout.zero_stage == 2 and not layout.half_gradients):
         return 0
     share = _trained(shape, layout) / (layout.ranks if layout.zero_stage else 1)
     return 4 * (min(share, 1e9) if layout.zero_stage == 3 else share)
@@ -120,9 +124,12 @@ def _training_state(shape: ModelShape, layout: Layout) -> float:
         # DDP's buckets are a second copy of the gradients.
         return 4 * adapter + trained * ((8 if layout.ranks > 1 else 4) + layout.optimizer_bytes)
     buckets = 2 * width * min(trained, layout.bucket_size)
-    gradients = trained * width / (layout.ranks if layout.zero_stage >= 2 else 1)
+    if layout.zero_stage < 2 or layout.sums_locally:
+        gradients: float = trained * (4 if layout.sums_locally else width)
+    else:
+        gradients = 0 if layout.offload_optimizer else (width if layout.half_gradients else 4) * trained / layout.ranks
     if layout.offload_optimizer:
-        return width * adapter + buckets + (gradients if layout.zero_stage < 2 else 0)
+        return width * adapter + buckets + gradients
     # Master weights and the optimizer's moments.
     optimizer = trained * (4 + layout.optimizer_bytes) / (layout.ranks if layout.zero_stage >= 1 else 1)
     return width * adapter + buckets + gradients + optimizer
@@ -166,7 +173,7 @@ def _head(shape: ModelShape, layout: Layout) -> float:
     copies = shape.family.logit_copies if shape.family else 3
     logits = layout.micro_batch * layout.length * shape.vocabulary
     gradient = 0 if layout.adapter_parameters else shape.vocabulary * shape.hidden * _width(layout)
-    return max(copies * logits * _width(layout), logits * _width(layout) + max(gradient, 8 * min(logits, LOSS_CHUNK)))
+    return copies * logits * _width(layout) + max(gradient, 8 * min(logits, LOSS_CHUNK))
 
 
 def _width(layout: Layout) -> int:

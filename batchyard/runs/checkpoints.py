@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from batchyard.runs import files
-from batchyard.runs.context import Context
+from batchyard.runs.context import Context, Peers
 from batchyard.runs.folder import Run
 from batchyard.spec.errors import RunError
 
@@ -63,13 +63,13 @@ class Checkpoints:
         # Ranks write here; `commit` moves a whole checkpoint out.
         self.staging_dir = self.dir / "unfinished"
 
-    def commit(self, step: int) -> None:
+    def commit(self, step: int, peers: Peers) -> None:
         context, folder = self.context, self.staging_dir / f"checkpoint-{step}"
-        context.peers.barrier()
+        peers.barrier()
         # One listing for all: network file systems may show ranks different ones.
         listing = [path for path in folder.rglob("*") if path.is_file()] if context.rank == 0 else None
-        share = context.peers.gather(listing)[0][context.rank :: context.world_size]
-        parts = context.peers.gather({str(path.relative_to(folder)): _checksum(path, sync=True) for path in share})
+        share = peers.gather(listing)[0][context.rank :: context.world_size]
+        parts = peers.gather({str(path.relative_to(folder)): _checksum(path, sync=True) for path in share})
         if context.rank == 0:
             checksums = {name: checksum for part in parts for name, checksum in part.items()}
             files.write_json(folder / _MANIFEST, {"step": step, "world_size": context.world_size, "files": checksums})
@@ -79,7 +79,7 @@ class Checkpoints:
             self.discard_unfinished()
             for old in list(saved_checkpoints(context.run).values())[: -self.keep] if self.keep else []:
                 files.remove_folder(old)
-        context.peers.barrier()
+        peers.barrier()
 
     def discard_unfinished(self) -> None:
         files.remove_folder(self.staging_dir)

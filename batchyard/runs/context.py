@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from batchyard.runs.stopping import recorded_stop_signal
 from batchyard.spec.errors import Interrupted
 
 _PROGRESS_INTERVAL_SECONDS = 0.5
+# The thread that saves checkpoints publishes progress too.
+_PUBLISHING = threading.RLock()
 
 
 class Peers:
@@ -27,6 +30,10 @@ class Peers:
 
     def barrier(self) -> None:
         self.any(False)
+
+    def for_another_thread(self) -> "Peers":
+        """Give the same ranks a channel whose calls cannot cross with this one's."""
+        return self
 
 
 @dataclass
@@ -120,10 +127,11 @@ class Context:
             self._publish({})
 
     def _publish(self, news: Progress, *, throttled: bool = False) -> None:
-        self._progress.update(news)
-        now = time.monotonic()
-        if self.rank != 0 or (throttled and now - self._published_at < _PROGRESS_INTERVAL_SECONDS):
-            return
-        self._published_at = now
-        self.attempt.write("progress", {**self._progress, "time": time.time()})
-        self.show_progress(self._progress)
+        with _PUBLISHING:
+            self._progress.update(news)
+            now = time.monotonic()
+            if self.rank != 0 or (throttled and now - self._published_at < _PROGRESS_INTERVAL_SECONDS):
+                return
+            self._published_at = now
+            self.attempt.write("progress", {**self._progress, "time": time.time()})
+            self.show_progress(self._progress)

@@ -3,6 +3,7 @@ import os
 import shutil
 import threading
 
+import numpy as np
 import pytest
 
 from batchyard.data_tools import token_cache, token_files, tokenizing
@@ -112,6 +113,8 @@ def test_prepare_stops_when_warned_and_the_same_command_goes_on(cli, user, tiny_
 def test_a_purged_file_is_written_again(cache_of):
     cache = cache_of()
     manifest, last = cache.fill(), list(cache.examples()[0])[-1].ids.tolist()
+    stored = cache.examples()[0]
+    assert stored.lengths(np.array([1, 0])).tolist() == [len(stored[1].ids), len(stored[0].ids)]
     (cache.dir / "train.tokens").unlink()
     assert cache.fill() == manifest
     assert list(cache.examples()[0])[-1].ids.tolist() == last

@@ -263,7 +263,7 @@ def run(spec, context):
     for step in (1, 2, 3, 4):
         (checkpoints.staging_dir / f"checkpoint-{step}").mkdir(parents=True)
         (checkpoints.staging_dir / f"checkpoint-{step}/weights").write_text("1234")
-        checkpoints.commit(step)
+        checkpoints.commit(step, checkpoints.context.peers)
     assert spec.params["ends"]
 """
 

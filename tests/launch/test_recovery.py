@@ -44,12 +44,12 @@ FAULTS = {
     "DDP": {
         2: (faults.ctrl_c, [], ["Resuming from checkpoint-3"]),
         5: (faults.node_down, [5], ["Resuming from checkpoint-4"]),
-        8: (faults.killed_while_saving, [7, 8], ["checkpoint-8 was not finished", "Resuming from checkpoint-6"]),
+        8: (faults.killed_while_saving, [7, 8, 9], ["checkpoint-8 was not finished", "Resuming from checkpoint-6"]),
     },
     "ZeRO-2": {
         2: (faults.time_limit_brought_forward, [], ["the time limit; it will go on", "Resuming from checkpoint-3"]),
         5: (faults.rank_hung, [5], ["it hung", "in training_step", "in _hold", "Resuming from checkpoint-4"]),
-        7: (faults.disk_full, [7, 8], ["the disk is full", "Resuming from checkpoint-6"]),
+        7: (faults.disk_full, [7, 8, 9], ["the disk is full", "Resuming from checkpoint-6"]),
     },
     "ZeRO-3": {
         # After the first save, which is the slowest: Slurm leaves five seconds.

@@ -16,7 +16,7 @@ LLAMA = read_shape(SAMPLES["sample:llama-2-7b"])
 
 
 def test_zero3_peaks_in_the_update_as_was_measured_on_mi210s():
-    layout = Layout(ranks=3, micro_batch=1, length=350, zero_stage=3, recompute=True)
+    layout = Layout(ranks=3, micro_batch=1, length=350, zero_stage=3, recompute=True, half_gradients=True)
     assert peak_bytes(LLAMA, layout) / GIB == pytest.approx(40.34, rel=0.02)
     assert pass_bytes(LLAMA, layout) < 0.95 * peak_bytes(LLAMA, layout)
 

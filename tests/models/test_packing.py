@@ -57,7 +57,7 @@ def assert_same_as_plain(model, batch, *, packed=True, smoothing=0.0, tolerance=
     from batchyard.models.likelihood import Likelihood
 
     ours = copy.deepcopy(model)
-    fuse(ours)
+    fuse(ours, model.device, model.dtype)
     prepare(ours)
     expected = plain_loss(model, batch, smoothing)
     expected.backward()
@@ -168,6 +168,19 @@ def test_a_fused_sdpa_kernel_that_ignores_the_mask_is_found(monkeypatch, is_wron
         True,
         not is_wrong,
     ]
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_fused_norm_that_is_wrong_gives_way(monkeypatch, capsys, is_wrong):
+    import torch
+
+    from batchyard.models import fusing, kernels
+
+    real, model = torch.nn.functional.rms_norm, tiny("gemma2")
+    monkeypatch.setattr(torch.nn.functional, "rms_norm", lambda *parts: real(*parts) + is_wrong * parts[0])
+    monkeypatch.setattr(fusing, "rms_norm_works", kernels.rms_norm_works.__wrapped__)
+    assert_same_as_plain(model, examples())
+    assert ("Norms of width 32 are not fused" in capsys.readouterr().out) == is_wrong
 
 
 def test_a_prefix_shared_by_many_gets_its_whole_gradient_in_16_bits(device):

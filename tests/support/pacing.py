@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import threading
 import time
+import types
 from pathlib import Path
 
 TOTAL_STEPS, SAVE_STEPS = 9, 2
@@ -24,10 +26,11 @@ def _hold(step, rank, is_told_to_stop=lambda: False):
         time.sleep(0.02)
 
 
-def after_step(step, rank, context=None):
+def after_step(step, rank, context=None, before_holding=lambda: None):
     if rank == 0:
         with (_folder() / "steps").open("a") as file:
             file.write(f"{step}\n")
+    before_holding()
     if _is_due("hold", step, rank):
         with context.busy("held") if context else contextlib.nullcontext():
             _hold(step, rank, lambda: context and context.stop_signal)
@@ -52,13 +55,24 @@ def hold_in_save(rank):
 
 
 def paced(train, spec, context):
-    """batchyard's training action, paced."""
-    step_done = context.step_done
+    """batchyard's training action, paced. A checkpoint is written as the next step ends, so it must be from a copy."""
+    from batchyard.training import saving
+
+    step_done, waiting = context.step_done, []
+
+    class LateThread(threading.Thread):
+        def start(self):
+            waiting.append(self)
+
+    def write_checkpoint():
+        while waiting:
+            threading.Thread.start(thread := waiting.pop())
+            thread.join()
 
     def step_done_and_hold(step, total):
         step_done(step, total)
-        after_step(step, context.rank, context)
+        after_step(step, context.rank, context, write_checkpoint)
 
-    context.step_done = step_done_and_hold
+    context.step_done, saving.threading = step_done_and_hold, types.SimpleNamespace(Thread=LateThread)
     hold_in_save(context.rank)
     return train(spec, context)

@@ -117,6 +117,14 @@ def test_bf16_with_recomputation_stays_close(user, run_here, job, plain, words):
     assert result(run)["eval_loss"] < result(run)["eval_loss_before"] - 0.01
 
 
+def test_zero2_in_bf16_stays_close_when_its_ranks_sum_their_own_passes(user, job, plain):
+    run = user.submit(*job, TWO, f"{MICRO}=1", "model.precision=bf16", "deepspeed=zero2")
+    assert read_json(run / "micro_batch.json")["choice"]["sums_locally"]
+    assert losses(run) == pytest.approx(losses(plain()), abs=0.03)
+    norms = [read_rows(folder / "metrics.jsonl")[0]["grad_norm"] for folder in (run, plain())]
+    assert norms[0] == pytest.approx(norms[1], rel=0.01)
+
+
 def test_validating_first_does_not_change_what_qlora_learns(run_here, job, tiny_model, tmp_path):
     # bitsandbytes repacks only bf16 layers of this width for inference.
     wide = write_tiny_model(tmp_path / "wide", hidden=128)

@@ -130,7 +130,7 @@ class _Training:
         began = time.monotonic()
         with self.context.busy("saving"):
             self.model.save(self.checkpoints.staging_dir / f"checkpoint-{step}")
-            self.checkpoints.commit(step)
+            self.checkpoints.commit(step, self.context.peers)
         self.context.expect_stop_to_take(time.monotonic() - began)
 
     @torch.no_grad()

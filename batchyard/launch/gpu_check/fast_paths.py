@@ -81,14 +81,14 @@ def _losses_and_gradients(
     for weight in model.parameters():
         weight.data = weight.data if weight.requires_grad else weight.data.to(dtype)
     if fast:
-        fuse(model)
+        fuse(model, device, dtype)
     likelihood = Likelihood(model, device, packed=fast)
     with likelihood.active():
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             if fast:
                 losses = likelihood.losses(model, examples)
             else:
-                logits, labels = likelihood.padded_logits(model, examples)
+                logits, labels, _ = likelihood.padded_logits(model, examples)
                 losses = functional.cross_entropy(logits.float(), torch.tensor(labels, device=device), reduction="none")
         losses.sum().backward()
     return losses.detach(), torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.requires_grad])
@@ -102,7 +102,7 @@ def _decoding_errors(model: Any, examples: Sequence[Tokenized], dtype: torch.dty
     """
     prompts = {index: [0, 7, 8, 9, *example.ids.tolist()] for index, example in enumerate(examples)}
     plain = copy.deepcopy(model).to(dtype).eval()
-    fuse(ours := copy.deepcopy(plain))
+    fuse(ours := copy.deepcopy(plain), model.device, dtype)
     shortfalls, errors = [], []
     limits: dict[str, Any] = {"max_new_tokens": _NEW_TOKENS, "ends": range(1, VOCABULARY, 16), "never_first": []}
     for index, tokens in decode_greedily(ours, prompts, slots=4, graphs=True, **limits):

@@ -77,10 +77,8 @@ def _blocks(workload: Workload) -> RandomExamples:
 
 def _judge_estimate(run: Run, workload: Workload, device: torch.device) -> Finding:
     spec, choice = load_spec(run.spec_file), files.read_json(run.dir / "micro_batch.json")["choice"]
-    shape, passes = (
-        model_shape(spec),
-        batching.deal(list(_blocks(workload)), batching.MicroBatch(choice["tokens"]), 0, 1),
-    )
+    shape, blocks, limit = model_shape(spec), list(_blocks(workload)), batching.MicroBatch(choice["tokens"])
+    passes = batching.into_passes(blocks, limit, batching.count_passes(blocks, limit))
     assert shape
     layout = layout_of(spec, shape, workload.length, on_gpu=device.type == "cuda")
     layout = dataclasses.replace(layout, micro_batch=max(map(len, passes)), recompute=choice["recompute"])

@@ -16,6 +16,7 @@ _OWN_SETTINGS: dict[str, dict[str, Any]] = {
     "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "scale_attn_by_inverse_layer_idx": True},
     "qwen2": {"use_sliding_window": True, "max_window_layers": 1},
     "mamba": {"state_size": 4},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
 }
 _WINDOWED = ("mistral", "gemma2", "gemma3_text", "cohere2", "qwen2", "phi3")
 
