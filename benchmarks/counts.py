@@ -13,6 +13,10 @@ from typing import Any
 from support import fakecuda
 
 RUNS = list(itertools.product(("none", "lora"), fakecuda.LAYOUTS))
+ON_ONE_GPU = (
+    "action=finetuning data.max_length=2048 trainer.global_batch_size=4 trainer.per_device_train_batch_size=2 "
+    "trainer.activation_checkpointing=false"
+)
 
 
 def cell(counted: dict[str, Any]) -> str:
@@ -35,3 +39,5 @@ if __name__ == "__main__":
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for line in pool.map(row, fakecuda.SHIPPED):
             print(f"| {line} |", flush=True)
+    ours, theirs = (fakecuda.count(work, "llama-3.1-8b", *ON_ONE_GPU.split())["peak_gib"] for work in ("train", "trl"))
+    print(f"llama-3.1-8b with LoRA on one GPU: {ours:.1f} GiB, and TRL {theirs:.1f}: {ours / theirs:.2f} times")

@@ -89,7 +89,10 @@ def padded_attention(query: Any, key: Any, value: Any, mask: Any, settings: Sett
         return functional.scaled_dot_product_attention(
             query, key, value, mask, settings.dropout, mask is None, scale=settings.scale, enable_gqa=repeats > 1
         )
-    scores = (query @ key.mT).mul_((settings.scale or query.shape[-1] ** -0.5) / settings.softcap).tanh_()
+    # Scaled inside the product, which saves a pass over the scores each way.
+    scale = (settings.scale or query.shape[-1] ** -0.5) / settings.softcap
+    scores = torch.baddbmm(query.new_empty(()), query.flatten(0, 1), key.flatten(0, 1).mT, beta=0, alpha=scale)
+    scores = scores.tanh_().unflatten(0, query.shape[:2])
     # Softmax sums in fp32 whatever its dtype.
     weights = torch.add(mask, scores, alpha=settings.softcap).softmax(-1, value.dtype)
     return functional.dropout(weights, settings.dropout) @ value
