@@ -54,6 +54,7 @@ def _save_model(source: ModelSource, context: Context) -> dict[str, Any]:
     files.remove_folder(context.run.model_dir)
     with files.new_folder(context.run.model_dir) as folder:
         model.save_pretrained(folder)
+        files.follow_umask(folder)
         source.load_tokenizer().save_pretrained(folder)
     size = sum(path.stat().st_size for path in context.run.model_dir.iterdir())
     return {"parameters": parameter_counts(model)[0], "model_gib": size / 2**30}

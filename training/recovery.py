@@ -10,6 +10,7 @@ import torch
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from batchyard.hpc_tech import devices
+from batchyard.runs import files
 from batchyard.runs.checkpoints import Checkpoints
 from batchyard.runs.context import Context
 from batchyard.spec.durations import to_seconds
@@ -56,6 +57,10 @@ class RecoveringTrainer(StepTrainer):
         if self.is_deepspeed_enabled:
             resharding.repair_optimizer(self.model_wrapped, self._weight_decays)
             self._route_deepspeeds_writes()
+            if self.spec.deepspeed.stage == 0 and self.state.global_step == 0 and (self.args.bf16 or self.args.fp16):
+                # Without ZeRO, DeepSpeed sets its optimizer up by a step on zero gradients, which Adam would count.
+                self.model_wrapped.optimizer.optimizer.state.clear()
+                self.model_wrapped.optimizer.refresh_fp32_params()
         if self.eval_dataset and self.state.global_step == 0:
             self.validator.record_baseline()
         self._expect_save_to_take(self._first_guess_of_save_seconds())
@@ -132,7 +137,12 @@ class RecoveringTrainer(StepTrainer):
         if not self.args.should_save:
             return
         Path(output_dir).mkdir(parents=True, exist_ok=True)
-        save = functools.partial(super()._save, output_dir)
+        save_model = super()._save
+
+        def save(state: dict[str, Any]) -> None:
+            save_model(output_dir, state)
+            files.follow_umask(Path(output_dir))
+
         if state_dict is None:
             frozen = (weight for weight in self.model.parameters() if not weight.requires_grad)
             self.saver.write(save, self.model.state_dict(), unchanging=frozen)

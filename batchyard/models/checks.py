@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib.util
+import os
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ from batchyard.data_tools.inputs import SAMPLE_PREFIX
 from batchyard.models import locate
 from batchyard.models.shape import ModelShape, read_header, read_shape
 from batchyard.models.source import SAMPLES, ModelSource, folder_of, sample_like, tokenizer_folder
+from batchyard.models.weight_names import MEND_WEIGHTS, find_misfit
 from batchyard.runs import files
 from batchyard.runs.folder import Root
 from batchyard.slurm import commands
@@ -83,9 +85,14 @@ def _check_files(name: str, root: str, revision: str | None, internet: bool) -> 
     if on_hub and not locate.is_whole(folder):
         return tuple(_check_download(name, revision, internet))
     assert folder is not None
+    if closed := [path for path in locate.weight_files(folder) if path.exists() and not os.access(path, os.R_OK)]:
+        fix = f"Ask its owner to run: chmod -R g+rX {shlex.quote(str(folder))}"
+        return (Problem("model.name", name, f"you may not read {closed[0].name}", fix, "model"),)
     if damage := _find_damage(folder):
         return (Problem("model.name", name, damage, "Download or copy the model again.", "model"),)
     base = locate.adapter_base(folder)
+    if not base and (misfit := find_misfit(folder)):
+        return (Problem("model.name", name, misfit, MEND_WEIGHTS, "model"),)
     return _check_files(base, root, None, internet) if base else ()
 
 

@@ -18,6 +18,8 @@ class Family:
     # Tensors of the logits' size at one time. Scaling or capping them makes more.
     logit_copies: int = 1
     caps_scores: bool = False
+    # Whether its saved layers have the names of Llama's seven projections.
+    llama_names: bool = True
     # Where a config does not say.
     ties_embeddings: bool = False
 
@@ -29,12 +31,12 @@ FAMILIES = {
     "gemma": Family(ties_embeddings=True),
     "gemma2": Family("Gemma2", "gemma", norms_after=2, logit_copies=3, caps_scores=True, ties_embeddings=True),
     "gemma3_text": Family("Gemma3", "gemma", norms_after=2, norms_heads=True, ties_embeddings=True),
-    "gpt2": Family(ties_embeddings=True),
+    "gpt2": Family(llama_names=False, ties_embeddings=True),
     "granite": Family("Granite", logit_copies=2),
     "llama": Family("Llama"),
     "mistral": Family("Mistral"),
     "olmo2": Family(norms_heads=True),
-    "phi3": Family(),
+    "phi3": Family(llama_names=False),
     "qwen2": Family("Qwen2"),
     "qwen3": Family("Qwen3", norms_heads=True),
     "smollm3": Family("SmolLM3", ties_embeddings=True),

@@ -1,5 +1,6 @@
 """Load a model in a worker."""
 
+import textwrap
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from batchyard.hpc_tech.devices import DTYPES
 from batchyard.models.fusing import fuse
 from batchyard.models.kernels import drop_wrong_sdpa_kernels
 from batchyard.models.source import ModelSource
+from batchyard.models.weight_names import MEND_WEIGHTS, lacking
+from batchyard.spec.errors import RunError
 
 
 def load_model(
@@ -29,7 +32,11 @@ def load_model(
         if quantization or not trains:
             # Not by way of the host's memory, which the node's ranks share. A trainer places other weights itself.
             options["device_map"] = {"": device}
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, revision=revision, **options)
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            name, revision=revision, output_loading_info=True, **options
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise RunError(f"{name}: {lacking(missing, sorted(report['unexpected_keys']))}. {MEND_WEIGHTS}")
     for module in model.modules():
         if hasattr(module, "compute_dtype") and isinstance(dtype, torch.dtype):
             # A copy that was saved in 4 bits would compute in the precision that it was made in.
@@ -37,19 +44,28 @@ def load_model(
         if trains and hasattr(module, "support_avx512bf16_for_cpu"):
             # On its first validation pass bitsandbytes would repack the weights, which corrupts later gradients.
             module.support_avx512bf16_for_cpu = False
-    if source.base:
-        from peft import PeftModel
+    return _with_adapter(model, source, trains=trains) if source.base else model
 
-        model = PeftModel.from_pretrained(
+
+def _with_adapter(model: Any, source: ModelSource, *, trains: bool) -> Any:
+    from peft import PeftModel
+
+    try:
+        return PeftModel.from_pretrained(
             model,
             source.name,
-            revision=spec.revision,
+            revision=source.spec.model.revision,
             is_trainable=trains,
             # Its default is "cuda", which to safetensors is the first GPU, for every rank.
             torch_device="cpu",
             autocast_adapter_dtype=not trains or source.spec.deepspeed.config is None,
+            strict_adapter_check="error",
         )
-    return model
+    except RuntimeError as error:
+        if "Error(s) in loading" not in str(error):
+            raise
+        detail = textwrap.shorten(str(error).partition(":")[2], 200)
+        raise RunError(f"the adapter {source.name} does not fit its base, {source.base}: {detail}") from None
 
 
 def with_random_weights(config: Any, device: torch.device, options: dict[str, Any]) -> Any:

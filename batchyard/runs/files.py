@@ -93,6 +93,14 @@ def new_folder(path: Path) -> Iterator[Path]:
         raise
 
 
+def follow_umask(folder: Path) -> None:
+    """Let whoever may read a model's folder read its weights, which safetensors writes for their owner alone."""
+    for path in folder.glob("*.safetensors"):
+        # Some file systems have no modes to change.
+        with contextlib.suppress(OSError):
+            path.chmod(folder.stat().st_mode & 0o666)
+
+
 def link_into(folder: Path, file: Path) -> None:
     """A hard link where the file system has them: sites ration inodes."""
     try:

@@ -73,6 +73,7 @@ def assert_same_training(run, reference):
 def test_one_rank_learns_at_any_micro_batch(plain):
     metrics = result(plain())
     assert metrics["eval_loss"] < metrics["eval_loss_before"] - 0.1
+    assert len({path.stat().st_mode for path in (plain() / "model").iterdir()}) == 1
     assert read_json(plain() / "model/config.json")["use_cache"] is True
     assert_same_training(plain(f"{MICRO}=1", RECOMPUTE, "trainer.logging_steps=3"), plain())
 
@@ -80,6 +81,11 @@ def test_one_rank_learns_at_any_micro_batch(plain):
 @pytest.mark.parametrize("layout", ["deepspeed=zero0", "deepspeed=zero1"])
 def test_one_rank_under_deepspeed(user, job, plain, layout):
     assert_same_training(user.submit(*job, f"{MICRO}=2", layout), plain())
+
+
+def test_deepspeed_without_zero_takes_no_extra_step_in_bf16(user, job, plain):
+    words = ("trainer.max_steps=2", "trainer.weight_decay=30", "model.precision=bf16")
+    assert losses(user.submit(*job, *words, "deepspeed=zero0")) == pytest.approx(losses(plain(*words)), abs=0.005)
 
 
 def test_own_deepspeed_json(user, job, plain):
