@@ -35,6 +35,10 @@ def candidate_queues(cluster: ClusterSpec, *, debug: bool = False) -> list[Queue
         for queue in cluster.queues
         if cluster.partition in (None, queue.partition) and cluster.qos in (None, queue.qos)
     ]
+    if cluster.gpu_type:
+        named = [queue for queue in named if gpu_type_of(cluster, queue) == cluster.gpu_type] or named
+    if constraint := cluster.sbatch.get("constraint"):
+        named = [queue for queue in named if queue.constraint == constraint] or named
     # A debug queue is taken only when asked for: sites ration them.
     return [queue for queue in named if queue.debug == debug] or named
 
@@ -43,6 +47,12 @@ def node_of(cluster: ClusterSpec, queue: Queue | None) -> Node | None:
     if queue is None and cluster.partition and cluster.partition not in {known.partition for known in cluster.queues}:
         return None if cluster.queues else cluster.node
     return queue.node if queue and queue.node else cluster.node
+
+
+def gpu_type_of(cluster: ClusterSpec, queue: Queue | None) -> str | None:
+    """Slurm's name for a queue's GPUs, if the profile gives one."""
+    node = node_of(cluster, queue)
+    return node.gpu_type if node else None
 
 
 def _on_queue(resources: ResourcesSpec, cluster: ClusterSpec, queue: Queue | None) -> Placement:

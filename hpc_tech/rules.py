@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
-from batchyard.hpc_tech.placement import broken_limits, takes_whole_nodes
+from batchyard.hpc_tech.placement import broken_limits, gpu_type_of, takes_whole_nodes
 from batchyard.spec.cluster import ClusterSpec, Placement
 from batchyard.spec.errors import Level, Problem, nearest
+
+_ONLY_FOR_SLURM = ("account", "partition", "qos", "gpu_type", "slurm_cluster", "sbatch", "host")
 
 
 def check_site(cluster: ClusterSpec, placement: Placement) -> Iterator[Problem]:
@@ -12,7 +14,7 @@ def check_site(cluster: ClusterSpec, placement: Placement) -> Iterator[Problem]:
         if placement.nodes > 1:
             fix = "Use resources.ranks_per_node for more ranks here, or a cluster such as cluster=slurm."
             yield Problem("resources.nodes", placement.nodes, "cluster=local has 1 node", fix, "local-nodes")
-        for key in filter(lambda key: getattr(cluster, key), ("account", "partition", "qos", "sbatch", "host")):
+        for key in filter(lambda key: getattr(cluster, key), _ONLY_FOR_SLURM):
             reason, fix = (
                 "means nothing to cluster=local, which would run this right here",
                 "Add cluster=slurm or a site.",
@@ -23,6 +25,7 @@ def check_site(cluster: ClusterSpec, placement: Placement) -> Iterator[Problem]:
             fix = "Add cluster.account=YOUR_PROJECT."
             yield Problem("cluster.account", None, f"{cluster.name} requires an account", fix, "account")
         yield from _check_queue_names(cluster, placement)
+        yield from _check_gpu_type(cluster, placement)
         yield from (problem for problem, _ in broken_limits(placement))
         yield from _check_refused_options(cluster, placement)
     yield from _check_shape(cluster, placement)
@@ -41,6 +44,21 @@ def _check_queue_names(cluster: ClusterSpec, placement: Placement) -> Iterator[P
     if not unknown:
         reason = f"{cluster.name} does not offer it on the partition {cluster.partition}"
         yield Problem("cluster.qos", cluster.qos, reason, "Leave out one of the two.", "queue")
+
+
+def _check_gpu_type(cluster: ClusterSpec, placement: Placement) -> Iterator[Problem]:
+    asked, offered = cluster.gpu_type, gpu_type_of(cluster, placement.queue)
+    if not asked or not placement.gpus_per_node or asked == offered:
+        return
+    known = {name for queue in (None, *cluster.queues) if (name := gpu_type_of(cluster, queue))}
+    if offered and asked in known:
+        reason = f"the queue that cluster.partition and cluster.qos name has {offered}"
+        yield Problem("cluster.gpu_type", asked, reason, "Leave those out.", "queue")
+    elif offered:
+        yield Problem("cluster.gpu_type", asked, f"not in {cluster.name}'s profile", nearest(asked, known), "queue")
+    elif cluster.gpu_option == "none":
+        reason = f"{cluster.name}'s jobs do not ask Slurm for GPUs"
+        yield Problem("cluster.gpu_type", asked, reason, "Choose them with cluster.partition.", "queue")
 
 
 def _check_refused_options(cluster: ClusterSpec, placement: Placement) -> Iterator[Problem]:

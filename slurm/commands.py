@@ -42,12 +42,16 @@ def call(
     cwd: Path | None = None,
     timeout: float = _TIMEOUT_SECONDS,
     variables: Mapping[str, str | None] | None = None,
+    cluster: str | None = None,
 ) -> str:
-    """A variable given as None is left out of the command's environment."""
+    """Run one of Slurm's programs on `cluster`, or else on this machine's own, and return what it prints.
+
+    A variable given as None is left out of the command's environment.
+    """
     env = {**_clean_environment(), **(variables or {})}
     try:
         done = subprocess.run(
-            command,
+            [command[0], *([f"--clusters={cluster}"] if cluster else []), *command[1:]],
             input=script,
             cwd=cwd,
             env={name: value for name, value in env.items() if value is not None},
@@ -64,7 +68,8 @@ def call(
     if done.returncode != 0:
         lines = (line.removeprefix(f"{command[0]}: ").removeprefix("error: ") for line in done.stderr.splitlines())
         raise SlurmError("; ".join(filter(None, lines)) or f"{command[0]} exited with status {done.returncode}")
-    return done.stdout
+    # squeue and sinfo may name the cluster first, even with --noheader.
+    return done.stdout.removeprefix(f"CLUSTER: {cluster}\n")
 
 
 def fields_of(text: str) -> dict[str, str]:
@@ -77,9 +82,9 @@ def start(*command: str) -> subprocess.Popen[bytes]:
     return subprocess.Popen(command, env=_clean_environment(), stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
 
-def cancel(job_ids: Sequence[str]) -> None:
+def cancel(job_ids: Sequence[str], cluster: str | None = None) -> None:
     if job_ids:
-        call("scancel", *job_ids)
+        call("scancel", *job_ids, cluster=cluster)
 
 
 def requeue(job_id: str) -> None:

@@ -62,12 +62,16 @@ def test_submission(script: str) -> None:
     call("sbatch", "--test-only", script=script)
 
 
-def submit_and_wait_lines(job_folder: Path, job_name: str) -> str:
+def submit_and_wait_lines(job_folder: Path, job_name: str, cluster: str | None) -> str:
     """Shell code for a site that has no batchyard yet. A queued job of this name is waited for instead."""
+    chosen = f"export SLURM_CLUSTERS={shlex.quote(cluster)}\n" if cluster else ""
     return f"""\
-cd {shlex.quote(str(job_folder))} || exit
+{chosen}cd {shlex.quote(str(job_folder))} || exit
 unset "${{!SBATCH_@}}" "${{!SQUEUE_@}}"
-state() {{ squeue --noheader --all --user="$(id -un)" --name={shlex.quote(job_name)} --format='%i %T (%r)'; }}
+set -o pipefail
+state() {{
+    squeue --noheader --all --user="$(id -un)" --name={shlex.quote(job_name)} --format='%i %T (%r)' | sed /^CLUSTER:/d
+}}
 now=$(state) || exit
 [ -n "$now" ] || sbatch --quiet {SCRIPT_NAME} || exit
 for ((polls = 0; ; polls++)); do

@@ -27,12 +27,18 @@ _MANAGED = {
     "dry_run": "test-only",
     "command.line": "wrap",
     "root": "chdir",
-    "cluster": "clusters cluster",
+    "cluster.slurm_cluster": "clusters",
 }
 
 
 def _passed_through(cluster: ClusterSpec) -> dict[str, str | bool | None]:
     return {name.lstrip("-").replace("_", "-"): value for name, value in cluster.sbatch.items()}
+
+
+def _owner_of(option: str) -> str | None:
+    """The key that sets an option, also under the shortened names that sbatch takes, such as `cluster` or `part`."""
+    owners = {name: owner for owner, names in _MANAGED.items() for name in names.split()}
+    return owners.get(option) or next((owners[name] for name in owners if option and name.startswith(option)), None)
 
 
 def gpus_in_gres(gres: str) -> int:
@@ -44,7 +50,7 @@ def gpus_in_gres(gres: str) -> int:
 def check_passed_options(cluster: ClusterSpec, placement: Placement) -> Iterator[Problem]:
     for name, value in _passed_through(cluster).items():
         key = f"cluster.sbatch.{name}"
-        if owner := next((owner for owner, names in _MANAGED.items() if name in names.split()), None):
+        if owner := _owner_of(name):
             yield Problem(key, value, "batchyard sets this option", f"Use {owner} instead.", "managed-option")
         elif not re.fullmatch(r"[a-z][a-z0-9-]+", name):
             yield Problem(
@@ -55,19 +61,33 @@ def check_passed_options(cluster: ClusterSpec, placement: Placement) -> Iterator
         reason, fix = f"the plan has {placement.gpus_per_node} GPUs a node", f"Set resources.gpus_per_node={gpus} too."
         yield Problem("cluster.sbatch.gres", gres, reason, fix, "managed-option")
     named = {f"cluster.{key}": getattr(cluster, key) for key in ("account", "partition", "qos")}
+    named["cluster.queues"] = placement.queue and placement.queue.constraint
     for key, value in (named | {f"cluster.sbatch.{name}": value for name, value in cluster.sbatch.items()}).items():
         if isinstance(value, str) and re.search(r"[\r\n]", value):
             yield Problem(key, repr(value), "an #SBATCH line cannot hold a line break", "Remove it.")
 
 
+def _gpu_request(cluster: ClusterSpec, placement: Placement) -> str | None:
+    """The value of the option that `cluster.gpu_option` names."""
+    option, gpus = cluster.gpu_option, placement.gpus_per_node
+    if not gpus or option == "none":
+        return None
+    kind = cluster.gpu_type or (placement.node and placement.node.gpu_type)
+    count = gpus // placement.ranks_per_node if option == "gpus-per-task" else gpus
+    return "gpu:" * (option == "gres") + (f"{kind}:{count}" if kind else str(count))
+
+
+def _constraint(queues: str, users: bool | str | None) -> str:
+    """Ask for both the queue's features and the user's."""
+    if not isinstance(users, str) or users == queues:
+        return queues
+    # Slurm reads & and | from left to right, and takes no parentheses within others.
+    return "&".join(f"({part})" if "|" in part and not set(part) & set("([") else part for part in (queues, users))
+
+
 def sbatch_options(cluster: ClusterSpec, placement: Placement, warning_seconds: int) -> dict[str, str | int | bool]:
-    gpus = placement.gpus_per_node
-    gpu_request: dict[str, str | int] = {
-        "gres": f"gpu:{gpus}",
-        "gpus-per-node": gpus,
-        "gpus-per-task": gpus // placement.ranks_per_node,
-    }
     options: dict[str, str | int | bool | None] = {
+        "clusters": cluster.slurm_cluster,
         "account": cluster.account,
         "partition": placement.partition,
         "qos": placement.qos,
@@ -79,11 +99,13 @@ def sbatch_options(cluster: ClusterSpec, placement: Placement, warning_seconds: 
         "requeue" if cluster.requeue else "no-requeue": True,
         # B: only the batch script is signalled, and it passes the warning on.
         "signal": f"B:USR2@{min(warning_seconds, 65535)}",
-        cluster.gpu_option: gpu_request.get(cluster.gpu_option) if gpus else None,
+        cluster.gpu_option: _gpu_request(cluster, placement),
     }
     passed = _passed_through(cluster)
     if options.get("gres") and isinstance(extra := passed.get("gres"), str) and "gpu" not in extra:
         passed["gres"] = f"{options['gres']},{extra}"
+    if placement.queue and placement.queue.constraint:
+        passed["constraint"] = _constraint(placement.queue.constraint, passed.get("constraint"))
     if passed.keys() & {"mem-per-cpu", "mem-per-gpu"}:
         del options["mem"]
     return {name: value for name, value in (options | passed).items() if value is not None and value is not False}
@@ -97,7 +119,7 @@ def srun_command(cluster: ClusterSpec, placement: Placement) -> list[str]:
         # In Slurm 22.05 and 23.02, srun does not inherit this from sbatch.
         command.append(f"--cpus-per-task={placement.cpus_per_rank}")
     if cluster.gpu_option == "gpus-per-task" and placement.gpus_per_node:
-        command.append(f"--gpus-per-task={placement.gpus_per_node // placement.ranks_per_node}")
+        command.append(f"--gpus-per-task={_gpu_request(cluster, placement)}")
     return command + cluster.srun
 
 

@@ -50,17 +50,17 @@ def parse_jobs(text: str) -> dict[JobKey, JobState]:
     return jobs
 
 
-def queued_jobs(users: Collection[str]) -> dict[JobKey, JobState]:
+def queued_jobs(users: Collection[str], cluster: str | None = None) -> dict[JobKey, JobState]:
     """Jobs that are pending or running. This is the truth; sacct lags, and shows a requeued job's past."""
     # Not --array, which leaves out the last task of a range such as 0-20:2.
     command = ["squeue", "--noheader", "--all", f"--user={','.join(sorted(users))}", "--format=%i|%T|%r|%Z"]
-    return parse_jobs(call(*command, variables=_WHOLE_LISTS))
+    return parse_jobs(call(*command, variables=_WHOLE_LISTS, cluster=cluster))
 
 
-def ended_jobs(job_ids: Collection[str]) -> dict[JobKey, JobState]:
+def ended_jobs(job_ids: Collection[str], cluster: str | None = None) -> dict[JobKey, JobState]:
     """What accounting remembers; nothing where a site has none."""
     arrays = ",".join(sorted({job_id.partition("_")[0] for job_id in job_ids}))
     command = ["sacct", "--noheader", "--parsable2", "-X", f"--jobs={arrays}", "--format=JobID,State,Reason,WorkDir"]
     with contextlib.suppress(SlurmError):
-        return parse_jobs(call(*command, timeout=20, variables=_WHOLE_LISTS))
+        return parse_jobs(call(*command, timeout=20, variables=_WHOLE_LISTS, cluster=cluster))
     return {}

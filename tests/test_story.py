@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 from support import site as sites
-from support.cluster import Cluster
+from support.cluster import SHAPES, Cluster
 from support.manual import blocks, commands
 from support.user import REPO, all_logs, attempts, losses, read_json, result, wait_until
 
@@ -84,7 +84,7 @@ def slurm(site, request, slurm_installed):
     if site == "leonardo":
         yield request.getfixturevalue("cluster")
         return
-    with Cluster(cores=80, partitions="acc", qos="acc_ehpc acc_debug") as cluster:
+    with Cluster(**SHAPES[site]) as cluster:
         cluster.call("sacctmgr", "-i", "modify", "qos", "urgent", "set", "Preempt=acc_ehpc")
         yield cluster
 

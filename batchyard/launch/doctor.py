@@ -20,7 +20,7 @@ from batchyard.spec.spec import PlannedSpec
 
 # Between GPUs, less than this means plain sockets: a 100 Gb/s link carries 12 GB/s.
 _LEAST_GB_PER_SECOND = 5
-_SOFTWARE_CHECKS = ("software", "packages", "staged", "secrets")
+_SOFTWARE_CHECKS = ("software", "packages", "staged", "secrets", "torch-build")
 # What `doctor --gpu` leaves in its run's folder.
 GPU_REPORT = "gpu-report.json"
 
@@ -81,7 +81,7 @@ def _account(spec: PlannedSpec, problems: list[Problem], *, is_accepted: bool) -
     was_asked = is_accepted and "slurm" not in spec.skip_checks
     text = "Slurm accepts the job." if was_asked else "Whether Slurm accepts the job."
     yield from _told("account", problems, text, was_tried=was_asked)
-    if accounts := commands.is_installed() and limits.qos_by_account():
+    if accounts := commands.is_installed() and limits.of(spec.cluster.slurm_cluster).qos_by_account:
         listed = "; ".join(f"{account} (QOS {', '.join(names)})" for account, names in accounts.items())
         yield Finding("account", "ok", f"Your accounts: {listed}.")
 
@@ -147,7 +147,7 @@ def judge(metrics: dict[str, Any], gpus_per_node: int) -> Iterator[Finding]:
     if speed := metrics.get("all_reduce_gb_per_second"):
         text = f"{speed:.3g} GB/s of bus bandwidth, over {len(ranks)} ranks on {len(nodes)} of the nodes."
         if ranks[0]["gpu"] and len(nodes) > 1 and speed < _LEAST_GB_PER_SECOND:
-            fix = "Load the site's NCCL or RCCL plugin, and look with env.NCCL_DEBUG=INFO."
+            fix = "Load the site's NCCL or RCCL plugin, give an image rdma-core, and look with env.NCCL_DEBUG=INFO."
             yield Finding("all-reduce", "warning", f"{text} That is the speed of sockets. {fix}")
         else:
             yield Finding("all-reduce", "ok", text)

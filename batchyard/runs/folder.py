@@ -31,6 +31,7 @@ class Claim(TypedDict):
     point: str  # the values that tell this run from the rest of its sweep
     prepared_by: NotRequired[str | None]  # the run whose job this one's waits for
     cluster: NotRequired[str | None]  # Slurm's name for it: several clusters may share a file system
+    slurm_cluster: NotRequired[str | None]  # what Slurm's commands need after -M to reach the job
 
 
 class JobRecord(TypedDict):

@@ -7,6 +7,9 @@ from pydantic import StringConstraints
 from batchyard.spec.section import Count, Duration, Positive, Section, Text, Variables, Whole
 
 Host = Annotated[str, StringConstraints(pattern=r"^\w[\w.@-]*$")]
+# A comma would make a list of it, and a colon a count.
+SlurmName = Annotated[str, StringConstraints(pattern=r"^\w[\w.+-]*$")]
+TorchBuild = Annotated[str, StringConstraints(pattern=r"^(cpu|xpu|\*|(cu|rocm)(\d[\d.]*\*?|\*))$")]
 VariableName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 
@@ -15,6 +18,8 @@ class Node(Section):
     """Devices, as Slurm counts them."""
     gpu: str | None = None
     """Their name, by which the peak rate is found."""
+    gpu_type: SlurmName | None = None
+    """Slurm's name for them, as in `--gres=gpu:a100:4`. Set it where a job must name it."""
     gpu_memory_gb: Positive | None = None
     """Of one device."""
     vendor: Literal["nvidia", "amd"] = "nvidia"
@@ -34,6 +39,8 @@ class Queue(Section):
     """Slurm's name for it."""
     qos: str | None = None
     """Slurm's name for it."""
+    constraint: Text | None = None
+    """Features that its jobs ask for. `cluster.sbatch.constraint` picks the queue with the same, or adds to it."""
     min_nodes: Count = 1
     """For one job."""
     max_nodes: Count | None = None
@@ -134,7 +141,9 @@ class Software(Section):
     packages: list[Text] = []
     """What `stage` installs besides batchyard's needs."""
     index: Text | None = None
-    """A package index that `stage` asks first."""
+    """A package index that `stage` asks first, also for torch."""
+    torch_builds: list[TorchBuild] = []
+    """Those that run here, such as `[cu126, cu12*]`. `stage` fetches the first without a `*`. Unset: the vendor's."""
 
 
 class ClusterSpec(Section):
@@ -148,6 +157,10 @@ class ClusterSpec(Section):
     """Unset, that of the first queue that fits."""
     qos: Text | None = None
     """Unset, that of the first queue that fits."""
+    gpu_type: SlurmName | None = None
+    """Slurm's name for the GPUs to ask for, which also picks the queues that have them. Unset: `node.gpu_type`."""
+    slurm_cluster: SlurmName | None = None
+    """What Slurm's commands need after `-M`, where a login node serves several clusters. Unset: `$SLURM_CLUSTERS`."""
     sbatch: dict[str, bool | str | None] = {}
     """More sbatch options, by their long names. `true` gives a bare flag."""
     srun: list[str] = []

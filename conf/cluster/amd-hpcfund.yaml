@@ -5,6 +5,7 @@ gpu_option: none
 internet: true
 software:
   site_modules: [rocm]
+  torch_builds: [rocm7.2, rocm*]
 queues:
   - partition: mi2104x
     node: {gpus: 4, gpu: MI210, gpu_memory_gb: 64, vendor: amd, cores: 128, memory_gb: 512}

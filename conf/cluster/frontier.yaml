@@ -15,6 +15,7 @@ sbatch:
 software:
   # The ROCm that OLCF recommends for PyTorch; the default is 6.2. The plugin must come after it.
   site_modules: [PrgEnv-gnu, miniforge3, rocm/7.1.1, craype-accel-amd-gfx90a, rccl-net-plugin]
+  torch_builds: [rocm7.1, rocm*]
 # Every rank then sees its own GCD as device 0.
 gpu_option: gpus-per-task
 srun: [--gpu-bind=closest]

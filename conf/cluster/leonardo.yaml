@@ -20,6 +20,8 @@ refuses:
   - {option: gres, containing: tmpfs, reason: Booster nodes have no local disk}
 software:
   site_modules: [python]
+  # Users report driver 535, which runs no build for CUDA 13.
+  torch_builds: [cu126, cu12*]
   container: {runtime: singularity}
 env:
   NCCL_SOCKET_IFNAME: ib

@@ -16,9 +16,11 @@ refuses:
 software:
   # Python's module needs the first four. SQLite is apart from it, and eurohpc-llm-bench loads it too.
   site_modules: [intel, mkl, impi, hdf5, sqlite3/3.45.2-gcc, python/3.11.5-gcc, singularity]
+  # Its driver is not known, and CUDA 12 runs on the most.
+  torch_builds: [cu126, cu*]
   container: {runtime: singularity}
+# NCCL takes InfiniBand by itself. With NCCL_NET=IB it would not start in an image that lacks rdma-core.
 env:
-  NCCL_NET: IB
   NCCL_SOCKET_IFNAME: ib0,ib1,ib2,ib3
   NCCL_IB_HCA: mlx5_0,mlx5_1,mlx5_4,mlx5_5
   NCCL_NVLS_ENABLE: 0

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from batchyard.data_tools.readers import hub_subsets
 from batchyard.data_tools.readers.reading import Reading, Records
 from batchyard.spec.errors import RunError, nearest
 
@@ -79,16 +80,27 @@ def hub_dataset(name: str, subset: str | None) -> Any:
 @functools.cache
 def _ask_hub(name: str, subset: str | None) -> Any:
     """A failure is kept too, since it may take a timeout."""
-    from huggingface_hub import snapshot_download
-
     datasets = _library("datasets", name)
     try:
         return datasets.load_dataset(name, subset)
     except Exception as error:
         # Offline, `datasets` does not look at what `hf download` fetched.
         with contextlib.suppress(Exception):
-            return datasets.load_dataset(snapshot_download(name, repo_type="dataset", local_files_only=True), subset)
+            return _from_snapshot(datasets, name, subset)
         return error
+
+
+def _from_snapshot(datasets: Any, name: str, subset: str | None) -> Any:
+    """Read a repository from the Hub's cache, which may hold only the files of this subset."""
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    card = try_to_load_from_cache(name, hub_subsets.CARD, repo_type="dataset")
+    subsets = hub_subsets.subsets_in(Path(card)) if isinstance(card, str) else {}
+    files = hub_subsets.own_files(subsets, subset) if subset else None
+    patterns = hub_subsets.download_patterns(files) if files else None
+    folder = snapshot_download(name, repo_type="dataset", local_files_only=True, allow_patterns=patterns)
+    # Unless it is given the files, `datasets` looks for those of the card's first subset.
+    return datasets.load_dataset(folder, subset, data_files=files)
 
 
 def dataset_records(dataset: Any, name: str, reading: Reading) -> Records:

@@ -3,7 +3,9 @@
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from batchyard.hpc_tech.staging.torch_builds import Torch, torch_among
 from batchyard.runs import files
 from batchyard.runs.folder import Root
 from batchyard.spec.cluster import ClusterSpec
@@ -21,6 +23,12 @@ class StagedEnvironment:
     versions: dict[str, str]
     # A digest of the sources of the user's own packages.
     own_packages: str = ""
+    # That of the site's own torch, where it is kept: its version may not tell.
+    torch_build: str = ""
+
+    @property
+    def torch(self) -> Torch | None:
+        return torch_among(self.versions, self.torch_build)
 
     def lacking(self, extras: set[str]) -> list[str]:
         """Without versions, the ranks' packages are the image's own, and only the host's were staged."""
@@ -28,7 +36,9 @@ class StagedEnvironment:
 
 
 def record_file(cluster: ClusterSpec, root: Root) -> Path:
-    software = cluster.software.model_dump_json(exclude_defaults=True, exclude={"container": {"mounts", "options"}})
+    # A submission holds the staged torch to the builds that run, so a change of those needs no other record.
+    left_out: dict[str, Any] = {"container": {"mounts", "options"}, "torch_builds": True}
+    software = cluster.software.model_dump_json(exclude_defaults=True, exclude=left_out)
     key = hashlib.sha256(f"{cluster.name} {software}".encode()).hexdigest()[:12]
     return root.staged_dir / "environments" / f"{key}.json"
 

@@ -30,6 +30,7 @@ _INSTALLERS = ("pip>=23", "setuptools>=70.1")
 # The minor versions of glibc that uv can resolve for.
 _GLIBC_TARGETS = (17, 28, *range(31, 41))
 _AS_FOR_PIP = {"index-url": "UV_INDEX_URL", "extra-index-url": "UV_EXTRA_INDEX_URL", "cert": "SSL_CERT_FILE"}
+_TORCH_BACKEND = "--torch-backend={build}"
 _KEY = "cluster.software.packages"
 _PIN = re.compile(r"^([\w.-]+)==(\S+)", re.M)
 
@@ -61,14 +62,30 @@ class Wheelhouse:
             overrides.write_text(f"torch=={has['torch']}" if "torch" in has else "")
             # uv keeps the versions that it finds in its output.
             pins.write_text("\n".join(f"{name}=={version}" for name, version in kept.items() if _is_valid(version)))
-            target = max(minor for minor in _GLIBC_TARGETS if minor <= max(self._glibc, 17))
             options, env = self._index_settings()
-            command = [sys.executable, "-m", "uv", "pip", "compile", str(wanted), "--quiet", "--no-config", *options]
-            command += [f"--python={sys.executable}", f"--python-version={self.python.version}", "--no-annotate"]
-            command += [f"--python-platform={self.python.machine}-manylinux_2_{target}", f"--find-links={folder}"]
+            command = [*self._compile(str(wanted)), *options, "--no-annotate", f"--find-links={folder}"]
             command += [f"--override={overrides}", f"--output-file={pins}"]
             _run(command, env, f"No set of packages fits the site's Python {self.python.version}")
             return _read_pins(pins.read_text(), own)
+
+    def index_of_torch(self, build: str) -> str | None:
+        """Ask uv where PyTorch publishes a build, since pip must download from there. None if pip may use no index."""
+        options, env = self._index_settings()
+        if "--no-index" in options:
+            return None
+        with tempfile.TemporaryDirectory() as temporary:
+            wanted, pins = Path(temporary, "wanted.txt"), Path(temporary, "pins.txt")
+            wanted.write_text("torch")
+            command = [*self._compile(str(wanted)), "--no-deps", "--emit-index-annotation", f"--output-file={pins}"]
+            _run([*command, _TORCH_BACKEND.format(build=build)], env, f"torch's {build} build was not found")
+            return re.findall(r"# from (\S+)", pins.read_text())[0]
+
+    def _compile(self, wanted: str) -> list[str]:
+        """Start uv's command that resolves for the site's Python and platform."""
+        target = max(minor for minor in _GLIBC_TARGETS if minor <= max(self._glibc, 17))
+        command = [sys.executable, "-m", "uv", "pip", "compile", wanted, "--quiet", "--no-config"]
+        command += [f"--python={sys.executable}", f"--python-version={self.python.version}"]
+        return [*command, f"--python-platform={self.python.machine}-manylinux_2_{target}"]
 
     def is_on_site(self, name: str, version: str) -> bool:
         has = self.python.versions.get(name, "")

@@ -13,7 +13,7 @@ from batchyard.hpc_tech.staging.interpreter import Interpreter
 from batchyard.hpc_tech.staging.wheelhouse import Wheelhouse
 from batchyard.spec.errors import Refused
 
-from support.site import write_wheel
+from support.site import publish, write_wheel
 from support.user import base_environment, wait_until
 
 ECHO = ("action=command", "command.line=true", "cluster=slurm", "cluster.env.NCCL_DEBUG=WARN")
@@ -88,9 +88,7 @@ def test_torch_comes_in_the_build_of_the_index_that_is_named(tmp_path, monkeypat
         ("usual", "torch", "2.14"),
         ("rocm", "torch", "2.13+rocm7"),
     ):
-        (folder := tmp_path / index / name).mkdir(parents=True, exist_ok=True)
-        write_wheel(folder, name, "", version)
-        (folder / "index.html").write_text("".join(f'<a href="{w.name}">{w.name}</a>' for w in folder.glob("*.whl")))
+        publish(tmp_path / index, name, version)
     for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
         monkeypatch.delenv(name)
     for name, value in {

@@ -11,6 +11,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub.utils import httpx
 
+from batchyard.data_tools.readers import arrow, hub_subsets
 from batchyard.hpc_tech import secrets
 from batchyard.hpc_tech.containers import overriding_copies
 from batchyard.hpc_tech.staging.interpreter import Interpreter
@@ -24,9 +25,10 @@ from batchyard.launch.remote.own_packages import stamp_of_own_packages
 from batchyard.launch.remote.site import Site
 from batchyard.runs.folder import Root
 from batchyard.spec.cluster import ClusterSpec, Container
-from batchyard.spec.errors import Refused
+from batchyard.spec.errors import Refused, RunError
 from batchyard.spec.trainer import Optimizer
 
+from support import fake_hub
 from support.site import BASE_PYTHON, write_wheel
 
 ECHO = ("action=command", "command.line=true", "cluster=slurm")
@@ -44,14 +46,6 @@ class Nearby(Ssh):
         pass
 
     receive = send
-
-
-def test_a_cuda_13_torch_warns_until_an_index_is_chosen(cli):
-    pins = {"torch": "2.13.0", "nvidia-nccl-cu13": "2"}
-    (plain,), (chosen,) = specs_of(ECHO), specs_of([*ECHO, "cluster.software.index=cuda12"])
-    (problem,) = environment._check_torch(pins, pins, plain)
-    assert (problem.level, "driver 580" in problem.reason) == ("warning", True)
-    assert not [*environment._check_torch(pins, pins, chosen), *environment._check_torch(pins, {}, plain)]
 
 
 def test_the_host_of_a_container_can_read_the_data(cli, tmp_path, monkeypatch):
@@ -100,6 +94,61 @@ def test_staging_a_newer_commit_leaves_the_branch_that_jobs_read(tmp_path, capsy
         hub.send(wanted, Path("models--acme--tiny/snapshots", commit), site)
     assert wanted.place(site.hub_cache).read_text() == "aaa"
     assert capsys.readouterr().err.count("stays at commit aaa") == 1
+
+
+def test_a_subset_is_staged_only_once_its_files_are_in_the_commit_that_jobs_read(tmp_path):
+    site = Site(Nearby(), Root(tmp_path))
+    first, second = (HubInput("dataset", "acme/pairs", subset=name) for name in ("en-de", "en-hr"))
+    old, new = (Path("datasets--acme--pairs/snapshots", commit) for commit in ("aaa", "bbb"))
+    hub.send(first, old, site)
+    with pytest.raises(Refused, match=r"subset=en-hr: is not staged, and acme/pairs stays at commit aaa"):
+        hub.send(second, new, site)
+    assert [one.mark(site.hub_cache).exists() for one in (first, second)] == [True, False]
+    first.place(site.hub_cache).unlink()
+    hub.send(second, new, site)
+    assert [one.mark(site.hub_cache).exists() for one in (first, second)] == [False, True]
+
+
+CARD = """---
+configs:
+- {config_name: en-de, data_files: en-de/*}
+- config_name: en-hr
+  data_files: [{split: train, path: en-hr/train-*}, {split: test, path: [tests/**/hr.jsonl]}]
+---"""
+DOWNLOAD = """
+from batchyard.launch.remote import hub, inputs
+for subset in ("en-hr", "en-hrv"):
+    list(hub.download(inputs.HubInput("dataset", "acme/pairs", subset=subset)))
+"""
+
+
+@pytest.mark.slow
+def test_a_subset_is_downloaded_alone_and_read_offline(user, tmp_path, monkeypatch):
+    import datasets
+
+    paths = ("en-de/train.jsonl", "en-hr/train-0.jsonl", "en-hr/train-1.jsonl", "tests/hr.jsonl")
+    files = {path: json.dumps({"text": path}) for path in paths} | {"README.md": CARD}
+    with fake_hub.serving("acme/pairs", files) as address:
+        env = user.env | {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub")}
+        env |= {"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_TOKEN": "", "no_proxy": "127.0.0.1"}
+        done = subprocess.run([sys.executable, "-c", DOWNLOAD], env=env, capture_output=True, text=True)
+    assert "acme/pairs has no such subset. Did you mean en-hr?" in done.stderr
+    assert not list(tmp_path.glob("hub/*/snapshots/*/en-de"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
+    found = arrow.hub_dataset("acme/pairs", "en-hr")
+    assert (list(found["train"]["text"]), list(found["test"]["text"])) == (list(paths[1:3]), [paths[3]])
+    with pytest.raises(RunError, match=r"data\.subset"):
+        arrow.hub_dataset("acme/pairs", "en-de")
+
+
+def test_a_card_whose_subsets_are_folders_is_downloaded_whole(user):
+    card = user.write(
+        "README.md", "---\nconfigs: [{config_name: a, data_files: a/*}, {config_name: b, data_dir: b}]\n---"
+    )
+    subsets = hub_subsets.subsets_in(card)
+    assert list(subsets) == ["a", "b"] and hub_subsets.own_files(subsets, "a") is None
+    assert hub_subsets.subsets_in(user.write("README.md", "---\nlicense: [\n---")) == {}
 
 
 def test_every_optimizer_of_bitsandbytes_is_staged_with_it(cli):

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import shlex
 import shutil
 import socket
@@ -13,6 +14,14 @@ from pathlib import Path
 from .user import REPO, base_environment, wait_until
 
 SCRIPT = REPO / "slurm" / "minicluster.sh"
+# What makes the test cluster like each site.
+SHAPES = {
+    "leonardo": {},
+    "marenostrum5": {"cores": 80, "partitions": "acc", "qos": "acc_ehpc acc_debug"},
+    "lumi": {"cores": 56, "gpus": 8, "partitions": "standard-g small-g dev-g"},
+    "frontier": {"cores": 56, "gpus": 8, "partitions": "batch extended", "qos": "debug"},
+    "amd-hpcfund": {"cores": 128, "partitions": "mi2104x mi2101x"},
+}
 _PROGRAMS = ("sbatch", "slurmctld", "slurmd", "slurmdbd", "munged", "mariadbd", "ss")
 
 
@@ -31,6 +40,21 @@ def _free_ports():
                 held.enter_context(socket.create_server(("127.0.0.1", port)))
             return first
     raise RuntimeError("no six ports are free")
+
+
+@contextlib.contextmanager
+def own_freezer():
+    """A new cgroup below this process's own, or None where it may not make one."""
+    own = re.search(r"^\d+:freezer:(.*)", Path("/proc/self/cgroup").read_text(), re.M)
+    try:
+        folder = own and tempfile.mkdtemp(prefix="batchyard-", dir=f"/sys/fs/cgroup/freezer{own[1]}")
+    except OSError:
+        folder = None
+    try:
+        yield folder
+    finally:
+        for inner, _, _ in os.walk(folder, topdown=False) if folder else ():
+            Path(inner).rmdir()
 
 
 class Cluster:
@@ -74,6 +98,33 @@ class Cluster:
             yield
         finally:
             self.call("scontrol", "update", "PartitionName=boost_usr_prod", "State=UP")
+
+    @contextlib.contextmanager
+    def login_of_another(self):
+        """The environment of a login node whose own cluster, `front`, has no nodes and shares this one's database."""
+        folder = Path(tempfile.mkdtemp(dir=self.dir))
+        own = {
+            "ClusterName": "front",
+            "SlurmctldPort": _free_ports(),
+            "StateSaveLocation": folder,
+            "SlurmctldPidFile": folder / "pid",
+            "SlurmctldLogFile": folder / "log",
+            "NodeName": "127.0.1.9 State=FUTURE",
+            "PartitionName": "empty Default=YES",
+        }
+        lines = Path(self.env["SLURM_CONF"]).read_text().splitlines()
+        kept = [line for line in lines if not re.match("|".join(own), line)]
+        (folder / "slurm.conf").write_text("\n".join([*kept, *(f"{name}={value}" for name, value in own.items()), ""]))
+        env = self.env | {"SLURM_CONF": str(folder / "slurm.conf")}
+        program = shutil.which("slurmctld", path=f"{os.environ['PATH']}:/usr/sbin")
+        if "front" not in self.call("sacctmgr", "--noheader", "show", "cluster"):
+            self.call("sacctmgr", "-i", "add", "cluster", "front")
+        with subprocess.Popen([program, "-D"], env=env, stderr=subprocess.DEVNULL) as controller:
+            try:
+                wait_until(lambda: subprocess.run(["squeue"], env=env, capture_output=True).returncode == 0, 30)
+                yield env
+            finally:
+                controller.kill()
 
     def preempt(self):
         """An urgent job takes every node for a moment."""

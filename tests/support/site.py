@@ -17,6 +17,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from .user import User, wait_until
 
@@ -72,6 +74,35 @@ def repack(name, index):
             wheel.write(file.locate(), str(file))
 
 
+def repack_with_needs(lines, index):
+    """Repack what these requirements name, and all that those need."""
+    wanted, done = [(Requirement(line), "") for line in lines], set()
+    for needed, extra in wanted:
+        key = (canonicalize_name(needed.name), *sorted(needed.extras))
+        if key not in done and (not needed.marker or needed.marker.evaluate({"extra": extra})):
+            done.add(key)
+            repack(needed.name, index)
+            own = importlib.metadata.requires(needed.name) or ()
+            wanted += [(Requirement(line), extra) for line in own for extra in ("", *needed.extras)]
+
+
+def install_torch(folder, version, cuda=None, hip=None):
+    """A stand-in with the files that tell a torch's version and build."""
+    (folder / "torch").mkdir(parents=True)
+    (folder / "torch/__init__.py").write_text("from torch.version import __version__")
+    lines = [f"__version__ = {version!r}", f"cuda: 'str | None' = {cuda!r}", f"hip = {hip!r}"]
+    (folder / "torch/version.py").write_text("\n".join(lines))
+    (folder / "torch.egg-info").mkdir()
+    (folder / "torch.egg-info/PKG-INFO").write_text(f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n")
+
+
+def publish(index, name, version, requires=()):
+    """Add a stand-in that knows its version to an index on disk."""
+    (folder := index / name).mkdir(parents=True, exist_ok=True)
+    write_wheel(folder, name.replace("-", "_"), f"__version__ = {version!r}", version, requires)
+    (folder / "index.html").write_text("".join(f'<a href="{w.name}">{w.name}</a>' for w in folder.glob("*.whl")))
+
+
 def write_wheel(folder, name, source, version="1", requires=()):
     path, info = folder / f"{name}-{version}-py3-none-any.whl", f"{name}-{version}.dist-info"
     lines = [
@@ -88,10 +119,10 @@ def write_wheel(folder, name, source, version="1", requires=()):
     return path
 
 
-def write_source_archive(folder, name, source):
+def write_source_archive(folder, name, source, before_setup=""):
     files = {
         f"{name}.py": source,
-        "setup.py": f"import setuptools; setuptools.setup(name={name!r}, version='1', py_modules=[{name!r}])",
+        "setup.py": f"{before_setup}\nimport setuptools; setuptools.setup(name={name!r}, version='1', py_modules=[{name!r}])",
         "PKG-INFO": f"Metadata-Version: 2.2\nName: {name}\nVersion: 1\n",
     }
     with tarfile.open(folder / f"{name}-1.tar.gz", "w:gz") as archive:
@@ -111,7 +142,7 @@ def write_python_module(folder, packages):
 
 
 def make_software(folder, site_modules=()):
-    """`cluster.software` for a site with a module that has torch. The laptop's index gets what that lacks."""
+    """`cluster.software` for a site with a module that has the tests' torch. The laptop's index gets what that lacks."""
     require_lmod()
     link_packages(folder / "packages", r"hydra|omegaconf|submitit|peft|__editable__|batchyard")
     write_python_module(folder / "modules", folder / "packages")
@@ -120,7 +151,7 @@ def make_software(folder, site_modules=()):
         path.touch()
     for name in NOT_ON_SITE:
         repack(name, folder / "index")
-    return {"module_paths": [f"{folder}/modules"], "modules": ["pytorch"]}
+    return {"module_paths": [f"{folder}/modules"], "modules": ["pytorch"], "torch_builds": ["*"]}
 
 
 def make_home(folder):
@@ -201,7 +232,9 @@ def build_image(apptainer, folder):
     for name in ("etc/passwd", "etc/group", "only-in-the-image"):
         (tree / name).touch()
     (tree / ".singularity.d/env").mkdir(parents=True)
-    (tree / ".singularity.d/env/80-own.sh").write_text("export SITES=image HF_TOKEN= FROM_IMAGE=yes\n")
+    (tree / ".singularity.d/env/80-own.sh").write_text(
+        "export SITES=image HF_TOKEN= FROM_IMAGE=yes HUGGINGFACE_HUB_CACHE=/data\n"
+    )
     command = [apptainer, "build", "--mksquashfs-args=-noI -noD -noF -noX", folder / "python.sif", tree]
     subprocess.run(
         command, env=os.environ | {"PATH": str(Path(apptainer).parent) + ":" + os.environ["PATH"]}, check=True

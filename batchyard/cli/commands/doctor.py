@@ -64,7 +64,7 @@ def diagnose(planner: "Planner", typed: list[str], words: list[str], *, as_json:
         findings = examine(plan, stage_command([*typed, _ACTION]))
     cluster = plan.runs[0].spec.cluster
     is_unknown = cluster.scheduler == "slurm" and not cluster.queues and commands.is_installed()
-    profile = draft_profile(cluster.account) if is_unknown else None
+    profile = draft_profile(cluster.account, cluster.slurm_cluster) if is_unknown else None
     if as_json:
         print(json.dumps({"findings": [dataclasses.asdict(finding) for finding in findings], "profile": profile}))
     else:

@@ -111,14 +111,22 @@ class Composer:
                 content = {name: value for name, value in content.items() if name not in changed}
                 tree = _clear_other_inputs(tree, content.get("data"))
             tree = keys.merged(tree, content)
-        if keys.get(tree, "cluster.scheduler") != "local" and (account := os.environ.get("SBATCH_ACCOUNT")):
-            # As a default only: left to sbatch, the variable would win over cluster.account.
-            tree = keys.with_value(tree, "cluster.account", keys.get(tree, "cluster.account") or Typed(account))
+        if keys.get(tree, "cluster.scheduler") != "local":
+            tree = _with_slurms_variables(tree)
         # Hydra's own place for a grid is honoured too.
         if (grid := keys.get(tree, "hydra.sweeper.params")) is not None:
             tree = keys.with_value(keys.without(tree, "hydra.sweeper.params"), "sweep.grid", grid)
             tree = tree if any(keys.leaves(tree["hydra"])) else keys.without(tree, "hydra")
         return tree | {"experiment": experiment}, interpolates(tree)
+
+
+def _with_slurms_variables(tree: keys.Tree) -> keys.Tree:
+    """Take the account and the cluster from the shell, as defaults only: sbatch would let them win over the spec."""
+    for key, name in (("cluster.account", "SBATCH_ACCOUNT"), ("cluster.slurm_cluster", "SLURM_CLUSTERS")):
+        # Some users name several clusters there, for squeue's sake.
+        if (value := os.environ.get(name)) and "," not in value and (name, value) != ("SLURM_CLUSTERS", "all"):
+            tree = keys.with_value(tree, key, keys.get(tree, key) or Typed(value))
+    return tree
 
 
 def _is_json_file(name: Any) -> bool:

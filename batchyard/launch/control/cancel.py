@@ -25,7 +25,7 @@ def cancel(runs: Sequence[Run]) -> list[Status]:
     attempts = [status.run.attempt(status.attempt) for status in active]
     for attempt in attempts:
         attempt.request_cancel()
-    job_ids = set()
+    job_ids: dict[str | None, set[str]] = {}
     for status, attempt in zip(active, attempts, strict=True):
         claim, job = attempt.claim(), attempt.job()
         assert claim is not None
@@ -34,12 +34,13 @@ def cancel(runs: Sequence[Run]) -> list[Status]:
             lanes = _lanes(status.run.root.dir / claim["job"])
             lane = [status.run.root.run(run_id) for run_id in lanes[claim["lane"]]] if lanes else []
             if not any(_is_wanted(run, lane) for run in lane):
-                job_ids.add(status.job_id)
+                job_ids.setdefault(status.slurm_cluster, set()).add(status.job_id)
         elif job and "process" in job and processes.is_alive(job["process"]) and attempt.read("foreground"):
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(job["process"]["pid"], signal.SIGTERM)
     try:
-        commands.cancel(sorted(job_ids))
+        for cluster, of_cluster in job_ids.items():
+            commands.cancel(sorted(of_cluster), cluster)
     except commands.SlurmError as error:
         fix = "The runs are marked, and end as soon as their jobs see that."
         raise Refused(Problem("", None, f"scancel failed: {error}", fix)) from None

@@ -35,6 +35,7 @@ class Status:
     submitted: float = 0.0
     # The scheduler could not be asked, so the state is the last one known.
     doubtful: bool = False
+    slurm_cluster: str | None = None
 
     @property
     def id(self) -> str:
@@ -75,8 +76,8 @@ def statuses(runs: Sequence[Run]) -> list[Status]:
     for entry in unsettled:
         if entry.claim["scheduler"] == "local":
             _ask_process(entry)
-    if on_slurm:
-        _ask_slurm(on_slurm)
+    for cluster in {entry.status.slurm_cluster for entry in on_slurm}:
+        _ask_slurm([entry for entry in on_slurm if entry.status.slurm_cluster == cluster], cluster)
     return found
 
 
@@ -95,7 +96,7 @@ def _read_folder(status: Status) -> _Open | None:
     # The submitter may have written it and ended in between.
     job = job or attempt.job()
     status.attempt, status.point, status.submitted = attempt.number, claim["point"], claim["time"]
-    status.job_id = job["id"] if job else None
+    status.job_id, status.slurm_cluster = job["id"] if job else None, claim.get("slurm_cluster")
     status.step = attempt.progress().get("step")
     if status.step is None and attempt.number > 1:
         status.step = max(earlier.progress().get("saved_step", 0) for earlier in status.run.attempts()) or None
@@ -167,20 +168,21 @@ def _doubt(entry: _Open, reason: str) -> None:
 
 
 def is_elsewhere(claim: Claim) -> bool:
-    """Whether its job went to another cluster than this machine's, whose job ids mean nothing here."""
-    return bool(claim.get("cluster")) and limits.cluster_name() not in (None, claim.get("cluster"))
+    """Whether its job went to another cluster than the one that is asked, where its id means nothing."""
+    asked = limits.of(claim.get("slurm_cluster"))
+    return bool(claim.get("cluster")) and asked.cluster_name not in (None, claim.get("cluster"))
 
 
-def _ask_slurm(entries: list[_Open]) -> None:
+def _ask_slurm(entries: list[_Open], cluster: str | None) -> None:
     try:
-        queued = states.queued_jobs({entry.claim["user"] for entry in entries})
+        queued = states.queued_jobs({entry.claim["user"] for entry in entries}, cluster)
     except SlurmError as error:
         for entry in entries:
             _doubt(entry, f"Slurm does not answer: {error}")
         return
     missing = [entry for entry in entries if entry.key not in queued]
     job_ids = {entry.job["id"] for entry in missing if entry.job}
-    ended = states.ended_jobs(job_ids) if job_ids else {}
+    ended = states.ended_jobs(job_ids, cluster) if job_ids else {}
     for entry in entries:
         if job := queued.get(entry.key):
             entry.status.job_id = job.id

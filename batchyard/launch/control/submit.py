@@ -64,12 +64,7 @@ def _claim_job(job: Job, sweep_dir: Path, submission: Submission) -> ClaimedJob:
     folder = sweep_dir / f"job-{os.urandom(5).hex()}"
     folder.mkdir()
     job.snapshot.write()
-    # A site may hide the submitter's environment from the job, and checks found the model through these.
-    carried = {name: os.environ[name] for name in HUB_VARIABLES if name in os.environ}
-    if "data" in job.spec.action.reads and not job.spec.cluster.internet:
-        # Otherwise `datasets` would wait for the Hub's timeouts, and then overlook a staged data set.
-        carried["HF_HUB_OFFLINE"] = "1"
-    cluster, queue = job.spec.cluster, job.placement.queue
+    cluster, queue, carried = job.spec.cluster, job.placement.queue, _hub_variables(job)
     carried |= overriding_copies(cluster.software.container, (queue.env if queue else {}) | cluster.env | carried)
     lanes, versions = [[run.id for run in lane] for lane in job.lanes], ranks_versions(job.spec)
     Manifest(lanes, job.width, str(Path.cwd()), carried, versions and recorded_versions(versions)).write(folder)
@@ -85,7 +80,8 @@ def _claim_job(job: Job, sweep_dir: Path, submission: Submission) -> ClaimedJob:
         "time": time.time(),
         "after": None,
         "point": "",
-        "cluster": limits.cluster_name() if job.script else None,
+        "cluster": limits.of(cluster.slurm_cluster).cluster_name if job.script else None,
+        "slurm_cluster": cluster.slurm_cluster,
     }
     attempts: list[list[Attempt]] = [[] for _ in job.lanes]
     lost: set[str | None] = set()
@@ -107,6 +103,23 @@ def _claim_job(job: Job, sweep_dir: Path, submission: Submission) -> ClaimedJob:
     return ClaimedJob(job, folder, attempts)
 
 
+def _hub_variables(job: Job) -> dict[str, str]:
+    """The variables by which the ranks find the models and data sets that the checks found."""
+    # A site may hide the submitter's environment from the job.
+    carried = {name: os.environ[name] for name in HUB_VARIABLES if name in os.environ}
+    cluster, reads = job.spec.cluster, {name for run in job.runs for name in run.spec.action.reads}
+    if "model" in reads and cluster.software.container.image:
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        # An image may name a cache of its own.
+        carried["HF_HUB_CACHE"] = HF_HUB_CACHE
+    is_model_here = "model" in reads and "offline" not in job.spec.skip_checks
+    if ("data" in reads or is_model_here) and not cluster.internet:
+        # Otherwise a server or `datasets` would wait for the Hub's timeouts, and may then overlook what was staged.
+        carried["HF_HUB_OFFLINE"] = "1"
+    return carried
+
+
 def _claim_run(planned: PlannedRun, number: int, claim: Claim, job_folder: Path) -> Attempt | None:
     run = planned.run
     if attempt := run.add_attempt(number, claim):
@@ -119,7 +132,8 @@ def _claim_run(planned: PlannedRun, number: int, claim: Claim, job_folder: Path)
 def queue_on_slurm(jobs: Sequence[ClaimedJob], earlier: Mapping[str, Status]) -> list[str]:
     """All are queued, or none. A job waits for those that tokenize for its runs, so they go first."""
     job_ids: dict[Path, str] = {}
-    holders = {status.id: status.job_id for status in earlier.values() if status.is_active and status.job_id}
+    # By cluster too, since a job can wait only for those of its own.
+    holders = {(one.slurm_cluster, one.id): one.job_id for one in earlier.values() if one.is_active and one.job_id}
     try:
         for job in sorted(jobs, key=lambda job: any(run.prepared_by for run in job.job.runs)):
             # Lanes that another shell took whole are not queued a second time.
@@ -127,16 +141,18 @@ def queue_on_slurm(jobs: Sequence[ClaimedJob], earlier: Mapping[str, Status]) ->
             throttle = f"%{job.job.spec.sweep.throttle}" if job.job.spec.sweep.throttle else ""
             subset = [f"--array={','.join(held)}{throttle}"] if len(held) < len(job.attempts) else []
             variables = secrets.seal(job.job.spec.cluster, job.dir)
-            ahead = sorted({holders[run.prepared_by] for run in job.job.runs if run.prepared_by in holders})
+            cluster = job.job.spec.cluster.slurm_cluster
+            ahead = sorted({found for run in job.job.runs if (found := holders.get((cluster, run.prepared_by or "")))})
             waiting = [f"--dependency=afterok:{':'.join(ahead)}", "--kill-on-invalid-dep=yes"] if ahead else []
             job_id = job_ids[job.dir] = executor.submit(job.dir, *subset, *waiting, variables=variables)
             job.record(job_id)
-            holders |= {run.id: job_id for run in job.job.runs}
+            holders |= {(cluster, run.id): job_id for run in job.job.runs}
     except (commands.SlurmError, OSError) as error:
         for attempt in (attempt for job in jobs for lane in job.attempts for attempt in lane):
             attempt.end(Outcome("cancelled", f"sbatch refused the submission: {error}"))
-        with contextlib.suppress(commands.SlurmError):
-            commands.cancel(list(job_ids.values()))
+        for job in (job for job in jobs if job.dir in job_ids):
+            with contextlib.suppress(commands.SlurmError):
+                commands.cancel([job_ids[job.dir]], job.job.spec.cluster.slurm_cluster)
         raise Refused(Problem("", None, f"sbatch refused the submission, and nothing is queued: {error}")) from None
     return [job_ids[job.dir] for job in jobs]
 

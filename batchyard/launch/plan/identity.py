@@ -15,7 +15,7 @@ from batchyard.spec.spec import PlannedSpec
 _ALWAYS = (
     "action.name", "cluster.name", "cluster.partition", "params", "env", "rehearse", "fingerprints",
     "placement.nodes", "placement.gpus_per_node", "placement.ranks_per_node", "placement.cpus_per_rank",
-    "placement.node.gpu",
+    "placement.node.gpu", "cluster.gpu_type",
 )  # fmt: skip
 # For an action that does not say what it uses.
 _ANY_USE = (

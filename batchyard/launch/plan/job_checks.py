@@ -18,6 +18,7 @@ from batchyard.spec.spec import PlannedSpec
 
 # Words in Slurm's refusal, and the key that is then at fault.
 _BLAMED_KEYS = {
+    "--cluster": "cluster.slurm_cluster",
     "invalid account": "cluster.account",
     "invalid qos": "cluster.qos",
     "invalid partition": "cluster.partition",
@@ -36,7 +37,8 @@ def is_on_site(spec: PlannedSpec) -> bool:
         return False
     if not spec.dry_run:
         return True
-    offered, known = limits.partitions(), {queue.partition for queue in spec.cluster.queues} - {None}
+    offered = limits.of(spec.cluster.slurm_cluster).partitions
+    known = {queue.partition for queue in spec.cluster.queues} - {None}
     return bool(known & offered.keys() if known else offered)
 
 
@@ -84,13 +86,21 @@ def _test_only(job: Job) -> Iterator[Problem]:
         cluster, placement, message = job.spec.cluster, job.placement, str(error)
         # The first part names the limit; the rest lists all that it might have been.
         key = next((key for words, key in _BLAMED_KEYS.items() if re.search(words, message.split(";")[0], re.I)), "")
+        if key == "resources.gpus_per_node" and cluster.gpu_type:
+            key = "cluster.gpu_type"
+        queue = placement.queue
+        if "feature" in message and queue and queue.constraint and not cluster.sbatch.get("constraint"):
+            key = "cluster.queues"
+            message += f" ({queue.constraint})"
         asked = {
+            "cluster.slurm_cluster": cluster.slurm_cluster,
             "cluster.account": cluster.account,
             "cluster.qos": placement.qos,
             "cluster.partition": placement.partition,
             "resources.time": to_text(60 * (placement.minutes or 0)),
             "resources.nodes": placement.nodes,
             "resources.gpus_per_node": placement.gpus_per_node,
+            "cluster.gpu_type": cluster.gpu_type,
             "resources.cpus_per_rank": placement.cpus_per_rank,
             "resources.memory_gb": placement.memory_gb,
         }
@@ -98,5 +108,6 @@ def _test_only(job: Job) -> Iterator[Problem]:
         if not key:
             request = " ".join(f"{name}={value}" for name, value in asked.items() if value)
             reason = f"Slurm refuses a job with {request}: {message}"
-        limit = limits.explain_refusal(message, cluster.account, placement.partition, placement.qos)
+        live = limits.of(cluster.slurm_cluster)
+        limit = live.explain_refusal(message, cluster.account, placement.partition, placement.qos)
         yield Problem(key, asked.get(key), reason, limit, "slurm")

@@ -102,13 +102,14 @@ def _queue_of(spec: PlannedSpec) -> tuple[str | None, str | None]:
 def _most_lanes(spec: PlannedSpec, laid_out: list[Job], to_lay_out: list[PlannedSpec], ask_slurm: bool) -> int:
     """This job's share of what the array size and the submit limit allow."""
     cluster, placement = spec.cluster, spec.placement
-    array_size = cluster.max_array_size or (ask_slurm and limits.max_array_size()) or _SLURM_DEFAULT_ARRAY_SIZE
+    live = limits.of(cluster.slurm_cluster)
+    array_size = cluster.max_array_size or (ask_slurm and live.max_array_size) or _SLURM_DEFAULT_ARRAY_SIZE
     known = [cluster.max_submitted, placement.queue and placement.queue.max_submitted]
-    known.append(limits.max_submitted(cluster.account, *_queue_of(spec)) if ask_slurm else None)
+    known.append(live.max_submitted(cluster.account, *_queue_of(spec)) if ask_slurm else None)
     limit = min((most for most in known if isinstance(most, int)), default=None)
     if limit is None:
         return array_size
-    queued = limits.jobs_in_queue(*_queue_of(spec)) if ask_slurm else 0
+    queued = live.jobs_in_queue(*_queue_of(spec)) if ask_slurm else 0
     free = limit - queued - sum(len(job.lanes) for job in laid_out if _queue_of(job.spec) == _queue_of(spec))
     jobs = sum(_queue_of(other) == _queue_of(spec) for other in to_lay_out)
     if free < jobs:

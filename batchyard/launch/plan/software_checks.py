@@ -8,6 +8,8 @@ from batchyard.hpc_tech.containers import LIKE_APPTAINER
 from batchyard.hpc_tech.software import activation_lines
 from batchyard.hpc_tech.staging.needs import extras_for, requirements_for
 from batchyard.launch.plan.environment import has_own_python, mounted_folders, ranks_python, staged_of, try_out
+from batchyard.launch.plan.job_checks import is_on_site
+from batchyard.launch.plan.torch_checks import check_torch, torch_here
 from batchyard.slurm import commands
 from batchyard.spec.cluster import ClusterSpec
 from batchyard.spec.errors import Problem
@@ -37,6 +39,10 @@ def check_software(spec: PlannedSpec) -> Iterator[Problem]:
     if software.container.image:
         yield from _check_container(spec)
     is_unknown = has_own_python(spec) and not staged
+    if staged:
+        yield from check_torch(spec, spec.placement, staged.torch)
+    elif not is_unknown and spec.placement.gpus_per_node and is_on_site(spec):
+        yield from check_torch(spec, spec.placement, torch_here())
     if (activation_lines(software) or is_unknown) and not commands.is_installed():
         yield Problem("", None, "Whether the site has this software", check="software", level="unchecked")
     elif activation_lines(software) or is_unknown:
@@ -45,6 +51,7 @@ def check_software(spec: PlannedSpec) -> Iterator[Problem]:
         if python and (lacking := _lacking(python, spec)):
             fix = "Install them there, or let the stage command add them."
             yield Problem(_KEY, None, f"{python.executable} lacks {', '.join(lacking)}", fix, "packages")
+        yield from check_torch(spec, spec.placement, python.torch if python else None)
     for name in set(spec.cluster.secrets) - set(ClusterSpec.model_fields["secrets"].default) - os.environ.keys():
         yield Problem("cluster.secrets", name, "this variable is not set", "Export it.", "secrets", "warning")
 

@@ -45,8 +45,9 @@ def run_build(site: Site, spec: Spec, lines: list[str], results: Sequence[Path])
     cost = f"{job_cost(cluster, placement):.3g} {cluster.billing.unit}"
     print(f"Building the environment in the job {name}, for at most {cost}", flush=True)
     hidden = shlex.join(["unset", *cluster.secrets, *secret_values([]).keys() - {"SLURM_JWT"}])
+    waiting = executor.submit_and_wait_lines(folder, name, cluster.slurm_cluster)
     with contextlib.suppress(ScriptFailed):
-        site.shell.run(f"{hidden}\n{executor.submit_and_wait_lines(folder, name)}", show_errors=True)
+        site.shell.run(f"{hidden}\n{waiting}", show_errors=True)
     if site.missing(results):
         log = site.run(f"tail -n 15 {shlex.quote(str(folder / 'build.log'))} 2>/dev/null; true")
         reason = f"The environment was not built. {folder}/build.log ends:\n{log}" if log else "The job did not run"

@@ -1,6 +1,7 @@
 """Build the Python environment that a spec needs on its site, without the network there.
 
-It is a venv on top of the site's Python. Its own packages come first, then those of the site's modules or image.
+It is a venv on top of the site's Python. Its own packages come first, then those of the site's modules or image,
+unless their torch does not run batchyard there.
 """
 
 import dataclasses
@@ -11,23 +12,22 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
 import batchyard
-from batchyard.console.messages import counted, print_or_refuse
+from batchyard.console.messages import counted
 from batchyard.hpc_tech.containers import LIKE_APPTAINER, container_words
 from batchyard.hpc_tech.software import activation_lines, loading_lines, setup_outside_jobs
+from batchyard.hpc_tech.staging.choice import choose_packages
 from batchyard.hpc_tech.staging.interpreter import Interpreter, examine
 from batchyard.hpc_tech.staging.needs import extras_for, requirements_for
 from batchyard.hpc_tech.staging.record import HOST_EXTRAS, StagedEnvironment, record_file
 from batchyard.hpc_tech.staging.shell import ScriptFailed
 from batchyard.hpc_tech.staging.wheelhouse import Wheelhouse
-from batchyard.launch.plan.checks import not_overruled
 from batchyard.launch.remote.build_job import run_build
 from batchyard.launch.remote.own_packages import is_project, stamp_of_own_packages
 from batchyard.launch.remote.site import Site
@@ -40,7 +40,10 @@ _KEY = "cluster.software"
 
 @dataclass(frozen=True)
 class _Build:
+    # With only those of its packages that are kept.
     base: Interpreter
+    # Where the site's packages are, kept or not.
+    site_folders: list[str]
     setup: list[str]
     container: list[str]
     wheelhouse: Path
@@ -50,14 +53,17 @@ class _Build:
 
     def folder(self, site: Site) -> Path:
         """Named by all that goes into it, so that a change makes a new one beside it."""
-        content = json.dumps([dataclasses.asdict(self.base), self.container[-1:], self.files], sort_keys=True)
-        return site.root.staged_dir / "environments" / hashlib.sha256(content.encode()).hexdigest()[:12]
+        content = [dataclasses.asdict(self.base), self.site_folders, self.container[-1:], self.files]
+        digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+        return site.root.staged_dir / "environments" / digest[:12]
 
     def lines(self, site: Site) -> list[str]:
         folder, wheels = self.folder(site), _wheels_dir(site, self.base)
         paths = [str(wheels / name) for name in self.files]
         minor = self.base.version.rpartition(".")[0]
-        site_packages = f"import site; list(map(site.addsitedir, {self.base.folders!a}))"
+        # A user who submits with the module loaded hands its PYTHONPATH to the job, where it would come first.
+        site_packages = f"import sys; sys.path[:] = [path for path in sys.path if path not in {self.site_folders!a}]"
+        site_packages += f"\nimport site; list(map(site.addsitedir, {self.base.folders!a}))"
         install = [str(folder / "bin/python"), "-m", "pip", "install", "--isolated", "--no-index", "--no-deps"]
         install += ["--ignore-installed", "--no-build-isolation", "--no-cache-dir"]
         pip = next((path for path in paths if Path(path).name.startswith("pip-")), "")
@@ -101,7 +107,8 @@ def stage_environment(site: Site, cluster: ClusterSpec, specs: Sequence[Spec]) -
         run_build(site, specs[0], [line for build in missing for line in build.lines(site)], list(builds))
     python = str(ranks.folder(site) / "bin/python") if ranks else container.python
     host_python = str(host.folder(site) / "bin/python") if host else sys.executable if container.image else python
-    staged = StagedEnvironment(host_python, python, extras, ranks.versions if ranks else {}, own)
+    versions, torch_build = (ranks.versions, ranks.base.torch_build) if ranks else ({}, "")
+    staged = StagedEnvironment(host_python, python, extras, versions, own, torch_build)
     if staged != before:
         site.write(record_file(cluster, site.root), json.dumps(dataclasses.asdict(staged)))
     return staged
@@ -153,33 +160,13 @@ def _plan(
         else:
             requirements.append(entry)
     print(f"Choosing packages for the site's Python {base.version}", flush=True)
-    pins = wheelhouse.resolve(requirements, own, preferred)
+    is_overruled = "torch-build" in spec.skip_checks
+    wheelhouse, pins = choose_packages(wheelhouse, cluster, requirements, own, preferred, takes_any_torch=is_overruled)
     lacking = {name: version for name, version in pins.items() if not wheelhouse.is_on_site(name, version)}
-    print_or_refuse(not_overruled(_check_torch(pins, lacking, spec), spec.skip_checks))
     files = sorted(str(file.relative_to(folder)) for file in [*wheelhouse.download(lacking), *own])
     versions = pins | {(parsed := parse_wheel_filename(wheel.name))[0]: str(parsed[1]) for wheel in own}
-    return _Build(base, setup, container, folder, files, versions | {"python": base.version})
-
-
-def _check_torch(pins: dict[str, str], lacking: dict[str, str], spec: Spec) -> Iterator[Problem]:
-    if not (version := pins.get("torch")):
-        return
-    tested = next(found for found in map(Requirement, requirements_for(["train"])) if found.name == "torch")
-    if not tested.specifier.contains(version, prereleases=True):
-        reason = f"The site's torch {version} is kept, and batchyard is tested with {tested}"
-        yield Problem("", None, reason, "Try it with rehearse=true.", "torch-build", "warning")
-    vendors = {node.vendor for node in (spec.cluster.node, *(queue.node for queue in spec.cluster.queues)) if node}
-    if "torch" in lacking and vendors == {"amd"} and "rocm" not in version:
-        reason = f"has no torch, and the torch {version} on offer is not built for AMD's GPUs"
-        fix = f"Name a module or image that has torch, or set {_KEY}.index to PyTorch's index for ROCm."
-        yield Problem(_KEY, None, reason, fix, "torch-build")
-    elif "torch" in lacking and vendors and version.endswith("+cpu"):
-        fix = f"Set {_KEY}.index to PyTorch's index for CUDA."
-        yield Problem("", None, f"torch {version} cannot use the site's GPUs", fix, "torch-build", "warning")
-    elif "torch" in lacking and not spec.cluster.software.index and any(name.endswith("-cu13") for name in pins):
-        reason = f"torch {version} is built for CUDA 13, which needs NVIDIA's driver 580 or later"
-        fix = f"If the site's is older, set {_KEY}.index to PyTorch's index for CUDA 12.6."
-        yield Problem("", None, reason, fix, "torch-build", "warning")
+    versions["python"] = base.version
+    return _Build(wheelhouse.python, base.package_folders, setup, container, folder, files, versions)
 
 
 def _versions_here() -> dict[str, str]:

@@ -1,11 +1,16 @@
 """Hand a spec to batchyard on its site, which plans, checks and submits it as if it had been typed there."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from batchyard.console.messages import print_or_refuse
+from batchyard.hpc_tech import placement
 from batchyard.hpc_tech.software import activation_lines, setup_outside_jobs
 from batchyard.hpc_tech.staging.needs import extras_for
 from batchyard.hpc_tech.staging.record import StagedEnvironment
+from batchyard.launch.plan.checks import not_overruled
+from batchyard.launch.plan.torch_checks import check_torch
 from batchyard.launch.remote.bundle import send_bundle
 from batchyard.launch.remote.hints import stage_command
 from batchyard.launch.remote.inputs import SETTINGS_KEYS, LocalInput, hub_inputs, local_inputs, specs_of, with_names
@@ -52,13 +57,18 @@ def link_to(site: Site, specs: Sequence[Spec], words: Sequence[str], environment
     return link
 
 
+def _check_staged_torch(spec: Spec, environment: StagedEnvironment, fix: str) -> Iterator[Problem]:
+    problems = check_torch(spec, placement.place(spec.resources, spec.cluster), environment.torch)
+    return (dataclasses.replace(problem, fix=fix) for problem in not_overruled(problems, spec.skip_checks))
+
+
 def forward_spec(command: str | None, words: Sequence[str], *, as_json: bool, added: Sequence[str] = ()) -> int:
     """`added` are words that the command puts after the user's, with its action first."""
     specs = specs_of([*words, *added])
     site, fix = Site.open(specs[0]), f"To stage it: {stage_command([*words, *added[:1]])}"
     places = staged_places(specs, site)
     # The site's own check finds a missing model, and cannot tell a missing data set from a wrong one.
-    datasets = {one: one.place(site.hub_cache) for one in hub_inputs(specs) if one.kind == "dataset"}
+    datasets = {one: one.mark(site.hub_cache) for one in hub_inputs(specs) if one.kind == "dataset"}
     datasets = {} if specs[0].cluster.internet else datasets
     missing = site.missing([*places.values(), *datasets.values()])
     environment = site.environment(as_on_site(specs[0].cluster, places))
@@ -73,6 +83,8 @@ def forward_spec(command: str | None, words: Sequence[str], *, as_json: bool, ad
         problems.append(Problem("cluster.software.packages", None, "one has changed since it was staged", fix))
     if problems or environment is None:
         raise Refused(*problems)
+    # On the site batchyard runs as a snapshot, which does not know the versions that it needs.
+    print_or_refuse(dict.fromkeys(found for spec in specs for found in _check_staged_torch(spec, environment, fix)))
 
     link = link_to(site, specs, words, environment)
     paths = {one.name: str(place) for one, place in places.items()} | link.bundle.settings

@@ -9,11 +9,12 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 
 from batchyard.console.messages import warn
+from batchyard.data_tools.readers import hub_subsets
 from batchyard.launch.remote.inputs import HubInput
 from batchyard.launch.remote.site import Site
 from batchyard.models import locate
 from batchyard.runs.folder import Root
-from batchyard.spec.errors import Problem, Refused
+from batchyard.spec.errors import Problem, Refused, nearest
 
 _BESIDE_WEIGHTS = ["*.json", "*.txt", "*.model", "*.jinja"]
 # Mistral's repositories hold the weights a second time, for its own library.
@@ -55,13 +56,18 @@ def _model(wanted: HubInput) -> Path:
 
 
 def _dataset(wanted: HubInput) -> Path:
-    """Only the subset, where that has a folder of its own."""
+    """Only the subset's files, where the card names them."""
     patterns = None
-    # Offline, the cache may still have it.
-    with contextlib.suppress(errors.OfflineModeIsEnabled):
-        names = hub.list_repo_files(wanted.name, repo_type="dataset") if wanted.subset else []
-        if any(wanted.subset in name.split("/")[:-1] for name in names):
-            patterns = [name for name in names if wanted.subset in name.split("/")[:-1] or name == "README.md"]
+    if wanted.subset:
+        subsets = {}
+        with contextlib.suppress(errors.EntryNotFoundError):
+            card = hub.hf_hub_download(wanted.name, hub_subsets.CARD, repo_type="dataset")
+            subsets = hub_subsets.subsets_in(Path(card))
+        if subsets and wanted.subset not in subsets:
+            reason = f"{wanted.name} has no such subset"
+            raise Refused(Problem("data.subset", wanted.subset, reason, nearest(wanted.subset, subsets)))
+        if files := hub_subsets.own_files(subsets, wanted.subset):
+            patterns = hub_subsets.download_patterns(files)
     return Path(hub.snapshot_download(wanted.name, repo_type="dataset", allow_patterns=patterns))
 
 
@@ -71,10 +77,16 @@ def send(wanted: HubInput, snapshot: Path, site: Site) -> None:
     site.run(shlex.join(["mkdir", "-p", str(target), str(branch.parent)]))
     # A commit's files never change.
     site.ssh.send([f"{snapshot}/"], target, "--size-only")
+    kept, mark = snapshot.name, wanted.mark(site.hub_cache)
     if wanted.revision != snapshot.name:
-        new, name = shlex.quote(f"{branch}.new"), shlex.quote(str(branch))
-        kept = site.run(f"[ -s {name} ] || {{ printf %s {snapshot.name} >{new} && mv {new} {name}; }} && cat {name}")
-        if kept.strip() != snapshot.name:
-            reason = f"{wanted.name} stays at commit {kept[:10]} on the site, since earlier runs may still read it"
-            fix = f"To move to {snapshot.name[:10]}, delete {branch} there once they have ended, and stage again."
-            warn(reason, fix)
+        new, name, marks = map(shlex.quote, (f"{branch}.new", str(branch), str(wanted.marks(site.hub_cache))))
+        point = f"rm -rf {marks} && printf %s {snapshot.name} >{new} && mv {new} {name}"
+        kept = site.run(f"[ -s {name} ] || {{ {point}; }} && cat {name}").strip()
+    if kept != snapshot.name:
+        reason = f"{wanted.name} stays at commit {kept[:10]} on the site, since earlier runs may still read it"
+        fix = f"To move to {snapshot.name[:10]}, delete {branch} there once they have ended, and stage again."
+        if site.missing([mark]):
+            raise Refused(Problem("data.subset", wanted.subset, f"is not staged, and {reason}", fix))
+        warn(reason, fix)
+    elif wanted.subset:
+        site.write(mark, "")

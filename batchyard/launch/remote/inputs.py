@@ -55,9 +55,21 @@ class HubInput:
     subset: str | None = None
     weights: bool = True
 
+    @property
+    def _folder(self) -> str:
+        return f"{self.kind}s--{self.name.replace('/', '--')}"
+
     def place(self, hub_cache: Path) -> Path:
         """Its branch, which names its snapshot."""
-        return hub_cache / f"{self.kind}s--{self.name.replace('/', '--')}" / "refs" / (self.revision or "main")
+        return hub_cache / self._folder / "refs" / (self.revision or "main")
+
+    def marks(self, hub_cache: Path) -> Path:
+        """The folder that has a file for each subset that has arrived whole."""
+        return hub_cache / self._folder / "subsets"
+
+    def mark(self, hub_cache: Path) -> Path:
+        """The file that is written once all of it has arrived."""
+        return self.marks(hub_cache) / _digest(self.subset) if self.subset else self.place(hub_cache)
 
 
 def _digest(value: object) -> str:

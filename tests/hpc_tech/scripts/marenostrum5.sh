@@ -29,7 +29,6 @@ module load singularity || echo Going on without the module singularity >&2
 unset PYTHONHOME
 export PYTHONPATH="$own_python_path"
 export SRUN_CPUS_PER_TASK=20
-export NCCL_NET=IB
 export NCCL_SOCKET_IFNAME=ib0,ib1,ib2,ib3
 export NCCL_IB_HCA=mlx5_0,mlx5_1,mlx5_4,mlx5_5
 export NCCL_NVLS_ENABLE=0
