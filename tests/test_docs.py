@@ -42,11 +42,12 @@ def test_experiment_and_sweep(user, planned):
 
 
 def test_sites(user, dry_run):
-    for name, block in zip(("leonardo", "vega"), blocks("docs/sites.md", "yaml"), strict=True):
+    for name, block in zip(("leonardo", "vega", "mixed"), blocks("docs/sites.md", "yaml"), strict=True):
         user.write(f".config/batchyard/cluster/{name}.yaml", block)
     words = ("action=command", "command.line=true")
     assert "--account=MY_PROJECT" in dry_run(*words, "cluster=leonardo")[0]["script"]
     assert dry_run(*words, "cluster=vega", "cluster.account=a")[0]["partition"] == "gpu"
+    assert "--gres=gpu:a100:8" in dry_run(*words, "cluster=mixed", "cluster.gpu_type=a100")[0]["script"]
 
 
 def test_refusal(cli):

@@ -3,6 +3,7 @@
 import codecs
 import functools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -24,6 +25,8 @@ from batchyard.spec.spec import PlannedSpec
 SAVED_STATUS = 75
 # In a job every line waits this long for a signal that reached it first. The worker waits longer after a failure.
 _LATE_SIGNAL_SECONDS = 0.3
+# These catch every signal only to hand it to an image's first process, whether or not that expects it.
+_RELAY = re.compile(r"(Apptainer|Singularity) runtime parent|(app|s)init\b")
 
 
 def check(spec: PlannedSpec) -> Iterator[Problem]:
@@ -96,6 +99,7 @@ def _pass_on(signal_number: int | None) -> None:
 def _handles_warning(process: psutil.Process) -> bool:
     try:
         caught = Path(f"/proc/{process.pid}/status").read_text().partition("SigCgt:")[2].split()[0]
-    except (OSError, IndexError):
+        is_relay = _RELAY.match(" ".join(process.cmdline()))
+    except (OSError, IndexError, psutil.Error):
         return False
-    return bool(int(caught, 16) >> (signal.SIGUSR2 - 1) & 1)
+    return not is_relay and bool(int(caught, 16) >> (signal.SIGUSR2 - 1) & 1)

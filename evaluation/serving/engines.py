@@ -2,11 +2,14 @@
 
 import os
 import sys
+from pathlib import Path
 
 from batchyard.evaluation.serving.protocols import KEY_VARIABLE
+from batchyard.hpc_tech.containers import LIKE_APPTAINER, overriding_copies
 from batchyard.hpc_tech.ranks import free_port
 from batchyard.models.source import ModelSource
 from batchyard.runs import files
+from batchyard.spec.cluster import Container
 from batchyard.spec.spec import PlannedSpec
 
 HOST = "127.0.0.1"
@@ -85,6 +88,11 @@ def command(spec: PlannedSpec, port: int) -> list[str]:
 
 
 def environment(spec: PlannedSpec) -> dict[str, str]:
+    """The server's variables. It looks for its model where this process does, also from within an image."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    # TGI's router knows the cache only by its older name.
+    cache = dict.fromkeys(("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"), HF_HUB_CACHE)
     defaults = {"PYTHONUNBUFFERED": "1", "VLLM_NO_USAGE_STATS": "1"}
     if spec.serving.engine == "tgi":
         # TGI stops if its metrics' port is taken. Releases without that port would refuse it as an option.
@@ -92,4 +100,20 @@ def environment(spec: PlannedSpec) -> dict[str, str]:
     if key := os.environ.get(KEY_VARIABLE):
         defaults |= {name: key for name in _KEY_VARIABLES if name in os.environ}
     dropped = (*_RANK_VARIABLES, *_KEY_VARIABLES)
-    return defaults | {name: value for name, value in os.environ.items() if name not in dropped}
+    env = defaults | {name: value for name, value in os.environ.items() if name not in dropped} | cache
+    if {Path(word).name for word in program(spec)} & set(LIKE_APPTAINER):
+        folders = [Path(HF_HUB_CACHE), Path(str(spec.model.name))]
+        env |= _into_image(env, [*defaults, *cache, "HF_HUB_OFFLINE"], folders)
+    return env
+
+
+def _into_image(env: dict[str, str], names: list[str], folders: list[Path]) -> dict[str, str]:
+    """Variables that make Apptainer or Singularity mount these folders, and put these names before the image's."""
+    copies = overriding_copies(Container(image="any"), {name: env[name] for name in names if name in env})
+    added = {name: value for name, value in copies.items() if name not in env}
+    mounts = [str(path) for path in folders if path.is_absolute() and path.is_dir() and not set(str(path)) & set(":,")]
+    # Apptainer reads Singularity's variable only where its own is unset.
+    before = env.get("APPTAINER_BIND") or env.get("SINGULARITY_BIND")
+    if mounts:
+        added |= dict.fromkeys(("APPTAINER_BIND", "SINGULARITY_BIND"), ",".join(filter(None, [before, *mounts])))
+    return added

@@ -139,6 +139,28 @@ def test_a_server_gets_no_key_but_the_clients_and_sends_no_statistics(planned, m
     assert [given[name] for name in ("VLLM_API_KEY", "API_KEY", "VLLM_NO_USAGE_STATS")] == ["mine", "mine", "1"]
 
 
+def test_tgi_is_told_where_the_cache_is(planned, monkeypatch, tmp_path):
+    words = ("action=serving", "serving.engine=tgi", "serving.program=[singularity,exec,tgi.sif,launcher]")
+    spec = PlannedSpec.model_validate(planned(*words)[0])
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("HUGGINGFACE_HUB_CACHE", "/data")
+    monkeypatch.setenv("SINGULARITY_BIND", "/mine")
+    given = engines.environment(spec)
+    assert given["HUGGINGFACE_HUB_CACHE"] == given["SINGULARITYENV_HUGGINGFACE_HUB_CACHE"] == str(tmp_path)
+    assert given["SINGULARITY_BIND"] == given["APPTAINER_BIND"] == f"/mine,{tmp_path}"
+
+
+def test_a_job_from_a_login_node_is_offline_unless_its_nodes_are_not(member, cluster, tiny_model):
+    del member.env["HF_HUB_OFFLINE"]
+    with cluster.closed():
+        member.run(*SMALL, STAND_IN, f"model.name={tiny_model}", "cluster=slurm", "cluster.internet=false", "env.N=1")
+        (first,) = member.root.glob("sweeps/*/*/manifest.json")
+        member.run(*SMALL, STAND_IN, f"model.name={tiny_model}", "cluster=slurm", "cluster.internet=true", "env.N=2")
+        (second,) = set(member.root.glob("sweeps/*/*/manifest.json")) - {first}
+        cluster.empty()
+    assert [read_json(path)["env"].get("HF_HUB_OFFLINE") for path in (first, second)] == ["1", None]
+
+
 def tgi_schema(api, schema):
     """As JSON Schema, in which `nullable` is spelt otherwise. No key that TGI lacks may be sent."""
 

@@ -6,17 +6,17 @@ from pathlib import Path
 
 import pytest
 
-from support.cluster import Cluster
+from support.cluster import SHAPES, Cluster
 from support.user import User, all_logs, base_environment
 
 ECHO = ("action=command", "command.line=true", "cluster.account=test_project")
-# The shape of the test cluster, and the ranks and cores that a node then gives.
+# The ranks and cores that a node gives, and variables that the ranks must have, or must not.
 SITES = {
-    "leonardo": ({}, 4, 8),
-    "marenostrum5": ({"cores": 80, "partitions": "acc", "qos": "acc_ehpc acc_debug"}, 4, 20),
-    "lumi": ({"cores": 56, "gpus": 8, "partitions": "standard-g small-g dev-g"}, 8, 7),
-    "frontier": ({"cores": 56, "gpus": 8, "partitions": "batch extended", "qos": "debug"}, 8, 7),
-    "amd-hpcfund": ({"cores": 128, "partitions": "mi2104x mi2101x"}, 4, 32),
+    "leonardo": (4, 8, {}),
+    "marenostrum5": (4, 20, {"NCCL_NET": ""}),
+    "lumi": (8, 7, {"NCCL_NET_GDR_LEVEL": "", "FI_MR_CACHE_MONITOR": "userfaultfd"}),
+    "frontier": (8, 7, {"FI_MR_CACHE_MONITOR": "kdreg2"}),
+    "amd-hpcfund": (4, 32, {}),
 }
 
 
@@ -115,6 +115,61 @@ def test_a_job_with_gpus_never_goes_to_a_queue_without(cli, dry_run, user):
     )
 
 
+MIXED = """
+queues:
+  - {partition: gpu, constraint: old|older, node: {gpus: 4, gpu_type: v100}}
+  - {partition: gpu, constraint: ib, node: {gpus: 8, gpu_type: a100}}
+  - {partition: new, node: {gpus: 4, gpu_type: h100}}
+"""
+
+
+@pytest.mark.parametrize(
+    ("words", "lines"),
+    [
+        ("", ["--gres=gpu:v100:4", "--constraint='old|older'"]),
+        ("cluster.gpu_type=a100", ["--gres=gpu:a100:8", "--constraint=ib"]),
+        ("cluster.sbatch.constraint=ib", ["--gres=gpu:a100:8", "--constraint=ib"]),
+        ("cluster.sbatch.constraint=nvme", ["--gres=gpu:v100:4", "--constraint='(old|older)&nvme'"]),
+        ("cluster.gpu_option=gpus-per-node", ["--gpus-per-node=v100:4"]),
+        ("cluster.gpu_option=gpus-per-task", ["--gpus-per-task=v100:1", "srun --kill-on-bad-exit=1 --ntasks=4 --gpus-per-task=v100:1"]),
+        ("cluster=slurm cluster.gpu_type=2080 resources.gpus_per_node=2", ["--gres=gpu:2080:2"]),
+    ],
+)  # fmt: skip
+def test_a_gpu_type_and_a_constraint_pick_the_queue_and_are_asked_for(dry_run, user, words, lines):
+    user.write("conf/cluster/mixed.yaml", MIXED)
+    (row,) = dry_run(*ECHO, "cluster=mixed", *words.split())
+    assert {line.removeprefix("#SBATCH").strip(" \\") for line in row["script"].splitlines()} >= set(lines)
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("cluster.gpu_type=a10", "not in mixed's profile. Did you mean a100?"),
+        ("cluster.gpu_type=a100 cluster.partition=new", "has h100. Leave those out."),
+        ("cluster=amd-hpcfund cluster.gpu_type=mi210", "Choose them with cluster.partition."),
+        ("cluster.gpu_type=a100:2", "cluster.gpu_type=a100:2"),
+        ("cluster=local cluster.account=null cluster.slurm_cluster=far", "means nothing to cluster=local"),
+        ("cluster.sbatch.clusters=far", "Use cluster.slurm_cluster instead."),
+        ("cluster.sbatch.part=gpu", "Use cluster.partition instead."),
+    ],
+)
+def test_a_request_that_no_queue_can_meet_is_refused(cli, user, words, said):
+    user.write("conf/cluster/mixed.yaml", MIXED)
+    assert said in cli(*ECHO, "cluster=mixed", *words.split(), "dry_run=true", status=2).stderr
+
+
+def test_gpu_types_are_runs_of_their_own_and_the_cluster_of_slurm_is_no_part_of_an_id(dry_run, monkeypatch):
+    words = (*ECHO, "cluster=slurm", "resources.gpus_per_node=1")
+    (plain,) = dry_run(*words)
+    assert len({row["id"] for row in [plain, *dry_run(*words, "cluster.gpu_type=a100,v100")]}) == 3
+    monkeypatch.setenv("SLURM_CLUSTERS", "usual")
+    (usual,), (named,) = dry_run(*words), dry_run(*words, "cluster.slurm_cluster=named")
+    assert "--clusters=usual" in usual["script"] and "--clusters=named" in named["script"]
+    assert plain["id"] == usual["id"] == named["id"]
+    monkeypatch.setenv("SLURM_CLUSTERS", "one,other")
+    assert dry_run(*words)[0]["script"] == plain["script"]
+
+
 def test_root_is_the_sites_project_space_with_a_note_where_that_is_purged(cli, planned, user, monkeypatch):
     monkeypatch.setenv("MEMBERWORK", str(user.cwd))
     (user.cwd / "test_project").mkdir()
@@ -126,10 +181,14 @@ def test_root_is_the_sites_project_space_with_a_note_where_that_is_purged(cli, p
 
 @pytest.mark.parametrize("site", SITES)
 def test_job_runs_on_a_cluster_shaped_like_the_site(tmp_path, slurm_installed, request, site):
-    shape, ranks, cores = SITES[site]
+    shape, (ranks, cores, variables) = SHAPES[site], SITES[site]
     with Cluster(**shape) if shape else contextlib.nullcontext(request.getfixturevalue("cluster")) as cluster:
         member = User(tmp_path, cluster.env)
-        line = "command.line=echo $WORLD_SIZE $SLURM_CPUS_PER_TASK"
-        run = member.submit(*ECHO, f"cluster={site}", "resources.nodes=2", line)
+        del member.env["GLOO_SOCKET_IFNAME"]
+        # The site's interfaces are not here, so loopback is named by a prefix, as they are.
+        words = (f"cluster={site}", "resources.nodes=2", "cluster.env.NCCL_SOCKET_IFNAME=absent,l")
+        expected = {"WORLD_SIZE": 2 * ranks, "SLURM_CPUS_PER_TASK": cores, "GLOO_SOCKET_IFNAME": "lo"} | variables
+        run = member.submit(*ECHO, *words, "command.line=echo " + " ".join(f"{name}=${name}" for name in expected))
         assert member.wait(run)["state"] == "completed", all_logs(run)
-        assert {path.read_text() for path in run.glob("attempts/1/rank-*.log")} == {f"{2 * ranks} {cores}\n"}
+        said = " ".join(f"{name}={value}" for name, value in expected.items())
+        assert {path.read_text() for path in run.glob("attempts/1/rank-*.log")} == {f"{said}\n"}

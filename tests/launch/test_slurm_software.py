@@ -3,16 +3,20 @@
 import hashlib
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import yaml
 
+from batchyard.evaluation.serving import engines
 from batchyard.launch.doctor import judge
+from batchyard.spec.spec import PlannedSpec
 
 from support import site as sites
-from support.user import all_logs, attempts, read_json, result, wait_until
+from support.cluster import SHAPES, Cluster, own_freezer
+from support.user import User, all_logs, attempts, read_json, result, wait_until
 
 COMMAND = ("action=command", "cluster=slurm")
 # Each rank counts in a file of its own until the time limit stops it, and in the next job counts ten more.
@@ -43,11 +47,18 @@ def run(spec, context):
 """
 
 
-def test_two_nodes_in_an_image_survive_the_time_limit(member, cluster, tmp_path_factory):
-    apptainer = sites.require("apptainer", Path(sys.prefix, "apptainer/bin"))
-    folder = tmp_path_factory.mktemp("image")
-    image = sites.build_image(apptainer, folder)
-    wheel = sites.write_wheel(folder, "staged_here", "")
+@pytest.fixture(scope="module")
+def apptainer():
+    return sites.require("apptainer", Path(sys.prefix, "apptainer/bin"))
+
+
+@pytest.fixture(scope="module")
+def image(apptainer, tmp_path_factory):
+    return sites.build_image(apptainer, tmp_path_factory.mktemp("image"))
+
+
+def test_two_nodes_in_an_image_survive_the_time_limit(member, cluster, apptainer, image, tmp_path_factory):
+    wheel = sites.write_wheel(tmp_path_factory.mktemp("wheel"), "staged_here", "")
     container = {"image": str(image), "options": ["--userns"], "mounts": [f"{sites.PACKAGES}:/packages"]}
     profile = {"software": {"container": container, "packages": [str(wheel)]}, "env": {"SITES": "own"}}
     member.write(".config/batchyard/cluster/boxed.yaml", yaml.safe_dump(profile))
@@ -74,6 +85,55 @@ def test_two_nodes_in_an_image_survive_the_time_limit(member, cluster, tmp_path_
     assert said[0][3] != said[1][3]
     assert [words[-1] for words in said] == ["0", "0"]
     assert result(run)["count"] == int(said[0][1]) + 10
+
+
+@pytest.mark.slowest
+def test_a_line_in_an_image_is_warned_where_slurm_tracks_by_cgroup(slurm_installed, apptainer, image, tmp_path):
+    container = {"runtime": "singularity", "image": str(image), "options": ["--userns"]}
+    container["mounts"] = [f"{sites.PACKAGES}:/packages"]
+    profile = {"defaults": ["marenostrum5"], "software": {"site_modules": [], "container": container}}
+    line = "[ -e warned-$RANK ] && exit; trap ': >warned-$RANK; exit 75' USR2; : >ready-$RANK; "
+    line += "while :; do python3 -c 'import time; time.sleep(0.2)'; done"
+    with own_freezer() as freezer:
+        if not freezer:
+            pytest.skip("this user may make no cgroup in version 1's freezer")
+        with Cluster(**SHAPES["marenostrum5"], freezer=freezer) as cluster:
+            assert "proctrack/cgroup" in cluster.call("scontrol", "show", "config")
+            member = User(tmp_path, cluster.env | {"PATH": f"{cluster.env['PATH']}:{Path(apptainer).parent}"})
+            member.write(".config/batchyard/cluster/marenostrum5.yaml", yaml.safe_dump(profile))
+            words = ("cluster=marenostrum5", "cluster.account=test_project", "skip_checks=[packages]")
+            shape = ("resources.nodes=2", "resources.gpus_per_node=1")
+            run = member.submit("action=command", f"command.line={line}", *words, *shape)
+            wait_until(lambda: len(list(tmp_path.glob("ready-*"))) == 2, 60)
+            cluster.call("scancel", "--batch", "--signal=USR2", *cluster.queue())
+            wait_until(lambda: len(list(tmp_path.glob("warned-*"))) == 2, 20, "both lines to be warned")
+            assert member.wait(run)["state"] == "completed", all_logs(run)
+
+
+@pytest.mark.slowest
+def test_a_lines_own_image_hands_the_warning_to_no_program_that_it_would_kill(member, cluster, apptainer, image):
+    program = "import os, time\nopen('ready', 'w')\nwhile not os.path.exists('go'): time.sleep(0.1)\nopen('done', 'w')"
+    member.write("plain.py", program)
+    member.env["PATH"] += f":{Path(apptainer).parent}"
+    inner = f"apptainer exec --userns --bind {member.cwd} {image} python3 plain.py"
+    run = member.submit(*COMMAND, f"command.line=trap 'sleep 1; touch go' USR2; {inner} & wait; wait")
+    wait_until((member.cwd / "ready").exists)
+    cluster.call("scancel", "--batch", "--signal=USR2", *cluster.queue())
+    member.wait(run)
+    assert (member.cwd / "done").exists(), all_logs(run)
+
+
+@pytest.mark.slowest
+def test_a_server_in_an_image_finds_the_cache(apptainer, image, user, planned, monkeypatch):
+    cache = user.write("cache/staged", "").parent
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache))
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{Path(apptainer).parent}")
+    # --contain leaves out the folders that are mounted unasked.
+    program = f"serving.program=[{apptainer},exec,--userns,--contain,{image}]"
+    spec = PlannedSpec.model_validate(planned("action=serving", "serving.engine=tgi", program)[0])
+    command = [*engines.program(spec), "bash", "-c", "echo $HUGGINGFACE_HUB_CACHE/*"]
+    done = subprocess.run(command, env=engines.environment(spec), capture_output=True, text=True)
+    assert done.stdout == f"{cache}/staged\n", done.stderr
 
 
 def test_the_right_python_runs_under_modules(member, cluster, tmp_path):
@@ -160,7 +220,8 @@ def test_doctor(member, cluster, tiny_model):
     draft = member.run("doctor", "cluster=slurm", f"model.name={tiny_model}", "dry_run=true").stdout
     member.write(".config/batchyard/cluster/new.yaml", draft[draft.index("# A draft") :])
     # Its GPUs are stand-ins, which the job finds out.
-    found = member.json("doctor", "cluster=new", f"model.name={tiny_model}", "resources.gpus_per_node=1", status=1)
+    words = ("cluster=new", f"model.name={tiny_model}", "resources.gpus_per_node=1", "skip_checks=[torch-build]")
+    found = member.json("doctor", *words, status=1)
     states = [(row["topic"], row["state"]) for row in found["findings"]]
     assert [topic for topic, state in states if state != "ok"] == ["GPUs", "GPUs"], found
     assert states[-2:] == [("all-reduce", "ok"), ("offline loading", "ok")]

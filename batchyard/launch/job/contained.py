@@ -1,30 +1,46 @@
-"""One rank under Docker or Podman. Slurm's signals reach only their client, which passes on some and not others."""
+"""One rank in a container whose runtime stands between Slurm and the rank, and passes on only some signals.
 
+Docker's and Podman's clients do so. Apptainer and Singularity drop the warning's SIGURG, and where Slurm tracks
+processes by cgroup, it signals no process but theirs.
+"""
+
+import contextlib
 import os
+import signal
 import threading
 import time
 from pathlib import Path
 
+from batchyard.hpc_tech.ranks import Rank
 from batchyard.launch.job import worker
 from batchyard.runs.folder import Attempt
 from batchyard.runs.stopping import recorded_stop_signal
 
 _POLL_SECONDS = 2
+_LONGEST_POLL_SECONDS = 10
+# Of all ranks together, since they share one file system.
+_POLLS_A_SECOND = 250
 
 
 def main(arguments: list[str]) -> int:
     attempt = Attempt(Path(os.environ[worker.ATTEMPT_VARIABLE]))
-    threading.Thread(target=_obey_records, args=(attempt,), daemon=True).start()
+    ranks = (Rank.from_launcher(os.environ[worker.LAUNCHER_VARIABLE]) or Rank()).world_size
+    pause = min(max(_POLL_SECONDS, ranks / _POLLS_A_SECOND), _LONGEST_POLL_SECONDS)
+    threading.Thread(target=_obey_records, args=(attempt, pause), daemon=True).start()
     return worker.main(arguments)
 
 
-def _obey_records(attempt: Attempt) -> None:
-    # Until the action is imported, the worker reads the record itself.
-    while not (attempt.outcome() or (attempt.read("imported") and recorded_stop_signal(attempt))):
-        time.sleep(_POLL_SECONDS)
-    if number := recorded_stop_signal(attempt):
-        os.kill(os.getpid(), number)
+def _obey_records(attempt: Attempt, pause: float) -> None:
+    """Send this process each signal that the supervisor writes down, and end it once the attempt has ended."""
+    sent = None
     while not attempt.outcome():
-        time.sleep(_POLL_SECONDS)
-    # Killing the client does not end its container.
+        # Until the worker has its handlers, the signal would kill it. It then reads the record itself.
+        is_listening = callable(signal.getsignal(signal.SIGUSR2))
+        if is_listening and (number := recorded_stop_signal(attempt)) and number != sent:
+            os.kill(os.getpid(), sent := number)
+        time.sleep(pause)
+        # NFS would remember for a minute that a record was missing, unless its folder is opened.
+        with contextlib.suppress(OSError):
+            os.close(os.open(attempt.dir, os.O_RDONLY))
+    # Killing Docker's client does not end its container.
     worker.exit_now(1)

@@ -22,6 +22,7 @@ from batchyard.console.tee import logged
 from batchyard.hpc_tech.caches import place_caches, remove_caches
 from batchyard.hpc_tech.imports import hidden
 from batchyard.hpc_tech.monitoring.sampler import monitored
+from batchyard.hpc_tech.network import set_gloo_interface, why_infiniband_is_unused
 from batchyard.hpc_tech.ranks import Rank, drop_second_gpu_filter, free_port, node_of_first, usable_cores
 from batchyard.hpc_tech.secrets import secret_values
 from batchyard.launch.functions import import_function
@@ -180,9 +181,14 @@ def _prepare_environment(spec: PlannedSpec, rank: Rank, attempt: Attempt) -> Non
             env.pop(name, None)
     else:
         rank.export(placement.ranks_per_node)
+    is_spread = spec.cluster.scheduler == "slurm" and placement.nodes > 1
     if "MASTER_ADDR" not in env:
-        is_spread = spec.cluster.scheduler == "slurm" and placement.nodes > 1
         env["MASTER_ADDR"] = node_of_first(attempt, rank) if is_spread else "127.0.0.1"
+    if is_spread:
+        set_gloo_interface(env["MASTER_ADDR"])
+        is_first_in_image = rank.index == 0 and spec.cluster.software.container.image
+        if is_first_in_image and placement.gpus_per_node and (reason := why_infiniband_is_unused()):
+            print(f"warning: {reason}", file=sys.stderr)
     env.setdefault("MASTER_PORT", str(free_port()))
     # Ranks that each start a thread for every core run 50 times slower.
     fair_share = max(1, min(usable_cores(), (os.cpu_count() or 1) // placement.ranks_per_node))

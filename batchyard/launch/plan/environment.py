@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from batchyard.hpc_tech.containers import LIKE_APPTAINER, LIKE_DOCKER, container_words
+from batchyard.hpc_tech.containers import LIKE_APPTAINER, container_words
 from batchyard.hpc_tech.software import MISSING_MODULE, activation_lines, setup_outside_jobs
 from batchyard.hpc_tech.staging.record import StagedEnvironment, staged_environment
 from batchyard.launch.snapshot import entry_command
@@ -58,9 +58,9 @@ def rank_command(specs: Sequence[PlannedSpec], snapshot_dir: Path) -> tuple[list
     vendor = (placement.node.vendor if placement.node else "nvidia") if placement.gpus_per_node else None
     variables = [*(placement.queue.env if placement.queue else ()), *cluster.env, *cluster.secrets]
     folders = {folder for spec in specs for folder in mounted_folders(spec)}
-    python, *rest = entry_command(
-        ranks_python(spec), snapshot_dir, "contained" if container.runtime in LIKE_DOCKER else "worker"
-    )
+    # Under Pyxis, Slurm's task is the rank itself.
+    entry = "worker" if container.runtime == "pyxis" else "contained"
+    python, *rest = entry_command(ranks_python(spec), snapshot_dir, entry)
     # -s: the home folder is mounted, and the packages in it are not the image's.
     return container_words(container, folders, vendor=vendor, variables=variables), [python, "-s", *rest]
 
