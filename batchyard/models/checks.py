@@ -90,7 +90,7 @@ def _check_files(name: str, root: str, revision: str | None, internet: bool) -> 
         return (Problem("model.name", name, f"you may not read {closed[0].name}", fix, "model"),)
     if damage := _find_damage(folder):
         return (Problem("model.name", name, damage, "Download or copy the model again.", "model"),)
-    base = locate.adapter_base(folder)
+    base = locate.base_here(folder)
     if not base and (misfit := find_misfit(folder)):
         return (Problem("model.name", name, misfit, MEND_WEIGHTS, "model"),)
     return _check_files(base, root, None, internet) if base else ()

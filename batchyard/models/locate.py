@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import re
 from pathlib import Path
 
 from batchyard.runs import files
@@ -48,6 +49,15 @@ def _in_hub_cache(name: str, revision: str | None) -> Path | None:
 def adapter_base(folder: Path | None) -> str | None:
     config = files.read_json(folder / "adapter_config.json") if folder else None
     return config.get("base_model_name_or_path") if config else None
+
+
+def base_here(folder: Path | None) -> str | None:
+    """Name an adapter's base, also where the root that holds them both has been moved."""
+    base = adapter_base(folder)
+    inside = re.search(r".*/(runs/[^/]+/.+|staged/inputs/.+)", base or "")
+    if folder and base and inside and not Path(base).exists():
+        return next((str(found) for root in folder.parents if (found := root / inside[1]).is_dir()), base)
+    return base
 
 
 def weight_files(folder: Path) -> list[Path]:

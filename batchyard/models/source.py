@@ -43,7 +43,7 @@ class ModelSource:
         self.folder = folder_of(spec.model.name, spec.root, spec.model.revision)
         # What `from_pretrained` is given. A Hub id stays one, so that an adapter names its base in a way that travels.
         self.name = str(self.folder) if self._run or spec.model.name in SAMPLES else spec.model.name
-        self.base = locate.adapter_base(self.folder)
+        self.base = locate.base_here(self.folder)
 
     @property
     def weights_folder(self) -> Path | None:
