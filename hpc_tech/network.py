@@ -22,8 +22,11 @@ def set_gloo_interface(first_node: str) -> None:
     """
     if "GLOO_SOCKET_IFNAME" in os.environ:
         return
-    names = _connected_interfaces()
-    found = _matching(os.environ.get("NCCL_SOCKET_IFNAME", ""), names)
+    names, for_nccl = _connected_interfaces(), os.environ.get("NCCL_SOCKET_IFNAME", "")
+    found = _matching(for_nccl, names)
+    if for_nccl.startswith("^"):
+        # What a list of exclusions leaves may still be local to the node, as a bridge is.
+        names, found = found, []
     if not found and not re.fullmatch(r"127(\.\d+){3}", first_node) and not _own_name_leads_outside():
         found = [name for wanted in _USUAL_INTERFACES for name in _matching(wanted, names)]
     if found:

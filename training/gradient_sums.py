@@ -21,8 +21,13 @@ def summed_locally(engine: Any) -> Iterator[None]:
         for weight in engine.module.parameters():
             if weight.requires_grad:
                 hooks.enter_context(weight.register_post_accumulate_grad_hook(add))
-        yield
-        for weight in list(sums):
-            weight.grad = sums.pop(weight).to(weight.dtype)
+        try:
+            yield
+            for weight in list(sums):
+                weight.grad = sums.pop(weight).to(weight.dtype)
+        except BaseException:
+            # DeepSpeed reduces what is left on the way out, which no other rank would join.
+            engine.zero_grad()
+            raise
     engine.set_gradient_accumulation_boundary(True)
     engine.step()

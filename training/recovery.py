@@ -140,6 +140,9 @@ class RecoveringTrainer(StepTrainer):
         save_model = super()._save
 
         def save(state: dict[str, Any]) -> None:
+            if self.is_deepspeed_enabled and self.spec.peft.method == "none":
+                # ZeRO's weights are views of one buffer, and Transformers would clone them all on the GPU.
+                state = {name: tensor.cpu() for name, tensor in state.items()}
             save_model(output_dir, state)
             files.follow_umask(Path(output_dir))
 

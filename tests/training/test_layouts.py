@@ -131,6 +131,34 @@ def test_zero2_in_bf16_stays_close_when_its_ranks_sum_their_own_passes(user, job
     assert norms[0] == pytest.approx(norms[1], rel=0.01)
 
 
+RUNS_OUT_OF_MEMORY = """
+import torch
+from batchyard.training.action import train
+
+def run(spec, context):
+    to_float = torch.Tensor.float
+
+    def allocate(tensor):
+        # The gradient of a layer's gate, as its sum is first made.
+        if context.rank == 1 and tensor.shape == (64, 32) and context.can_stop_cleanly:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        return to_float(tensor)
+
+    torch.Tensor.float = allocate
+    train(spec, context)
+"""
+
+
+@pytest.mark.slowest
+def test_a_rank_that_runs_out_of_memory_while_summing_says_so(user, job):
+    action = user.own_action(RUNS_OUT_OF_MEMORY, "runs_out", "reads: [model, data, prompt, deepspeed]")
+    user.run(*job, action, TWO, f"{MICRO}=1", "deepspeed=zero2", status=1)
+    (run,) = (user.root / "runs").iterdir()
+    assert "rank 1" in user.status(run)["reason"]
+    assert "memory" in user.status(run)["reason"]
+    assert len(list(run.glob("attempts/*"))) == 1
+
+
 def test_validating_first_does_not_change_what_qlora_learns(run_here, job, tiny_model, tmp_path):
     # bitsandbytes repacks only bf16 layers of this width for inference.
     wide = write_tiny_model(tmp_path / "wide", hidden=128)
