@@ -4,55 +4,106 @@ Slurm saves a job's environment, and some sites keep it in their accounting. So 
 Slurm gets the random key, and the job's folder the sealed text. Either is noise without the other.
 """
 
-import json
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from batchyard.hpc_tech.containers import overriding_copies
 from batchyard.spec.cluster import ClusterSpec
-from batchyard.spec.secrets import SECRET_NAME
+from batchyard.spec.secrets import is_credential, passwords_in
 
 # sbatch passes variables named SLURM_* even under --export=NONE.
 KEY_VARIABLE = "SLURM_BATCHYARD_KEY"
-_SEALED_FILE = "sealed"
-# A shorter value would be found in any text by chance.
-_SHORTEST = 8
+SEALED_FILE = "sealed.sh"
+# A job starts in its folder. bash opens the seal, since the site's setup may be needed to start any Python.
+UNSEALING_LINES = ("# shellcheck source=/dev/null", f"[ ! -e {SEALED_FILE} ] || source ./{SEALED_FILE}")
+# sbatch logs in with the first, and hands every such variable to the job.
+_SLURMS_OWN = ("SLURM_JWT", KEY_VARIABLE)
+# By this first entry a job knows that its key fits.
+_MARK = b"sealed"
+# A shorter value would be found in any text by chance, and the second length in another variable.
+_SHORTEST, _SHORTEST_COPIED = 8, 16
+_WORD = re.compile(r"[a-z]{,12}")
 
 
-def named(names: Iterable[str]) -> dict[str, str]:
-    return {name: os.environ[name] for name in names if name in os.environ}
+def named(names: Iterable[str], env: Mapping[str, str] = os.environ) -> dict[str, str]:
+    return {name: env[name] for name in names if name in env}
+
+
+def _secrets(names: Iterable[str], env: Mapping[str, str]) -> dict[str, str]:
+    return named(names, env) | {name: value for name, value in env.items() if is_credential(name, value)}
 
 
 def secret_values(names: Iterable[str]) -> dict[str, str]:
-    """What must not be written down: the variables with these names, and those whose names look secret."""
-    found = named([*names, *filter(SECRET_NAME.search, os.environ)])
+    """What must not be written down: the variables with these names, all credentials, and the passwords in them."""
+    found = _secrets(names, os.environ)
+    for name, value in list(found.items()):
+        found |= {f"{name}:password{index or ''}": part for index, part in enumerate(passwords_in(value))}
     return {name: value for name, value in found.items() if len(value) >= _SHORTEST}
+
+
+def telltale_values(names: Iterable[str]) -> dict[str, str]:
+    """The secrets that no file holds by chance, as any code may hold a password such as `postgres`."""
+    listed = set(names)
+    return {name: text for name, text in secret_values(listed).items() if name in listed or not _WORD.fullmatch(text)}
+
+
+def withheld(names: Iterable[str], env: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """The variables that Slurm must not get: these, all credentials, and any that holds a copy of one."""
+    found = _secrets(names, env)
+    long = [value for value in found.values() if len(value) >= _SHORTEST_COPIED and not value.startswith("/")]
+    found |= {name: value for name, value in env.items() if any(secret in value for secret in long)}
+    return {name: value for name, value in found.items() if name not in _SLURMS_OWN}
+
+
+@dataclass(frozen=True)
+class Seal:
+    # The text of SEALED_FILE; empty where there is nothing to take along.
+    script: str
+    # How sbatch's environment must change: None removes a variable.
+    variables: dict[str, str | None]
+
+    def write(self, job_folder: Path) -> None:
+        if self.script:
+            (job_folder / SEALED_FILE).touch(mode=0o600)
+            (job_folder / SEALED_FILE).write_text(self.script)
+
+
+def seal(cluster: ClusterSpec, env: Mapping[str, str] = os.environ) -> Seal:
+    """Split the secrets of the environment that a job is submitted from."""
+    # The user's list replaces the default one, whose secrets must reach the job all the same.
+    listed = [*cluster.secrets, *ClusterSpec.model_fields["secrets"].default]
+    hidden = withheld(listed, env)
+    values = {name: value for name, value in hidden.items() if name in listed or _is_exported(name, cluster)}
+    values |= overriding_copies(cluster.software.container, named(listed, values))
+    removed = dict.fromkeys([*hidden, *values, KEY_VARIABLE])
+    if not values:
+        return Seal("", removed)
+    # The longest first, for the job's filter: one may hold another.
+    entries = [os.fsencode(f"{name}={values[name]}") for name in sorted(values, key=lambda name: -len(values[name]))]
+    text = b"\0".join([_MARK, *entries, b""])
+    key = os.urandom(len(text))
+    opener = Path(__file__).with_name("unseal.sh").read_text()
+    return Seal(f"sealed={_combined(text, key).hex()}\n{opener}", removed | {KEY_VARIABLE: key.hex()})
+
+
+def _is_exported(name: str, cluster: ClusterSpec) -> bool:
+    """Whether sbatch would have passed it on. What the user keeps from a job is not smuggled in."""
+    export = next((value for option, value in cluster.sbatch.items() if option.lstrip("-") == "export"), None)
+    return not isinstance(export, str) or name in export.split(",") or "ALL" in export.upper().split(",")
 
 
 def _combined(text: bytes, key: bytes) -> bytes:
     return bytes(one ^ other for one, other in zip(text, key, strict=True))
 
 
-def seal(cluster: ClusterSpec, job_folder: Path) -> dict[str, str | None]:
-    """Returns how sbatch's environment must change: None removes a variable."""
-    # The user's list replaces the default one, whose secrets Slurm would then save in clear.
-    if not (values := named([*cluster.secrets, *ClusterSpec.model_fields["secrets"].default])):
-        return {KEY_VARIABLE: None}
-    values |= overriding_copies(cluster.software.container, values)
-    text = json.dumps(values).encode()
-    key = os.urandom(len(text))
-    (job_folder / _SEALED_FILE).touch(mode=0o600)
-    (job_folder / _SEALED_FILE).write_bytes(_combined(text, key))
-    return {**dict.fromkeys(values), KEY_VARIABLE: key.hex()}
-
-
 def unseal(job_folder: Path) -> dict[str, str]:
-    if not (job_folder / _SEALED_FILE).exists():
-        return {}
+    """What was sealed for this job, whose script has said so if the key is missing."""
     try:
-        key = bytes.fromhex(os.environ[KEY_VARIABLE])
-        return json.loads(_combined((job_folder / _SEALED_FILE).read_bytes(), key))
-    except (KeyError, ValueError):
-        print(f"The ranks start without cluster.secrets, as ${KEY_VARIABLE} did not reach this job.")
+        sealed = (job_folder / SEALED_FILE).read_text().partition("\n")[0].partition("=")[2]
+        mark, *entries, _ = _combined(bytes.fromhex(sealed), bytes.fromhex(os.environ[KEY_VARIABLE])).split(b"\0")
+    except (FileNotFoundError, KeyError, ValueError):
         return {}
+    return dict(os.fsdecode(entry).split("=", 1) for entry in entries) if mark == _MARK else {}

@@ -62,8 +62,11 @@ def test_submission(script: str) -> None:
     call("sbatch", "--test-only", script=script)
 
 
-def submit_and_wait_lines(job_folder: Path, job_name: str, cluster: str | None) -> str:
-    """Shell code for a site that has no batchyard yet. A queued job of this name is waited for instead."""
+def submit_and_wait_lines(job_folder: Path, job_name: str, cluster: str | None, before: str = ":") -> str:
+    """Shell code for a site that has no batchyard yet. A queued job of this name is waited for instead.
+
+    The shell line `before` runs only if the job is submitted.
+    """
     chosen = f"export SLURM_CLUSTERS={shlex.quote(cluster)}\n" if cluster else ""
     return f"""\
 {chosen}cd {shlex.quote(str(job_folder))} || exit
@@ -73,7 +76,7 @@ state() {{
     squeue --noheader --all --user="$(id -un)" --name={shlex.quote(job_name)} --format='%i %T (%r)' | sed /^CLUSTER:/d
 }}
 now=$(state) || exit
-[ -n "$now" ] || sbatch --quiet {SCRIPT_NAME} || exit
+[ -n "$now" ] || {{ {before} && sbatch --quiet {SCRIPT_NAME}; }} || exit
 for ((polls = 0; ; polls++)); do
     sleep $((polls < 90 ? 1 + polls / 10 : 10))
     before=$now

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator
 
 from batchyard.hpc_tech.placement import takes_whole_nodes
+from batchyard.hpc_tech.secrets import UNSEALING_LINES
 from batchyard.hpc_tech.software import activation_lines
 from batchyard.spec.cluster import ClusterSpec, Placement
 from batchyard.spec.errors import Problem
@@ -132,7 +133,7 @@ def _fills_its_nodes(placement: Placement) -> bool:
 
 
 def setup_lines(cluster: ClusterSpec, placement: Placement) -> list[str]:
-    lines = []
+    lines = list(UNSEALING_LINES)
     if _passed_through(cluster).get("export"):
         # srun inherits sbatch's --export, and would hide this script's variables from the ranks.
         lines.append("unset SLURM_EXPORT_ENV")

@@ -100,7 +100,8 @@ def _bypassing(owner: object, name: str) -> Iterator[None]:
 def _relayed(descriptor: int, log: Path, secrets: Mapping[str, str], *, echo: bool) -> Iterator[None]:
     command = [sys.executable, "-S", "-P", relay.__file__, str(log), *secrets]
     target, pipe = descriptor if echo else subprocess.DEVNULL, subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=target, stderr=pipe, start_new_session=True) as process:
+    env = {**os.environ, **secrets}
+    with subprocess.Popen(command, env=env, stdin=pipe, stdout=target, stderr=pipe, start_new_session=True) as process:
         assert process.stdin and process.stderr
         original = os.dup(descriptor)
         try:

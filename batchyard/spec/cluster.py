@@ -175,7 +175,7 @@ class ClusterSpec(Section):
     """Where files go, if not there."""
     software: Software = Software()
     secrets: list[VariableName] = ["HF_TOKEN", "WANDB_API_KEY"]
-    """Variables that reach the ranks, and no file or record."""
+    """Variables that reach the job, also over ssh, and no file or record. Plain credentials are hidden unlisted."""
 
     node: Node | None = None
     queues: list[Queue] = []

@@ -12,7 +12,6 @@ import pytest
 from huggingface_hub.utils import httpx
 
 from batchyard.data_tools.readers import arrow, hub_subsets
-from batchyard.hpc_tech import secrets
 from batchyard.hpc_tech.containers import overriding_copies
 from batchyard.hpc_tech.staging.interpreter import Interpreter
 from batchyard.hpc_tech.staging.needs import extras_for
@@ -70,16 +69,6 @@ def test_a_venv_is_built_on_after_setup_and_without_a_modules_packages(cli, tmp_
     build = environment._plan(site, cluster, [], {}, for_ranks=True, spec=specs_of(ECHO)[0])
     assert build.setup[0] == cluster.setup[0]
     assert [Path(folder).relative_to(tmp_path).parts[0] for folder in build.base.folders] == ["venv"]
-
-
-def test_the_default_secrets_are_sealed_beside_the_users(tmp_path, monkeypatch):
-    monkeypatch.delenv("WANDB_API_KEY", raising=False)
-    for name in ("HF_TOKEN", "MY_KEY", "SLURM_JWT"):
-        monkeypatch.setenv(name, f"planted-{name}")
-    changes = secrets.seal(ClusterSpec(secrets=["MY_KEY"], software={"container": {"image": "a.sif"}}), tmp_path)
-    monkeypatch.setenv(secrets.KEY_VARIABLE, changes.pop(secrets.KEY_VARIABLE))
-    assert (changes["HF_TOKEN"], changes["MY_KEY"], "SLURM_JWT" in changes) == (None, None, False)
-    assert secrets.unseal(tmp_path)["APPTAINERENV_MY_KEY"] == "planted-MY_KEY"
 
 
 def test_variables_are_copied_for_apptainer_where_that_is_safe():

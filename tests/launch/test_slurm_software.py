@@ -169,22 +169,32 @@ def test_the_right_python_runs_under_modules(member, cluster, tmp_path):
 @pytest.mark.parametrize("export", ["ALL", "NONE"])
 def test_a_token_reaches_the_job_and_nothing_else(member, cluster, export):
     token, control = f"hf_{os.urandom(17).hex()}", os.urandom(12).hex()
-    member.env |= {"HF_TOKEN": token, "NOT_HIDDEN": control}
+    unlisted, made = os.urandom(12).hex(), os.urandom(12).hex()
+    member.env |= {"HF_TOKEN": token, "NOT_HIDDEN": control, "PGPASSWORD": unlisted, "HALF": made[:12]}
+    setup = f"cluster.setup=['echo setup has $PGPASSWORD', 'export MADE_TOKEN=$HALF\"{made[12:]}\"']"
     # It goes on in a follow-on job, which the first one submits.
-    line = "printf %s $HF_TOKEN | sha256sum; echo $TRITON_CACHE_DIR $TORCH_EXTENSIONS_DIR; [ -e again ] && exit; "
+    line = "printf %s $HF_TOKEN | sha256sum; echo $TRITON_CACHE_DIR $TORCH_EXTENSIONS_DIR $PGPASSWORD; [ -e again ] && exit; "
     line += "trap 'touch again; exit 75' USR2; touch ready; while :; do sleep 0.1; done"
     with cluster.closed():
         run = member.submit(
-            *COMMAND, f"command.line={line}", f"cluster.sbatch.export={export}", "cluster.requeue=false"
+            *COMMAND, f"command.line={line}", f"cluster.sbatch.export={export}", "cluster.requeue=false", setup
         )
         assert sites.holders_of(token, member.cwd, cluster.dir / "state") == []
         assert bool(sites.holders_of(control, cluster.dir / "state")) == (export == "ALL")
     wait_until((member.cwd / "ready").exists)
     assert sites.holders_of(token, member.cwd, cluster.dir) == []
-    cluster.call("scancel", "--batch", "--signal=USR2", *cluster.queue())
+    with cluster.closed():
+        cluster.call("scancel", "--batch", "--signal=USR2", *cluster.queue())
+        wait_until((run / "attempts/1/next_job.json").exists)
+        for secret in (token, unlisted, made):
+            assert sites.holders_of(secret, cluster.dir / "state") == []
     assert member.wait(run)["state"] == "completed", all_logs(run)
-    assert sites.holders_of(token, member.cwd, cluster.dir) == []
+    for secret in (token, unlisted, made):
+        assert sites.holders_of(secret, member.cwd, cluster.dir) == []
     said = [(attempt / "rank-0.log").read_text().split() for attempt in attempts(run)]
+    shown = ["$PGPASSWORD"] if export == "ALL" else []
+    assert [words[4:] for words in said] == [shown] * 2
+    assert [log.read_text().split()[2:] for log in member.root.glob("sweeps/*/*/slurm-*.log")] == [shown] * 2
     assert [words[0] for words in said] == [hashlib.sha256(token.encode()).hexdigest()] * 2
     # Each attempt had compiler caches of its own, which went when it stopped or completed.
     caches = {Path(folder) for words in said for folder in words[2:4]}

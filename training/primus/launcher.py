@@ -20,7 +20,7 @@ from batchyard.spec import keys
 from batchyard.spec.errors import RunError
 from batchyard.spec.paths import absolute
 from batchyard.spec.primus import PrimusSpec
-from batchyard.spec.secrets import SECRET_NAME
+from batchyard.spec.secrets import is_credential
 from batchyard.spec.spec import PlannedSpec
 from batchyard.training.primus import config
 
@@ -97,7 +97,7 @@ def _write_container_config(spec: PlannedSpec, context: Context, id_file: Path) 
     settings = config.read_config(own if own.exists() else script(spec.primus).with_name(".primus.yaml"))
     options = keys.get(settings, "container.options") or {}
     listed = [str(entry) for entry in options.get("env") or []]
-    secret = [entry for entry in listed if SECRET_NAME.search(entry.partition("=")[0])]
+    secret = [entry for entry in listed if _is_secret(entry)]
     if any("=" in entry for entry in secret):
         raise RunError("a secret is written in Primus's .primus.yaml. Leave its name there, and export its value.")
     names = [*_ALWAYS_PASSED, *secret, *config.job_variables(spec), *config.variables_named(spec.primus)]
@@ -112,6 +112,12 @@ def _write_container_config(spec: PlannedSpec, context: Context, id_file: Path) 
         "volume": [*(options.get("volume") or []), *map(_mount, [str(context.run_dir), *spec.primus.volumes])],
     }
     return _write_yaml(id_file.with_name("launcher.yaml"), keys.with_value(settings, "container.options", changes))
+
+
+def _is_secret(entry: str) -> bool:
+    """Whether NAME=VALUE, or a NAME that takes its value from this process, is a credential."""
+    name, has_value, value = entry.partition("=")
+    return is_credential(name, value if has_value else os.environ.get(name))
 
 
 def _mount(volume: str) -> str:

@@ -13,7 +13,7 @@ from batchyard.cli.wizard.device import detect_device
 from batchyard.launch.compose.composer import Composer
 from batchyard.launch.compose.overrides import parse_word
 from batchyard.spec.errors import Refused
-from batchyard.spec.secrets import SECRET_NAME
+from batchyard.spec.secrets import is_credential
 
 _BACKENDS = ("Megatron (Primus)", "TorchTitan (Primus)", "batchyard (its experiments, and yours)")
 # In a Primus run, any other key is an option of Primus.
@@ -111,7 +111,7 @@ def ask_variables() -> list[str]:
     def read(text: str) -> str:
         if not (match := re.fullmatch(r"([A-Za-z_][A-Za-z0-9_]*)=(.*)", text)):
             raise ValueError("Write it as NAME=value. The value may be empty.")
-        if SECRET_NAME.search(match[1]):
+        if is_credential(match[1], match[2]):
             raise ValueError("A secret would be written to the run's spec. Export it in your shell instead.")
         return word_for(f"env.{match[1]}", [match[2]])
 

@@ -140,11 +140,12 @@ def queue_on_slurm(jobs: Sequence[ClaimedJob], earlier: Mapping[str, Status]) ->
             held = [str(lane) for lane, attempts in enumerate(job.attempts) if attempts]
             throttle = f"%{job.job.spec.sweep.throttle}" if job.job.spec.sweep.throttle else ""
             subset = [f"--array={','.join(held)}{throttle}"] if len(held) < len(job.attempts) else []
-            variables = secrets.seal(job.job.spec.cluster, job.dir)
+            seal = secrets.seal(job.job.spec.cluster)
+            seal.write(job.dir)
             cluster = job.job.spec.cluster.slurm_cluster
             ahead = sorted({found for run in job.job.runs if (found := holders.get((cluster, run.prepared_by or "")))})
             waiting = [f"--dependency=afterok:{':'.join(ahead)}", "--kill-on-invalid-dep=yes"] if ahead else []
-            job_id = job_ids[job.dir] = executor.submit(job.dir, *subset, *waiting, variables=variables)
+            job_id = job_ids[job.dir] = executor.submit(job.dir, *subset, *waiting, variables=seal.variables)
             job.record(job_id)
             holders |= {(cluster, run.id): job_id for run in job.job.runs}
     except (commands.SlurmError, OSError) as error:

@@ -53,8 +53,9 @@ class Supervisor:
             signal.signal(number, lambda number, frame: self.signals.append(number))
         self.folder, self.command, self.on_slurm = folder, command, on_slurm
         self.manifest = Manifest.read(folder)
-        # For the ranks alone: in this process's environment, a follow-on job would take them to Slurm's records.
-        self.manifest.env.update(secrets.unseal(folder))
+        self.sealed = secrets.unseal(folder)
+        # The job's script has exported the others: bash cannot set a name such as api-key.
+        self.manifest.env.update({name: value for name, value in self.sealed.items() if not name.isidentifier()})
         self.lane = Lane(folder, self.manifest.lanes[this_job.lane() if on_slurm else 0])
         self.watches: list[Watch] = []
         # Why the job is ending: a key of policy.STOP_REASONS.
@@ -225,8 +226,11 @@ class Supervisor:
         in_array = "SLURM_ARRAY_TASK_ID" in os.environ
         options = [f"--dependency=afterany:{this_job.job_id()}", *([f"--array={this_job.lane()}"] if in_array else [])]
         attempts = list(self.lane.unfinished())
+        # Slurm would save them. The next job opens the same seal, and its setup makes its own credentials again.
+        hidden = dict.fromkeys(secrets.withheld(self.sealed))
         try:
-            job_id = executor.submit(self.folder, *options) + (f"_{this_job.lane()}" if in_array else "")
+            job_id = executor.submit(self.folder, *options, variables=hidden)
+            job_id += f"_{this_job.lane()}" if in_array else ""
         except commands.SlurmError as error:
             self.has_failures = True
             for attempt in attempts:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from batchyard.data_tools.inputs import RUN_PREFIX
 from batchyard.hpc_tech.rules import check_site
-from batchyard.hpc_tech.secrets import secret_values
+from batchyard.hpc_tech.secrets import telltale_values
 from batchyard.hpc_tech.storage import check_root
 from batchyard.launch.functions import import_function, why_unusable
 from batchyard.launch.plan.environment import has_own_python
@@ -17,7 +17,7 @@ from batchyard.launch.plan.software_checks import check_software
 from batchyard.slurm.options import check_passed_options
 from batchyard.spec import keys
 from batchyard.spec.errors import Problem, Refused
-from batchyard.spec.secrets import SECRET_NAME
+from batchyard.spec.secrets import is_credential
 from batchyard.spec.spec import PlannedSpec
 from batchyard.spec.validation import unknown_key
 
@@ -28,7 +28,7 @@ _SAME_FOR_ALL = ("root", "dry_run", "wait", "budget", "cluster.scheduler")
 
 
 def check_runs(runs: Sequence[PlannedRun]) -> Iterator[Problem]:
-    secrets = secret_values(name for run in runs for name in run.spec.cluster.secrets)
+    secrets = telltale_values(name for run in runs for name in run.spec.cluster.secrets)
     specs, seen = {run.id: run.spec for run in runs}, set()
     for run in runs:
         spec = run.spec
@@ -87,9 +87,9 @@ def _check_follow_up(spec: PlannedSpec, first_id: str, first: PlannedSpec) -> It
 
 
 def _check_secrets(spec: PlannedSpec, secrets: dict[str, str]) -> Iterator[Problem]:
-    fix = "Export it in your shell instead, and list its name in cluster.secrets. A shell line can use it as $NAME."
+    fix = "Export it in your shell instead; over ssh, list it in cluster.secrets too. A shell line can use it as $NAME."
     for section, variables in (("env", spec.env), ("cluster.env", spec.cluster.env)):
-        for name in filter(SECRET_NAME.search, variables):
+        for name in (name for name, value in variables.items() if is_credential(name, value)):
             yield Problem(f"{section}.{name}", None, "a secret would be written to spec.yaml", fix, "secrets")
     text = spec.model_dump_json(exclude={"placement"})
     if token := "hf_" in text and _HUB_TOKEN.search(text):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from batchyard.hpc_tech.secrets import secret_values
+from batchyard.hpc_tech.secrets import telltale_values
 from batchyard.hpc_tech.storage import check_room
 from batchyard.launch.functions import import_function, why_unusable
 from batchyard.launch.job.policy import max_requeues
@@ -53,7 +53,7 @@ def check_totals(jobs: Sequence[Job]) -> Iterator[Problem]:
         if once <= spec.budget:
             fix = f"Set recovery.max_requeues={int(spec.budget // once) - 1}, or raise the budget."
         yield Problem("budget", f"{spec.budget:g}", reason, fix, "budget")
-    secrets = secret_values(spec.cluster.secrets)
+    secrets = telltale_values(spec.cluster.secrets)
     for snapshot in {job.snapshot.dir: job.snapshot for job in jobs}.values():
         yield from check_contents(snapshot.contents, snapshot.left_out, secrets)
     for job in jobs:

@@ -6,10 +6,10 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from batchyard.hpc_tech import secrets
 from batchyard.hpc_tech.billing import job_cost
 from batchyard.hpc_tech.placement import place
 from batchyard.hpc_tech.rules import check_site
-from batchyard.hpc_tech.secrets import secret_values
 from batchyard.hpc_tech.staging.shell import ScriptFailed
 from batchyard.launch.plan.checks import not_overruled
 from batchyard.launch.remote.site import Site
@@ -41,13 +41,20 @@ def run_build(site: Site, spec: Spec, lines: list[str], results: Sequence[Path])
     del sbatch["signal"]
     # singleton: of two shells that submit at once, the second finds the work done.
     own = {"job-name": name, "output": "build.log", "dependency": "singleton"}
-    site.write(folder / executor.SCRIPT_NAME, executor.write_script({**sbatch, **own}, lines, [["true"]]))
+    setup = [*secrets.UNSEALING_LINES, *lines]
+    site.write(folder / executor.SCRIPT_NAME, executor.write_script({**sbatch, **own}, setup, [["true"]]))
     cost = f"{job_cost(cluster, placement):.3g} {cluster.billing.unit}"
     print(f"Building the environment in the job {name}, for at most {cost}", flush=True)
-    hidden = shlex.join(["unset", *cluster.secrets, *secret_values([]).keys() - {"SLURM_JWT"}])
-    waiting = executor.submit_and_wait_lines(folder, name, cluster.slurm_cluster)
+    # The credentials at stake are those of the site's shell, which the job's setup may need.
+    seal = secrets.seal(cluster, dict(entry.split("=", 1) for entry in site.run("env -0").split("\0") if "=" in entry))
+    sealing = f"(umask 077; printf %s {shlex.quote(seal.script)} >{secrets.SEALED_FILE})"
+    waiting = executor.submit_and_wait_lines(folder, name, cluster.slurm_cluster, before=sealing)
+    changes = [
+        shlex.join(["unset", "-v", name] if value is None else ["export", f"{name}={value}"])
+        for name, value in seal.variables.items()
+    ]
     with contextlib.suppress(ScriptFailed):
-        site.shell.run(f"{hidden}\n{waiting}", show_errors=True)
+        site.shell.run("\n".join([*changes, waiting]), show_errors=True)
     if site.missing(results):
         log = site.run(f"tail -n 15 {shlex.quote(str(folder / 'build.log'))} 2>/dev/null; true")
         reason = f"The environment was not built. {folder}/build.log ends:\n{log}" if log else "The job did not run"

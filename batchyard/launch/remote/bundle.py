@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from batchyard.console.messages import print_or_refuse
-from batchyard.hpc_tech.secrets import secret_values
+from batchyard.hpc_tech.secrets import telltale_values
 from batchyard.launch.compose.sources import user_folders
 from batchyard.launch.plan.checks import not_overruled
 from batchyard.launch.remote import work_folder
@@ -51,7 +51,7 @@ def send_bundle(
         found = read_user_files(Path.cwd(), outputs, _CODE_SUFFIXES, left_out)
         work |= {name: content for name, content in found.items() if not name.startswith("conf/")}
     contents |= {f"{work_folder.FILES}/{name}": content for name, content in work.items()}
-    print_or_refuse(not_overruled(check_contents(contents, left_out, secret_values(secrets)), skipped))
+    print_or_refuse(not_overruled(check_contents(contents, left_out, telltale_values(secrets)), skipped))
 
     contents[work_folder.LISTING] = json.dumps({name: os.access(name, os.X_OK) for name in sorted(work)}).encode()
     code = site.root.staged_dir / "code" / digest_of(contents)

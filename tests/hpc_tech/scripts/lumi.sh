@@ -16,6 +16,8 @@
 #SBATCH --time=120
 
 # setup
+# shellcheck source=/dev/null
+[ ! -e sealed.sh ] || source ./sealed.sh
 own_python_path=${PYTHONPATH-}
 # shellcheck source=/dev/null
 type module &>/dev/null || PATH="$PATH" source /etc/profile
