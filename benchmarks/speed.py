@@ -63,6 +63,10 @@ WORKS = {
         "packed:512",
         with_recipe=True,
     ),
+    "ntrex-de": Work(
+        f"{NTREX.replace('ref.hrv', 'ref.deu')} data.target_lang=de",
+        "grouped:2 grouped:4 grouped:8 rebalanced:4 padding-free:4 packed:512",
+    ),
     "ntrex-lora": Work(
         f"{NTREX} peft=lora", "grouped:2 grouped:4 rebalanced:4 padding-free:4 packed:512", with_recipe=True
     ),
