@@ -7,8 +7,14 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 from batchyard.spec.cluster import ClusterSpec
 from batchyard.spec.errors import Problem
+
+_IN_MEMORY = ("tmpfs", "ramfs")
+_ON_A_DISK = ("ext3", "ext4", "xfs", "btrfs", "zfs", "overlay")
+_TEMPORARY = ("/tmp", "/var/tmp")
 
 
 def _expand(template: str, cluster: ClusterSpec) -> Path | None:
@@ -56,10 +62,22 @@ def check_root(root: Path, cluster: ClusterSpec) -> Iterator[Problem]:
         if (folder := _expand(purge.path, cluster)) and root.resolve().is_relative_to(folder.resolve()):
             reason = f"{cluster.name} deletes files under {purge.path} after {purge.days} days"
             yield Problem("root", root, reason, "Copy what you keep elsewhere.", "purge", "warning")
+
+
+def node_local_folder(root: Path, cluster: ClusterSpec) -> str | None:
+    """The folder around the root that each node has its own of: by the profile, or by the kind of file system.
+
+    Any other local disk may be what this machine serves to the nodes.
+    """
+    real = root.resolve()
     for template in cluster.storage.node_local:
-        if (folder := _expand(template, cluster)) and root.is_relative_to(folder):
-            reason = f"on {cluster.name}, compute nodes do not share {template} with this machine"
-            yield Problem("root", root, reason, fix, "shared-root", "warning")
+        if (folder := _expand(template, cluster)) and real.is_relative_to(folder.resolve()):
+            return template
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
+    mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    if mount is None or mount.fstype in _IN_MEMORY:
+        return mount.mountpoint if mount else None
+    return next((name for name in _TEMPORARY if real.is_relative_to(name) and mount.fstype in _ON_A_DISK), None)
 
 
 def check_room(root: Path, bytes_by_run: list[int]) -> Iterator[Problem]:

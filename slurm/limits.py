@@ -53,6 +53,15 @@ class Limits:
         size = self._settings.get("MaxArraySize", "")
         return max(1, int(size)) if size.isdigit() else None
 
+    def node_names(self, partition: str | None) -> list[tuple[str, ...]]:
+        """The name, host name and address of each node in a partition, or in any."""
+        lines = _ask("scontrol", "--all", "--oneliner", "show", "node", cluster=self.cluster).splitlines()
+        return [
+            tuple(node.get(field, "") for field in ("NodeName", "NodeHostName", "NodeAddr"))
+            for node in map(fields_of, lines)
+            if "Partitions" in node and (not partition or {*partition.split(",")} & {*node["Partitions"].split(",")})
+        ]
+
     @functools.cached_property
     def partitions(self) -> dict[str, Row]:
         """Each partition's settings, by name. Some sites refuse sinfo and allow this."""

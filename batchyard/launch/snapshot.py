@@ -44,9 +44,21 @@ class Snapshot:
                         (folder / parent).mkdir(parents=True, exist_ok=True)
                     for name, content in self.contents.items():
                         (folder / name).write_bytes(content)
+                return
         # Cleaning spares a snapshot that was used lately. Only its owner can mark it.
         with contextlib.suppress(PermissionError):
             os.utime(self.dir)
+        self._mend()
+
+    def _mend(self) -> None:
+        """Write again what a purge has taken or an edit has changed. File by file, since jobs may be running it."""
+        for name, content in self.contents.items():
+            path = self.dir / name
+            with contextlib.suppress(FileNotFoundError):
+                if path.read_bytes() == content:
+                    continue
+            path.parent.mkdir(parents=True, exist_ok=True)
+            files.write_bytes(path, content)
 
 
 def entry_command(python: str, snapshot_dir: Path, module: str) -> list[str]:

@@ -7,6 +7,7 @@ import os
 import re
 import time
 import zlib
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,18 +42,33 @@ def _checksum(path: Path, *, sync: bool = False) -> list[int]:
     return [size, crc]
 
 
-def _damage_of(path: Path, expected: list[int]) -> str | None:
+def _damage_of(path: Path, expected: list[int], *, by_size: bool = False) -> str | None:
     if not path.exists():
         return "is missing"
     if (size := path.stat().st_size) != expected[0]:
         return f"has {size} bytes instead of {expected[0]}"
-    return None if _checksum(path) == expected else "has a wrong checksum"
+    return None if by_size or _checksum(path) == expected else "has a wrong checksum"
 
 
-def is_whole(folder: Path) -> bool:
+def _checksums(folder: Path) -> dict[str, list[int]]:
+    """Empty unless the manifest is ours: a user's script may write one of its own."""
     manifest = files.read_json(folder / _MANIFEST)
-    return bool(manifest) and not any(
-        _damage_of(folder / name, checksum) for name, checksum in manifest["files"].items()
+    is_ours = isinstance(manifest, dict) and manifest.keys() >= {"step", "world_size", "files"}
+    listed = manifest["files"] if is_ours and isinstance(manifest["files"], dict) else {}
+    return listed if all(isinstance(value, list) and len(value) == 2 for value in listed.values()) else {}
+
+
+def listed_files(folder: Path) -> list[Path]:
+    """The files that were saved as this checkpoint, with its manifest last."""
+    names = list(_checksums(folder))
+    return [folder / name for name in (*names, _MANIFEST)] if names else []
+
+
+def is_whole(folder: Path, *, only: Collection[str] | None = None, by_size: bool = False) -> bool:
+    """Whether its files, or `only` those of these names, are as they were saved."""
+    checksums = _checksums(folder)
+    return bool(checksums) and not any(
+        _damage_of(folder / name, checksums[name], by_size=by_size) for name in (checksums if only is None else only)
     )
 
 

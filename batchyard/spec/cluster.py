@@ -106,7 +106,7 @@ class Storage(Section):
     purged: list[Purge] = []
     """A root in one of these gets a warning."""
     node_local: list[str] = []
-    """Folders that other nodes cannot see."""
+    """Folders that other nodes cannot see. A root in one is refused."""
 
 
 class Container(Section):

@@ -23,11 +23,15 @@ def dump_spec(spec: PlannedSpec) -> str:
 
 
 def load_spec(path: Path) -> PlannedSpec:
+    """Read a run's spec, or where that is gone, the copy of its latest attempt."""
+    if not path.exists():
+        copies = path.parent.glob(f"attempts/[0-9]*/{path.name}")
+        path = max(copies, key=lambda copy: copy.parent.name.zfill(9), default=path)
     try:
         tree: Any = yaml.load(path.read_bytes(), SafeLoader)
         if tree["format_version"] != 1:
             raise Refused(Problem(str(path), None, "was written by a newer batchyard", "Upgrade batchyard."))
         return PlannedSpec.model_validate(tree)
     except (OSError, yaml.YAMLError, ValueError, TypeError, KeyError) as error:
-        reason = f"is damaged ({str(error).splitlines()[0]})"
+        reason = "is missing" if isinstance(error, FileNotFoundError) else f"is damaged ({str(error).splitlines()[0]})"
         raise Refused(Problem(str(path), None, reason, "Submit the run's command again to rewrite it.")) from None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from batchyard.hpc_tech.staging.listings import OF_ENVIRONMENT
 from batchyard.hpc_tech.staging.torch_builds import Torch, torch_among
 from batchyard.runs import files
 from batchyard.runs.folder import Root
@@ -12,6 +13,7 @@ from batchyard.spec.cluster import ClusterSpec
 
 # Under a container, the host still plans, and so reads the data.
 HOST_EXTRAS = {"data"}
+PURGED = "The staged environment has lost files, as to the site's purge"
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,11 @@ class StagedEnvironment:
     @property
     def torch(self) -> Torch | None:
         return torch_among(self.versions, self.torch_build)
+
+    def listings(self, root: Root) -> list[Path]:
+        """Those of the environments that were built for it. The other Pythons are the site's or an image's."""
+        folders = (Path(python).parent.parent for python in {self.python, self.host_python})
+        return [folder / OF_ENVIRONMENT for folder in folders if folder.parent == root.staged_dir / "environments"]
 
     def lacking(self, extras: set[str]) -> list[str]:
         """Without versions, the ranks' packages are the image's own, and only the host's were staged."""

@@ -13,12 +13,14 @@ from huggingface_hub.utils import httpx
 
 from batchyard.data_tools.readers import arrow, hub_subsets
 from batchyard.hpc_tech.containers import overriding_copies
+from batchyard.hpc_tech.staging import listings
 from batchyard.hpc_tech.staging.interpreter import Interpreter
 from batchyard.hpc_tech.staging.needs import extras_for
-from batchyard.hpc_tech.staging.record import StagedEnvironment
+from batchyard.hpc_tech.staging.record import StagedEnvironment, record_file
 from batchyard.hpc_tech.staging.shell import Shell, Ssh
 from batchyard.hpc_tech.staging.wheelhouse import Wheelhouse
 from batchyard.launch.remote import environment, fetch, hub, work_folder
+from batchyard.launch.remote.forward import forward_spec
 from batchyard.launch.remote.inputs import HubInput, LocalInput, specs_of
 from batchyard.launch.remote.own_packages import stamp_of_own_packages
 from batchyard.launch.remote.site import Site
@@ -69,6 +71,40 @@ def test_a_venv_is_built_on_after_setup_and_without_a_modules_packages(cli, tmp_
     build = environment._plan(site, cluster, [], {}, for_ranks=True, spec=specs_of(ECHO)[0])
     assert build.setup[0] == cluster.setup[0]
     assert [Path(folder).relative_to(tmp_path).parts[0] for folder in build.base.folders] == ["venv"]
+
+
+class Copying(Nearby):
+    """Sends with rsync, to this machine."""
+
+    def send(self, sources, folder, *options):
+        subprocess.run(["rsync", "-rL", *options, *sources, f"{folder}/"], check=True)
+
+
+def test_staging_again_mends_what_a_purge_took(user):
+    site, source = Site(Copying(), Root(user.root)), user.write("my data/part/one", "1").parents[1]
+    user.write(source / "two", "2")
+    folder = user.root / "staged/inputs/source/version"
+    for lost in (None, "my data/part/one", ".ready"):
+        if lost:
+            (folder / lost).unlink()
+        assert site.not_whole([folder / ".ready"])
+        site.send_version([str(source)], folder, "--times")
+        assert not site.not_whole([folder / ".ready"])
+        assert (folder / "my data/part/one").read_text() == "1"
+        assert list(folder.parent.iterdir()) == [folder]
+
+
+def test_a_purged_environment_is_refused(cli, user):
+    (spec,) = specs_of(ECHO)
+    site, folder = Site.open(spec), user.write("outputs/staged/environments/0123456789ab/lib/a.py", "").parents[1]
+    python = str(user.write(folder / "bin/python", ""))
+    site.write(record_file(spec.cluster, site.root), json.dumps(vars(StagedEnvironment(python, python, [], {}))))
+    site.run(listings.write_line(folder / "ready"))
+    cli(*ECHO, "dry_run=true")
+    (folder / "lib/a.py").unlink()
+    assert "has lost files, as to the site's purge. To stage it" in cli(*ECHO, "dry_run=true", status=2).stderr
+    with pytest.raises(Refused, match="has lost files"):
+        forward_spec(None, ECHO, as_json=False)
 
 
 def test_variables_are_copied_for_apptainer_where_that_is_safe():

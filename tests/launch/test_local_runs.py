@@ -1,4 +1,3 @@
-import json
 import os
 import pty
 import re
@@ -274,20 +273,15 @@ def test_clean_shows_first_and_keeps_the_last_good_checkpoint(user):
     )
     (failed / "checkpoints/checkpoint-4/weights").write_text("1235")
     listed = {row["path"] for row in user.json("clean")}
-    assert listed == {str(done / "checkpoints"), str(failed / "checkpoints/checkpoint-2")}
-    assert (done / "checkpoints").exists()
+    assert listed == {
+        *(str(done / f"checkpoints/checkpoint-{step}") for step in (2, 3)),
+        str(failed / "checkpoints/checkpoint-2"),
+    }
+    assert (done / "checkpoints/checkpoint-2").exists()
     user.run("clean", "--yes")
-    assert not (done / "checkpoints").exists()
+    # It saved no model, so this is the only copy of its weights.
+    assert [path.name for path in done.glob("checkpoints/*")] == ["checkpoint-4"]
     assert {path.name for path in failed.glob("checkpoints/checkpoint-*")} == {"checkpoint-3", "checkpoint-4"}
-
-
-def test_clean_lists_the_old_versions_of_staged_inputs_that_no_run_needs(user, cli):
-    inputs = user.root / "staged/inputs/corpus"
-    for age, name in enumerate(["newest", "of-done", "of-failed", "model-of-done"]):
-        os.utime(user.write(inputs / name / "file", "").parent, (9 - age, 9 - age))
-    cli("action=command", f"command.line=cat {inputs}/of-done/file", f"model.name={inputs}/model-of-done/file")
-    cli("action=command", f"command.line=! cat {inputs}/of-failed/file", status=1)
-    assert [row["path"] for row in json.loads(cli("clean", "--json").stdout)] == [str(inputs / "of-done")]
 
 
 def test_tab_completion_in_bash(user):

@@ -8,6 +8,8 @@ import sys
 
 import pytest
 
+from batchyard.launch.snapshot import Snapshot, digest_of
+
 from support.user import REPO, User, all_logs, attempts, processes_of, read_json, result, wait_until
 
 COMMAND = ("action=command", "cluster=slurm")
@@ -305,10 +307,9 @@ def test_clean_spares_what_a_queued_job_needs(member, cluster):
     with cluster.closed():
         run = member.submit(*COMMAND, "command.line=true")
         (needed,) = (member.root / "code").iterdir()
-        unused, cache = (
-            shutil.copytree(needed, needed.with_name("0" * 12)),
-            member.write("outputs/cache/abc/tokens", "1"),
-        )
+        contents = {"__main__.py": b"pass"}
+        Snapshot(unused := needed.with_name(digest_of(contents)), contents).write()
+        cache = member.write(f"outputs/cache/tokens-{'0' * 16}/train.tokens", "1")
         member.write(f"{run}/checkpoints/unfinished/part", "1")
         for folder in (needed, unused, cache.parent):
             os.utime(folder, (0, 0))

@@ -4,11 +4,11 @@ import argparse
 import json
 
 from batchyard.cli.arguments import add_shared
-from batchyard.console.messages import command_line, counted, print_table
-from batchyard.launch.control.cleanup import find_leftovers
+from batchyard.console.messages import command_line, counted, print_table, warn
+from batchyard.launch.control.cleanup import Cleaner
+from batchyard.launch.control.leftover import sizes
 from batchyard.launch.control.select import select_runs
 from batchyard.launch.remote import site_words
-from batchyard.runs import files
 from batchyard.runs.folder import Root
 
 
@@ -19,22 +19,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     root = Root.locate(options.root)
-    leftovers = find_leftovers(root, select_runs(root, options.run) if options.run else None)
-    if options.json:
-        rows = [{"path": str(item.path), "bytes": item.bytes, "why": item.why} for item in leftovers]
-        print(json.dumps([row | {"removed": options.yes} for row in rows]))
-    elif leftovers:
-        print_table([(f"{item.bytes / 1e6:,.1f} MB", item.path.relative_to(root.dir), item.why) for item in leftovers])
-    for item in leftovers if options.yes else ():
-        files.remove_folder(item.path)
-    if options.json:
-        return 0
-    total = f"{sum(item.bytes for item in leftovers) / 1e6:,.1f} MB in {counted(len(leftovers), 'folder')}"
-    if not leftovers:
-        print("Nothing to remove.")
-    elif options.yes:
-        print(f"Removed {total}.")
+    cleaner = Cleaner(root, select_runs(root, options.run) if options.run else None)
+    leftovers = cleaner.find()
+    if options.yes:
+        done = list(cleaner.remove(leftovers))
     else:
+        done = [(item, size, []) for item, size in zip(leftovers, sizes(leftovers), strict=True)]
+    for item, _, errors in done:
+        if errors:
+            warn(f"{counted(len(errors), 'file')} in {item.path} could not be removed: {errors[0].strerror}")
+    total = f"{sum(size for _, size, _ in done) / 1e6:,.1f} MB in {counted(len(done), 'folder')}"
+    if options.json:
+        rows = [
+            {"path": str(item.path), "bytes": size, "why": item.why, "removed": options.yes and not errors}
+            for item, size, errors in done
+        ]
+        print(json.dumps(rows))
+    elif not done:
+        print("Nothing to remove.")
+    else:
+        print_table([(f"{size / 1e6:,.1f} MB", item.path.relative_to(root.dir), item.why) for item, size, _ in done])
         where = site_words() + (["--root", options.root] if options.root else [])
-        print(f"To remove {total}: {command_line('clean', *filter(None, [options.run]), *where, '--yes')}")
-    return 0
+        again = command_line("clean", *filter(None, [options.run]), *where, "--yes")
+        print(f"Removed {total}." if options.yes else f"To remove {total}: {again}")
+    return int(any(errors for _, _, errors in done))

@@ -7,6 +7,7 @@ import threading
 
 from batchyard.console.messages import STOPPING, print_problems
 from batchyard.hpc_tech.ranks import Rank
+from batchyard.launch import lost_files
 from batchyard.launch.control import submit, summary
 from batchyard.launch.control.select import latest_sweep_of
 from batchyard.launch.control.status import Status, statuses
@@ -23,6 +24,7 @@ def carry_out(
     if spec.dry_run:
         summary.show_plan(submission, scripts=scripts)
         return None
+    _restore_models(submission)
     is_local = spec.cluster.scheduler == "local"
     waits = is_local if spec.wait is None else spec.wait
     sweep_id, jobs = submit.claim(submission) if submission.jobs else ("", [])
@@ -48,6 +50,13 @@ def carry_out(
     final = _wait(submission, supervisor, from_attempt=attempts[0].number if attempts else None)
     summary.show_ends(final, handle, report)
     return final
+
+
+def _restore_models(submission: Submission) -> None:
+    """A completed run is not run again, so a model that it has lost is put back here."""
+    for planned in submission.skipped:
+        if not planned.spec.learns_noise and lost_files.restore_model(planned.run):
+            print(f"Put the lost model of {planned.id} back from its checkpoint.")
 
 
 def _wait(submission: Submission, supervisor: subprocess.Popen[bytes] | None, from_attempt: int | None) -> list[Status]:

@@ -124,6 +124,8 @@ def _claim_run(planned: PlannedRun, number: int, claim: Claim, job_folder: Path)
     run = planned.run
     if attempt := run.add_attempt(number, claim):
         files.write_text(run.spec_file, dump_spec(planned.spec))
+        # `load_spec` finds it there if the run's own is lost.
+        files.link_into(attempt.dir, run.spec_file)
         if claim["scheduler"] == "slurm":
             files.link_into(attempt.dir, job_folder / executor.SCRIPT_NAME)
     return attempt

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from batchyard.runs import files
+from batchyard.runs.folder import Run
 
 
 @dataclass(frozen=True)
@@ -24,3 +25,10 @@ class Manifest:
     @classmethod
     def read(cls, job_folder: Path) -> "Manifest":
         return files.as_record(cls, files.read_json(job_folder / "manifest.json"))
+
+
+def submitted_from(run: Run) -> Path | None:
+    """The folder that a run's ranks last started in, if its job's manifest is still there."""
+    claim = run.latest_claim()
+    manifest = claim and files.read_json(run.root.dir / claim["job"] / "manifest.json")
+    return Path(manifest["cwd"]) if manifest else None

@@ -13,9 +13,10 @@ from batchyard.data_tools.fingerprints import fingerprint
 from batchyard.data_tools.readers import task_of
 from batchyard.data_tools.readers.arrow import would_download
 from batchyard.hpc_tech.storage import project_root
+from batchyard.launch import lost_files
 from batchyard.launch.functions import code_folder, import_function
 from batchyard.models import locate as model_files
-from batchyard.runs.folder import ENDS_LIKE_A_RUN, Root
+from batchyard.runs.folder import ENDS_LIKE_A_RUN, Root, Run
 from batchyard.spec import keys
 from batchyard.spec.data import INPUT_KEYS, DataSpec, Input
 from batchyard.spec.errors import Problem, Refused, nearest
@@ -32,7 +33,7 @@ def locate(spec: Spec, problems: list[Problem]) -> keys.Tree:
     """The parts of the spec that change, with the root and the fingerprints."""
     root = root_of(spec)
     readers = {
-        "model": lambda: _locate_model(spec.model, root),
+        "model": lambda: _locate_model(_with_files_back(spec, root), root),
         "data": lambda: _locate_data(spec.data, root),
         "prompt": lambda: prompts.resolve(spec.prompt, located.get("data", spec.data), str(root.dir)),
         "deepspeed": lambda: _read_deepspeed(spec.deepspeed),
@@ -80,12 +81,40 @@ def find_run(name: str, root: Root) -> str | None:
     return found[0] if found else None
 
 
+def _with_files_back(spec: Spec, root: Root) -> ModelSpec:
+    """The spec's model, once any completed run that it or its base comes from has its lost files again."""
+    name = spec.model.name
+    seen = set()
+    while name and name not in seen and (run := _completed_run(name, root)):
+        seen.add(name)
+        if spec.dry_run and lost_files.can_restore_model(run):
+            fix = f"A dry run changes nothing: `resume {run.id}` puts it back, and so does the submission."
+            raise Refused(Problem("model.name", name, "has lost its model, which its checkpoint still holds", fix))
+        if not lost_files.restore_model(run) and "steps" in run.metrics() and not run.model_dir.is_dir():
+            fix = "Fetch or copy its model/ back, or train it again with fresh=true."
+            raise Refused(Problem("model.name", name, "has no model, and no checkpoint of its last step", fix))
+        name = model_files.adapter_base(run.model_dir)
+    return spec.model
+
+
+def _completed_run(name: str, root: Root) -> Run | None:
+    """The one that a model's name stands for: its id, its folder or its model's."""
+    if "/" in name:
+        path = absolute(name)
+        run = Run(path.parent if path.name == "model" else path)
+    elif found := find_run(name, root):
+        run = root.run(found)
+    else:
+        return None
+    return run if os.path.isdir(run.dir / "attempts") and run.is_completed() else None  # noqa: PTH112
+
+
 def _locate_model(model: ModelSpec, root: Root) -> ModelSpec:
     if model.name is None or model.name.startswith(data_inputs.SAMPLE_PREFIX):
         return model
     path = absolute(model.name)
     if os.path.isdir(path):  # noqa: PTH112
-        is_run_folder = (path / "spec.yaml").exists()
+        is_run_folder = (path / "spec.yaml").exists() or bool(Run(path).latest_claim())
         return model.model_copy(update={"name": str(path / "model" if is_run_folder else path)})
     if model.name.startswith(("/", ".", "~")):
         raise Refused(Problem("model.name", model.name, "no such folder"))

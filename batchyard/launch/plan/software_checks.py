@@ -1,15 +1,21 @@
 """Whether the ranks' Python, its packages and its container will be there."""
 
+import functools
 import os
+import subprocess
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from batchyard.hpc_tech.containers import LIKE_APPTAINER
 from batchyard.hpc_tech.software import activation_lines
+from batchyard.hpc_tech.staging.listings import is_whole_line
 from batchyard.hpc_tech.staging.needs import extras_for, requirements_for
+from batchyard.hpc_tech.staging.record import PURGED
 from batchyard.launch.plan.environment import has_own_python, mounted_folders, ranks_python, staged_of, try_out
 from batchyard.launch.plan.job_checks import is_on_site
 from batchyard.launch.plan.torch_checks import check_torch, torch_here
+from batchyard.runs.folder import Root
 from batchyard.slurm import commands
 from batchyard.spec.cluster import ClusterSpec
 from batchyard.spec.errors import Problem
@@ -32,7 +38,9 @@ def check_software(spec: PlannedSpec) -> Iterator[Problem]:
         fix = "Use the stage command and submit as usual, or on the site itself set cluster.host=null."
         yield Problem("cluster.host", spec.cluster.host, "this way of submitting does not go through ssh", fix)
     staged = staged_of(spec)
-    if staged and (missing := extras_for(spec) - set(staged.extras)) and staged.versions:
+    if staged and not all(map(_is_whole, staged.listings(Root(Path(spec.root))))):
+        yield Problem("", None, PURGED, check="staged")
+    elif staged and (missing := extras_for(spec) - set(staged.extras)) and staged.versions:
         yield Problem("", None, f"The staged environment lacks the packages for {', '.join(missing)}", check="staged")
     elif software.packages and not staged:
         yield Problem(f"{_KEY}.packages", None, "these have not been staged", check="staged")
@@ -54,6 +62,11 @@ def check_software(spec: PlannedSpec) -> Iterator[Problem]:
         yield from check_torch(spec, spec.placement, python.torch if python else None)
     for name in set(spec.cluster.secrets) - set(ClusterSpec.model_fields["secrets"].default) - os.environ.keys():
         yield Problem("cluster.secrets", name, "this variable is not set", "Export it.", "secrets", "warning")
+
+
+@functools.cache
+def _is_whole(listing: Path) -> bool:
+    return subprocess.run(["bash", "--norc", "-c", is_whole_line(listing)], check=False).returncode == 0
 
 
 def _lacking(python: "Interpreter", spec: PlannedSpec) -> list[str]:

@@ -4,12 +4,14 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from batchyard.launch import lost_files
 from batchyard.launch.control.status import Status, statuses
 from batchyard.launch.plan.check_names import check_skipped_names
 from batchyard.launch.plan.checks import check_runs, not_overruled
 from batchyard.launch.plan.job_checks import check_totals, check_with_slurm, is_on_site
 from batchyard.launch.plan.jobs import Job, lay_out, sample_jobs
 from batchyard.launch.plan.planner import Plan, PlannedRun
+from batchyard.launch.plan.shared_root import check_shared_root
 from batchyard.spec.errors import Problem, Refused, has_error
 
 # These look at this machine, which in a dry run may not be the site.
@@ -39,6 +41,8 @@ class Submission:
 
 def prepare(plan: Plan, overruled: Sequence[str] = ()) -> Submission:
     """Raises `Refused` with every problem, if there is one error among them."""
+    if not has_error(plan.problems):
+        _restore_specs(plan.runs)
     problems = [*plan.problems, *not_overruled(check_runs(plan.runs + plan.repeats), overruled)]
     if not plan.runs:
         raise Refused(*problems)
@@ -65,6 +69,7 @@ def prepare(plan: Plan, overruled: Sequence[str] = ()) -> Submission:
         request_is_sound = not has_error(found for found in problems if found.key.startswith(("cluster", "resources")))
         repeats = sample_jobs(plan.repeats)
         late = [*check_totals(jobs), *(check_with_slurm(jobs + repeats, on_site) if request_is_sound else ())]
+        late += dict.fromkeys(found for job in jobs for found in check_shared_root(job.spec, on_site))
         problems += not_overruled(late, spec.skip_checks)
     if remote:
         problems = [_left_to_the_site(problem) for problem in problems]
@@ -72,6 +77,13 @@ def prepare(plan: Plan, overruled: Sequence[str] = ()) -> Submission:
     if has_error(problems):
         raise Refused(*problems)
     return Submission(plan.runs, jobs, earlier, problems, on_site)
+
+
+def _restore_specs(runs: Sequence[PlannedRun]) -> None:
+    """A completed run's is never written otherwise, and the checks of its follow-up read it."""
+    for run in runs:
+        if not run.spec.dry_run and run.run.is_completed() and lost_files.restore_spec(run.run, run.spec):
+            print(f"Wrote the lost spec.yaml of {run.id} again.")
 
 
 def _left_to_the_site(problem: Problem) -> Problem:

@@ -33,7 +33,7 @@ def build_placement(spec: Spec) -> Placement:
 
 
 def run_build(site: Site, spec: Spec, lines: list[str], results: Sequence[Path]) -> None:
-    """Returns once the files `results` exist. Called again after a break, it waits for the same job."""
+    """Returns once the listings `results` are whole. Called again after a break, it waits for the same job."""
     cluster, placement = spec.cluster, build_placement(spec)
     name = f"stage-{hashlib.sha256(ascii(results).encode()).hexdigest()[:10]}"
     folder = site.root.staged_dir / "builds" / name
@@ -55,7 +55,7 @@ def run_build(site: Site, spec: Spec, lines: list[str], results: Sequence[Path])
     ]
     with contextlib.suppress(ScriptFailed):
         site.shell.run("\n".join([*changes, waiting]), show_errors=True)
-    if site.missing(results):
+    if site.not_whole(results):
         log = site.run(f"tail -n 15 {shlex.quote(str(folder / 'build.log'))} 2>/dev/null; true")
         reason = f"The environment was not built. {folder}/build.log ends:\n{log}" if log else "The job did not run"
         raise Refused(Problem("", None, reason.strip(), "Mend the cause, and run the command again."))

@@ -22,6 +22,7 @@ import batchyard
 from batchyard.console.messages import counted
 from batchyard.hpc_tech.containers import LIKE_APPTAINER, container_words
 from batchyard.hpc_tech.software import activation_lines, loading_lines, setup_outside_jobs
+from batchyard.hpc_tech.staging import listings
 from batchyard.hpc_tech.staging.choice import choose_packages
 from batchyard.hpc_tech.staging.interpreter import Interpreter, examine
 from batchyard.hpc_tech.staging.needs import extras_for, requirements_for
@@ -79,9 +80,14 @@ class _Build:
         for is_wheel in (True, False):
             if chosen := [path for path in paths if path.endswith(".whl") == is_wheel]:
                 steps.append(shlex.join([*install, *chosen]))
-        ready = shlex.quote(str(folder / "ready"))
+        ready = folder / listings.OF_ENVIRONMENT
         command = shlex.join([*self.container, "bash", "--norc", "-ec", "\n".join(steps)])
-        return [f"[ -e {ready} ] || (", *self.setup, f"{command} && touch {ready}", ") || exit 1"]
+        return [
+            f"{listings.is_whole_line(ready)} || (",
+            *self.setup,
+            f"{command} && {listings.write_line(ready)}",
+            ") || exit 1",
+        ]
 
 
 def stage_environment(site: Site, cluster: ClusterSpec, specs: Sequence[Spec]) -> StagedEnvironment:
@@ -98,8 +104,8 @@ def stage_environment(site: Site, cluster: ClusterSpec, specs: Sequence[Spec]) -
     if container.image and site.is_remote:
         host = _plan(site, cluster, sorted(HOST_EXTRAS.intersection(extras)), preferred, for_ranks=False, spec=specs[0])
 
-    builds = {build.folder(site) / "ready": build for build in (ranks, host) if build}
-    if missing := [builds[path] for path in site.missing(list(builds))]:
+    builds = {build.folder(site) / listings.OF_ENVIRONMENT: build for build in (ranks, host) if build}
+    if missing := [builds[path] for path in site.not_whole(list(builds))]:
         for build in missing:
             if site.is_remote and build.files:
                 print(f"Sending {counted(len(build.files), 'package')}", flush=True)

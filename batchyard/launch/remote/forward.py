@@ -7,8 +7,9 @@ from pathlib import Path
 from batchyard.console.messages import print_or_refuse
 from batchyard.hpc_tech import placement
 from batchyard.hpc_tech.software import activation_lines, setup_outside_jobs
+from batchyard.hpc_tech.staging import listings
 from batchyard.hpc_tech.staging.needs import extras_for
-from batchyard.hpc_tech.staging.record import StagedEnvironment
+from batchyard.hpc_tech.staging.record import PURGED, StagedEnvironment
 from batchyard.launch.plan.checks import not_overruled
 from batchyard.launch.plan.torch_checks import check_torch
 from batchyard.launch.remote.bundle import send_bundle
@@ -26,6 +27,10 @@ def staged_places(specs: Sequence[Spec], site: Site) -> dict[LocalInput, Path]:
     """On a login node, everything is in place already."""
     inputs = local_inputs(specs) if site.is_remote else []
     return {one: one.place(site.root) for one in inputs if one.key not in SETTINGS_KEYS}
+
+
+def listing_of(place: Path) -> Path:
+    return place.with_name(listings.OF_VERSION)
 
 
 def as_on_site(cluster: ClusterSpec, places: dict[LocalInput, Path]) -> ClusterSpec:
@@ -70,13 +75,19 @@ def forward_spec(command: str | None, words: Sequence[str], *, as_json: bool, ad
     # The site's own check finds a missing model, and cannot tell a missing data set from a wrong one.
     datasets = {one: one.mark(site.hub_cache) for one in hub_inputs(specs) if one.kind == "dataset"}
     datasets = {} if specs[0].cluster.internet else datasets
-    missing = site.missing([*places.values(), *datasets.values()])
     environment = site.environment(as_on_site(specs[0].cluster, places))
-    reason = f"is not on {specs[0].cluster.host}, or has changed since it was staged"
+    lists = {place: listing_of(place) for place in places.values()}
+    lists |= {mark: one.listing(site.hub_cache) for one, mark in datasets.items()}
+    built = environment.listings(site.root) if environment else []
+    purged = site.not_whole([*lists.values(), *built])
+    missing = site.missing(list(datasets.values())) + [place for place in lists if lists[place] in purged]
+    reason = f"is not on {specs[0].cluster.host}, or has changed or lost files since it was staged"
     problems = [Problem(one.key, one.name, reason, fix) for one, place in places.items() if place in missing]
     problems += [Problem("data", one.name, reason, fix) for one, place in datasets.items() if place in missing]
     if environment is None:
         problems.append(Problem("", None, f"No environment with this software is staged in {site.root.dir}", fix))
+    elif set(built) & set(purged):
+        problems.append(Problem("", None, PURGED, fix))
     elif lacking := environment.lacking(set().union(*map(extras_for, specs))):
         problems.append(Problem("", None, f"The staged environment lacks the packages for {', '.join(lacking)}", fix))
     elif stamp_of_own_packages(specs[0].cluster.software.packages) not in ("", environment.own_packages):

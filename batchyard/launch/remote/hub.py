@@ -10,6 +10,7 @@ from huggingface_hub import errors
 
 from batchyard.console.messages import warn
 from batchyard.data_tools.readers import hub_subsets
+from batchyard.hpc_tech.staging import listings
 from batchyard.launch.remote.inputs import HubInput
 from batchyard.launch.remote.site import Site
 from batchyard.models import locate
@@ -90,3 +91,6 @@ def send(wanted: HubInput, snapshot: Path, site: Site) -> None:
         warn(reason, fix)
     elif wanted.subset:
         site.write(mark, "")
+    if wanted.kind == "dataset":
+        # With a shard gone it would still load, as a smaller one. A model's own index names its files.
+        site.run(listings.write_line(wanted.listing(site.hub_cache)))

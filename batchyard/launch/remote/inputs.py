@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from batchyard.data_tools.inputs import is_hub_id
+from batchyard.hpc_tech.staging.listings import OF_VERSION
 from batchyard.launch.compose.composer import Composer
 from batchyard.launch.compose.sweep import expand
 from batchyard.models import locate
@@ -66,6 +67,10 @@ class HubInput:
     def marks(self, hub_cache: Path) -> Path:
         """The folder that has a file for each subset that has arrived whole."""
         return hub_cache / self._folder / "subsets"
+
+    def listing(self, hub_cache: Path) -> Path:
+        """What the site had of it when it was last staged."""
+        return hub_cache / self._folder / f"{OF_VERSION}-{_digest(self.subset)}"
 
     def mark(self, hub_cache: Path) -> Path:
         """The file that is written once all of it has arrived."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from batchyard.hpc_tech.secrets import named
+from batchyard.hpc_tech.staging import listings
 from batchyard.hpc_tech.staging.shell import Ssh
 from batchyard.launch.remote import SITE_VARIABLE
 from batchyard.launch.remote.bundle import Bundle
@@ -76,6 +77,7 @@ class Link:
         script = [
             f"trap 'echo {_BROKEN} >&3; exit 2' EXIT",
             *("exec 3>&2; { true", *self.setup, "} </dev/null &>/dev/null"),
+            f"{listings.is_whole_line(Path(self.bundle.code, listings.OF_VERSION))} || exit",
             f"test -x {python} && mkdir -p {cwd} && cd {cwd} || exit",
             f"exec {python} -u {shlex.quote(self.bundle.code)} 3>&-",
         ]

@@ -3,11 +3,12 @@
 import json
 import shlex
 import string
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from batchyard.hpc_tech.software import shell_path
+from batchyard.hpc_tech.staging import listings
 from batchyard.hpc_tech.staging.record import StagedEnvironment, record_file
 from batchyard.hpc_tech.staging.shell import ScriptFailed, Shell, Ssh
 from batchyard.hpc_tech.storage import project_root
@@ -48,7 +49,14 @@ class Site:
         return _run(self.shell, script)
 
     def missing(self, paths: Sequence[Path]) -> list[Path]:
-        answers = self.run("\n".join([*(f"test -e {shlex.quote(str(path))}; echo $?" for path in paths), "true"]))
+        return self._failing(paths, lambda path: f"test -e {shlex.quote(str(path))}")
+
+    def not_whole(self, paths: Sequence[Path]) -> list[Path]:
+        """Those of these listings that are missing, or name a file that is."""
+        return self._failing(paths, listings.is_whole_line)
+
+    def _failing(self, paths: Sequence[Path], test: Callable[[Path], str]) -> list[Path]:
+        answers = self.run("\n".join([*(f"{test(path)}; echo $?" for path in paths), "true"]))
         return [path for path, answer in zip(paths, answers.split(), strict=True) if answer != "0"]
 
     def write(self, path: Path, text: str) -> None:
@@ -60,15 +68,25 @@ class Site:
         return StagedEnvironment(**json.loads(text)) if text else None
 
     def send_version(self, sources: Sequence[str], folder: Path, *options: str) -> None:
-        """Fill a folder that then never changes. What the latest of its siblings has is not sent again."""
-        partial = folder.with_name(f".{folder.name}")
+        """Fill a folder that then never changes, or mend it. What the latest of its siblings has is not sent again."""
+        partial, listing = folder.with_name(f".{folder.name}"), folder / listings.OF_VERSION
         final, unfinished, parent = (shlex.quote(str(path)) for path in (folder, partial, folder.parent))
         # Its time tells `clean` which version was staged last.
-        found = f"if [ -d {final} ]; then touch -c {final}; echo /; else mkdir -p {unfinished} && \\ls -t {parent}; fi"
+        found = f"if {listings.is_whole_line(listing)}; then touch -c {final}; echo /; "
+        found += f"else mkdir -p {unfinished} && \\ls -t {parent}; fi"
         latest = self.run(found).split()
-        if latest != ["/"]:
-            self.ssh.send(sources, partial, *options, *(f"--link-dest=../{name}" for name in latest[:1]))
-            self.run(f"[ -d {final} ] || {{ mv {unfinished} {final} && touch {final}; }}")
+        if latest == ["/"]:
+            return
+        earlier = [folder.name] if folder.name in latest else latest[:1]
+        self.ssh.send(sources, partial, *options, *(f"--link-dest=../{name}" for name in earlier))
+        move = f"find . -type d -exec mkdir -p {final}/{{}} \\; -o -exec mv -f {{}} {final}/{{}} \\;"
+        # Into a purged folder file by file, since jobs may be reading the rest. mv objects to a file that both share.
+        mend = f"(cd {unfinished} && {move})"
+        place = f"if [ -d {final} ]; then {mend} 2>/dev/null; rm -rf {unfinished}; else mv {unfinished} {final}; fi"
+        write = listings.write_line(partial / listing.name)
+        self.run(f"[ ! -d {unfinished} ] || {{ {write} && {place}; }} && touch {final}")
+        if self.not_whole([listing]):
+            raise Refused(Problem("", None, f"On the site: {folder} lacks files", "Delete it, and stage again."))
 
 
 def _run(shell: Shell, script: str) -> str:

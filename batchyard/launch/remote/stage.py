@@ -8,7 +8,7 @@ from batchyard.hpc_tech.containers import LIKE_APPTAINER
 from batchyard.launch.remote import hub
 from batchyard.launch.remote.build_job import build_placement
 from batchyard.launch.remote.environment import stage_environment
-from batchyard.launch.remote.forward import as_on_site, link_to, staged_places
+from batchyard.launch.remote.forward import as_on_site, link_to, listing_of, staged_places
 from batchyard.launch.remote.inputs import SETTINGS_KEYS, hub_inputs, local_inputs, specs_of
 from batchyard.launch.remote.site import Site
 from batchyard.spec.errors import Problem, Refused
@@ -35,9 +35,9 @@ def stage(words: Sequence[str]) -> dict[str, Any] | None:
     # Downloads come first, so that a misspelt name is found before anything is built.
     snapshots = dict(found for wanted in from_hub for found in hub.download(wanted))
     places = staged_places(specs, site)
-    missing = site.missing(list(places.values()))
+    missing = site.not_whole([listing_of(place) for place in places.values()])
     for one, place in places.items():
-        print(f"Sending {one.name}" if place in missing else f"{one.name} is there already", flush=True)
+        print(f"Sending {one.name}" if listing_of(place) in missing else f"{one.name} is there already", flush=True)
         # Hidden files, such as .env and .git, are left out.
         site.send_version([str(one.path)], place.parent, "--times", f"--include=/{one.path.name}", "--exclude=.*")
     for wanted, snapshot in snapshots.items() if site.is_remote else ():

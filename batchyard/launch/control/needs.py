@@ -1,0 +1,89 @@
+"""What a root's runs stand on: the places that their specs name, and that their links lead to."""
+
+import contextlib
+import glob
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from batchyard.launch.control.leftover import files_in
+from batchyard.launch.job.manifest import submitted_from
+from batchyard.models.locate import adapter_base
+from batchyard.runs.folder import Root, Run
+from batchyard.spec.errors import Refused
+from batchyard.spec.storage import load_spec
+
+_WORD = re.compile(r"[^\s'\"=,:;|&<>()]+")
+# From here on, only a shell knows what a word stands for.
+_OPEN_END = re.compile(r"[*?\[{$].*")
+# Whatever comes before it: a variable, or the place that the root was moved from.
+_IN_ROOT = re.compile(r"([^/]+/checkpoints\b.*)|\b(staged/(?:inputs|environments)/.*)")
+
+
+class Needs:
+    """Each run is read once for each of its attempts, so asking again costs little and misses no new submission."""
+
+    def __init__(self, root: Root) -> None:
+        self._root = root
+        self._read: set[tuple[str, int, bool]] = set()
+        # Real paths. One that ends in a slash stands for a file or folder, and any other for all names that start so.
+        self._places: set[str] = set()
+
+    def add(self, run: Run, *, attempt: int, is_completed: bool) -> None:
+        if (key := (run.id, attempt, is_completed)) in self._read:
+            return
+        self._read.add(key)
+        cwd, (of_model, others) = submitted_from(run) or Path.cwd(), _texts_of(run)
+        self._places.update(place for text in of_model for place in self._named(text, cwd))
+        # A completed run has no more use for its staged data. It still needs the model that it started from.
+        spent = f"{os.path.realpath(self._root.staged_dir)}/"
+        named = (place for text in others for place in self._named(text, cwd))
+        self._places.update(place for place in named if not (is_completed and place.startswith(spent)))
+        links = (path for path in files_in(run.dir.resolve()) if path.is_symlink())
+        # What DeepSpeed converts links to the checkpoint that it came from.
+        self._places.update(f"{os.path.realpath(link)}/" for link in links if link.parent.name != "resharded")
+
+    def add_text(self, text: str) -> None:
+        self._places.update(self._named(text, self._root.dir))
+
+    def has(self, folder: Path) -> bool:
+        """Whether a run names this folder, something in it, or a folder of a run that it is in."""
+        real, runs = f"{os.path.realpath(folder)}/", f"{os.path.realpath(self._root.dir / 'runs')}/"
+        return any(
+            place.startswith(real) or (real.startswith(place) and not runs.startswith(place) and real.startswith(runs))
+            for place in self._places
+        )
+
+    def _named(self, text: str, cwd: Path) -> Iterator[str]:
+        for word in {text, *_WORD.findall(text)} if "/" in text else ():
+            paths = [os.path.expanduser(word)]  # noqa: PTH111
+            if found := _IN_ROOT.search(word):
+                paths.append(f"{self._root.dir}/runs/{found[1]}" if found[1] else f"{self._root.dir}/{found[2]}")
+            for path in paths:
+                known = _OPEN_END.sub("", path)
+                is_cut = known != path and not known.endswith("/")
+                with contextlib.suppress(ValueError):
+                    yield os.path.realpath(cwd / known) + "/" * (not is_cut)
+                    yield f"{os.path.realpath(cwd / path)}/"
+                    if known != path and "/checkpoints" in path:
+                        matches = glob.glob(path, root_dir=cwd)  # noqa: PTH207
+                        yield from (f"{os.path.realpath(cwd / match)}/" for match in matches)
+
+
+def _texts_of(run: Run) -> tuple[list[str], list[str]]:
+    """Those that say which model it started from, and the rest of its spec."""
+    base = [adapter_base(run.model_dir) or ""]
+    try:
+        tree = load_spec(run.spec_file).model_dump(mode="json", exclude={"root", "placement"})
+    except Refused:
+        return [*base, run.spec_file.read_text(errors="replace") if run.spec_file.is_file() else ""], []
+    return [*base, *_strings(tree.pop("model"))], list(_strings(tree))
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)
