@@ -15,7 +15,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from batchyard.hpc_tech.drivers import has_driver
+from batchyard.hpc_tech.drivers import has_driver, has_stand_ins
 from batchyard.hpc_tech.imports import hidden
 from batchyard.runs.context import Context, Peers
 from batchyard.spec.durations import to_seconds
@@ -110,7 +110,8 @@ def _take_device(spec: PlannedSpec, context: Context) -> torch.device:
         _refuse_older_than_build(index)
         torch.cuda.set_device(index)
         return torch.device("cuda", index)
-    if spec.placement.gpus_per_node and has_driver():
+    is_billed = spec.cluster.scheduler == "slurm"
+    if spec.placement.gpus_per_node and (not has_stand_ins() if is_billed else has_driver()):
         raise RunError(
             f"{spec.placement.gpus_per_node} GPUs a node were asked for, and torch {torch.__version__} sees {count}. "
             "Install the torch build for this machine's GPUs, or ask for fewer."

@@ -15,6 +15,8 @@ from typing import IO, Any
 
 import psutil
 
+from batchyard.launch.pipes import with_strict_pipes
+from batchyard.launch.shell_checks import check_programs
 from batchyard.runs import processes
 from batchyard.runs.context import Context
 from batchyard.runs.stopping import is_being_ended
@@ -34,6 +36,8 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
         yield Problem("command.line", None, "is required", "Give a shell line, such as command.line='hostname'.")
     elif complaint := _syntax_error(spec.command.line):
         yield Problem("command.line", spec.command.line, f"bash cannot read it: {complaint}", check="shell-syntax")
+    else:
+        yield from check_programs(spec)
 
 
 @functools.cache
@@ -51,16 +55,19 @@ def run(spec: PlannedSpec, context: Context) -> dict[str, Any]:
     env = os.environ | {"BATCHYARD_RUN_DIR": str(context.run_dir)}
     # In a job that was submitted through ssh, bash would read ~/.bashrc, which may put another Python first.
     shell = subprocess.Popen(
-        ["bash", "--norc", "-c", spec.command.line], env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        ["bash", "--norc", "-c", with_strict_pipes(spec.command.line)],
+        env=env,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
     )
     copier = threading.Thread(target=_copy_output, args=(shell.stdout,), daemon=True)
     copier.start()
-    passed_on = None
+    passed_on, was_warned = None, False
     try:
         while shell.poll() is None:
             if context.stop_signal != passed_on:
                 passed_on = context.stop_signal
-                _pass_on(passed_on)
+                was_warned |= _pass_on(passed_on)
             time.sleep(0.05)
     except BaseException:
         processes.send(processes.descendants(), signal.SIGKILL)
@@ -70,7 +77,9 @@ def run(spec: PlannedSpec, context: Context) -> dict[str, Any]:
 
     # A program that is told to end may exit with any status, 0 included.
     is_ended = is_being_ended(context, _LATE_SIGNAL_SECONDS)
-    if shell.returncode == SAVED_STATUS and (context.stop_signal or is_ended):
+    # Many scripts answer the warning by saving and exiting with 0. One that had finished only finds that out again.
+    has_heeded = was_warned and shell.returncode == 0
+    if has_heeded or (shell.returncode == SAVED_STATUS and (context.stop_signal or is_ended)):
         context.saved(context.attempt.number)
         raise Interrupted
     if is_ended:
@@ -88,12 +97,15 @@ def _copy_output(stream: IO[bytes]) -> None:
         sys.stdout.write(decoder.decode(chunk))
 
 
-def _pass_on(signal_number: int | None) -> None:
-    if signal_number == signal.SIGUSR2:
-        # The warning would kill a program that does not expect it, so such a one keeps its last minutes.
-        processes.send(filter(_handles_warning, processes.descendants()), signal.SIGUSR2)
-    else:
+def _pass_on(signal_number: int | None) -> bool:
+    """Returns whether any process has been warned of the time limit."""
+    if signal_number != signal.SIGUSR2:
         processes.send(processes.descendants(), signal.SIGTERM)
+        return False
+    # The warning would kill a program that does not expect it, so such a one keeps its last minutes.
+    listeners = list(filter(_handles_warning, processes.descendants()))
+    processes.send(listeners, signal.SIGUSR2)
+    return bool(listeners)
 
 
 def _handles_warning(process: psutil.Process) -> bool:

@@ -20,7 +20,7 @@ from batchyard.launch.plan.jobs import Job
 from batchyard.launch.plan.planner import PlannedRun
 from batchyard.launch.plan.submission import Submission
 from batchyard.launch.snapshot import entry_command
-from batchyard.runs import files, processes
+from batchyard.runs import files, orphans, processes
 from batchyard.runs.folder import Attempt, Claim, JobRecord, Root
 from batchyard.runs.outcome import Outcome
 from batchyard.slurm import commands, executor, limits
@@ -51,6 +51,7 @@ def claim(submission: Submission) -> tuple[str, list[ClaimedJob]]:
     """Write the sweep and the run folders. Returns the sweep's id, and the jobs that have something to run."""
     root = Root(Path(submission.runs[0].spec.root))
     sweep_dir = root.sweeps_dir / f"sweep-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    _end_orphans(submission)
     try:
         sweep_dir.mkdir(parents=True)
         files.write_json(sweep_dir / "sweep.json", {"runs": [run.id for run in submission.runs]})
@@ -58,6 +59,13 @@ def claim(submission: Submission) -> tuple[str, list[ClaimedJob]]:
     except OSError as error:
         raise Refused(Problem("root", root.dir, f"cannot be written: {error.strerror}")) from None
     return sweep_dir.name, [job for job in jobs if any(job.attempts)]
+
+
+def _end_orphans(submission: Submission) -> None:
+    """A local attempt that was killed may have left its programs running, and the next would run beside them."""
+    again = (submission.earlier.get(run.id) for job in submission.jobs for run in job.runs)
+    last = [status.run.attempt(status.attempt) for status in again if status]
+    orphans.end({str(attempt.dir) for attempt in last if "process" in (attempt.job() or {}) and not attempt.outcome()})
 
 
 def _claim_job(job: Job, sweep_dir: Path, submission: Submission) -> ClaimedJob:

@@ -1,6 +1,8 @@
 """What a submission tells its user: the plan, what was queued, and how it ended."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 
 from batchyard.console.messages import command_line, counted, print_table
@@ -17,8 +19,24 @@ from batchyard.spec.durations import to_text
 from batchyard.spec.storage import load_spec
 
 _MOST_LISTED = 20
+_USERS_ROOT = ContextVar[Root]("users_root")
 # Prints a table of runs that have ended.
 Reporter = Callable[[Sequence[Status]], None]
+
+
+@contextlib.contextmanager
+def working_in(folder: Path) -> Iterator[None]:
+    """Enter another folder, and go on suggesting commands that work where the user is."""
+    token = _USERS_ROOT.set(Root.locate())
+    try:
+        with contextlib.chdir(folder):
+            yield
+    finally:
+        _USERS_ROOT.reset(token)
+
+
+def _default_root() -> Root:
+    return _USERS_ROOT.get(Root.locate())
 
 
 def show_plan(submission: Submission, *, scripts: bool) -> None:
@@ -117,7 +135,7 @@ def show_queued(jobs: Sequence[ClaimedJob], job_ids: Sequence[str], handle: str)
 
 
 def _about(command: str, handle: str, root: Root, *more: str) -> str:
-    where = site_words() + ([] if root == Root.locate() else ["--root", str(root.dir)])
+    where = site_words() + ([] if root == _default_root() else ["--root", str(root.dir)])
     return command_line(command, *filter(None, [handle]), *more, *where)
 
 
@@ -155,7 +173,7 @@ def _show_result(run: Run) -> None:
         rows.append(("Next", "Submit without rehearse=true for the real run."))
     elif run.model_dir.is_dir() and spec.data.task == "translation":
         words = ["experiment=mt-eval", f"model.name={run.id}", *site_words()]
-        words += [] if run.root == Root.locate() else [f"root={run.root.dir}"]
+        words += [] if run.root == _default_root() else [f"root={run.root.dir}"]
         words += [] if spec.data.validation else ["data.path=TEST_SET"]
         rows.append(("Evaluate with", command_line(*words)))
     if site_words() and not spec.rehearse:

@@ -13,6 +13,7 @@ from batchyard.hpc_tech.secrets import secret_values
 from batchyard.launch.job import policy, worker
 from batchyard.launch.job.records import record_start
 from batchyard.runs.folder import Attempt
+from batchyard.runs.orphans import ended_with_this_process
 from batchyard.runs.outcome import Outcome
 from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.storage import load_spec
@@ -28,7 +29,10 @@ def run_here(attempt: Attempt, rank: Rank) -> Outcome:
             # `cancel` came too early to find a process to signal.
             attempt.write("stop", "cancelled")
     display = ProgressDisplay(live=sys.stderr.isatty())
-    with logged(attempt.rank_log(rank.index), secret_values(spec.cluster.secrets), echo=display.clear):
+    with (
+        ended_with_this_process(attempt.dir),
+        logged(attempt.rank_log(rank.index), secret_values(spec.cluster.secrets), echo=display.clear),
+    ):
         try:
             outcome = worker.run_rank(attempt, spec, rank, display)
         finally:

@@ -20,6 +20,7 @@ from batchyard.console.progress import ProgressDisplay
 from batchyard.console.relay import Redactor
 from batchyard.console.tee import logged
 from batchyard.hpc_tech.caches import place_caches, remove_caches
+from batchyard.hpc_tech.drivers import require_driver
 from batchyard.hpc_tech.imports import hidden
 from batchyard.hpc_tech.monitoring.sampler import monitored
 from batchyard.hpc_tech.network import set_gloo_interface, why_infiniband_is_unused
@@ -28,7 +29,7 @@ from batchyard.hpc_tech.secrets import secret_values
 from batchyard.launch.functions import import_function
 from batchyard.launch.job import failures
 from batchyard.launch.job.signals import STACK_SIGNAL, StopSignals
-from batchyard.runs import files, processes
+from batchyard.runs import files, orphans, processes
 from batchyard.runs.checkpoints import Checkpoints
 from batchyard.runs.context import Context
 from batchyard.runs.folder import Attempt
@@ -38,7 +39,7 @@ from batchyard.spec.errors import Interrupted, Refused, RunError
 from batchyard.spec.spec import PlannedSpec
 from batchyard.spec.storage import load_spec
 
-ATTEMPT_VARIABLE = "BATCHYARD_ATTEMPT"
+ATTEMPT_VARIABLE = orphans.ATTEMPT_VARIABLE
 LAUNCHER_VARIABLE = "BATCHYARD_LAUNCHER"
 _STOPPED = "it was told to stop"
 
@@ -113,6 +114,8 @@ def _runs_our_model(spec: PlannedSpec) -> bool:
 
 
 def _run_action(spec: PlannedSpec, context: Context) -> None:
+    if spec.cluster.scheduler == "slurm" and spec.placement.gpus_per_node:
+        require_driver(spec.placement.gpus_per_node)
     is_ours = _runs_our_model(spec)
     # Transformers imports these two wherever they are installed: 900 files that no language model needs.
     with hidden(*("datasets", "scipy") * is_ours):

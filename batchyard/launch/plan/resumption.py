@@ -8,7 +8,9 @@ from typing import Any
 from batchyard.data_tools.fingerprints import fingerprint
 from batchyard.launch.compose.composer import Composer, apply_values
 from batchyard.launch.compose.sweep import parse_words
+from batchyard.launch.job.manifest import submitted_from
 from batchyard.launch.plan.planner import Plan, PlannedRun, Planner
+from batchyard.runs import files
 from batchyard.runs.folder import Run
 from batchyard.spec import keys
 from batchyard.spec.errors import Problem, Refused
@@ -24,6 +26,7 @@ _CHANGEABLE = (
     "trainer.activation_checkpointing", "trainer.save_steps", "trainer.save_total_limit", "trainer.logging_steps",
 )  # fmt: skip
 _PER_SUBMISSION = ("placement", "fingerprints", "wait", "dry_run", "fresh", "then")
+_RUN_USERS_CODE = ("batchyard.launch.shell_action:", "batchyard.launch.hydra_action:")
 
 
 def plan_resumption(runs: Sequence[Run], words: Sequence[str]) -> Plan:
@@ -49,6 +52,36 @@ def plan_resumption(runs: Sequence[Run], words: Sequence[str]) -> Plan:
     # A follow-up is laid out behind the run that it waits for.
     plan.runs.sort(key=lambda run: run.after is not None)
     return plan
+
+
+def folder_to_resume_in(runs: Sequence[Run]) -> Path:
+    """Where the runs' own code was started, since it finds its files from there. Other runs can start anywhere."""
+    folders = {folder: run for run in runs if not run.is_completed() and (folder := _own_folder(run))}
+    if len(folders) > 1:
+        listed = " and ".join(map(str, list(folders)[:2]))
+        raise Refused(Problem("", None, f"These runs were submitted from {listed}", "Resume them one by one."))
+    return next(iter(folders), Path.cwd())
+
+
+def _own_folder(run: Run) -> Path | None:
+    spec = load_spec(run.spec_file)
+    if spec.action.is_shipped and not spec.action.run.startswith(_RUN_USERS_CODE):
+        return None
+    folder, old_root = submitted_from(run), Path(spec.root)
+    if folder and old_root != run.root.dir:
+        if folder.is_relative_to(old_root):
+            folder = run.root.dir / folder.relative_to(old_root)
+        elif folder in old_root.parents and run.root.dir.match(inside := str(old_root.relative_to(folder))):
+            around = run.root.dir.parents[len(Path(inside).parts) - 1]
+            # Whether the project has come along with its root, as its other files show.
+            others = set(files.names_in(around)) - {Path(inside).parts[0]}
+            if others & set(files.names_in(folder)) or not folder.is_dir():
+                folder = around
+    if folder is None or not folder.is_dir():
+        where = f"{folder}, which is gone" if folder else "a folder whose record is gone"
+        fix = "Submit its command again from the folder that has its files: that goes on with the same run."
+        raise Refused(Problem("", None, f"{run.id} was submitted from {where}", fix))
+    return folder
 
 
 def _todays_action(spec: PlannedSpec, composer: Composer) -> keys.Tree:

@@ -19,6 +19,7 @@ _ONLY_THE_SITE_KNOWS = {
     "offline": "Whether the model is in the site's cache",
     "packages": "Whether the site's Python has the packages",
     "software": "Whether the site has the modules, the environment and the image",
+    "command": "Whether the site has the line's programs and scripts",
     "root": "Whether the root is writable there",
     "disk-space": "Whether the root has room there",
 }
