@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, harmonic_mean
@@ -9,6 +10,7 @@ from typing import Any
 
 from batchyard.hpc_tech.monitoring.usage import usage_of
 from batchyard.report import cost
+from batchyard.report.scored_on import scored_on
 from batchyard.report.settings import settings_of, with_training
 from batchyard.runs import engine_logs, files, rates
 from batchyard.runs.folder import Run
@@ -45,6 +47,8 @@ class Entry:
     sustained_share: float = 1.0
     cost_unit: str | None = None
     cost_per_hour: float = 0.0
+    # Gives a digest of what it was scored on. That reads the whole test set, and most reports do not ask.
+    test_set: Callable[[], str | None] = lambda: None
 
     def number(self, name: str) -> float | None:
         return rates.finite(self.metrics.get(name))
@@ -92,6 +96,7 @@ def read_run(run: Run, state: str, reason: str | None = None, skip: int | None =
         platform=_platform(run),
         devices=placement.nodes * (placement.gpus_per_node or placement.ranks_per_node),
         content=json.dumps([spec.fingerprints, spec.primus.content], sort_keys=True),
+        test_set=lambda: scored_on(run, spec),
     )
     if entry.kind == "evaluation":
         entry.settings = with_training(entry.settings, run.root)

@@ -32,7 +32,10 @@ def _with_keys(tables: Sequence[Table]) -> list[tuple[Entry, list[str]]]:
 
 
 def as_json(tables: Sequence[Table]) -> str:
-    rows = [_row(entry, keys) for entry, keys in _with_keys(tables)]
+    rows = [
+        _row(entry, keys) | ({"test_set": digest} if (digest := entry.test_set()) else {})
+        for entry, keys in _with_keys(tables)
+    ]
     # JSON has no NaN, so that is kept as text.
     return json.dumps(json.loads(json.dumps(rows), parse_constant=str))
 

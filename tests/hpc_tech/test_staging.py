@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import typing
@@ -30,7 +31,9 @@ from batchyard.spec.errors import Refused, RunError
 from batchyard.spec.trainer import Optimizer
 
 from support import fake_hub
+from support.format_1 import FINISHED, SCORED, copy_project
 from support.site import BASE_PYTHON, write_wheel
+from support.user import read_rows
 
 ECHO = ("action=command", "command.line=true", "cluster=slurm")
 
@@ -225,13 +228,34 @@ def test_the_best_is_a_completed_run_by_the_metrics_own_direction(capsys, cli):
         {"id": "high", "state": "completed", "chrf": 30.0, "ter": 70.0, "eval_loss": 2.0},
         {"id": "unfinished", "state": "running", "eval_loss": 1.0},
     ]
+    rows = [row | {"test_set": "same"} for row in rows]
     assert [fetch.best_of(rows, name)["id"] for name in ("chrf", "ter", "eval_loss")] == ["high", "low", "high"]
     assert "leaves out 1 unfinished run" in capsys.readouterr().err
-    fetch.best_of([row | {"trained.data.path": row["id"]} for row in rows], "chrf")
-    assert "differ in trained.data.path" in capsys.readouterr().err
     with pytest.raises(Refused, match="They have chrf, ter, eval_loss"):
         fetch.best_of(rows, "bleu")
     assert "chrf" in cli("fetch", "RUN", "cluster=lumi", "--best", "chrF1", status=2).stderr
+
+
+def test_only_runs_of_one_test_set_are_ranked(cli, user):
+    copy_project(user)
+
+    def best(metric):
+        return fetch.best_of(json.loads(cli("report", "--json").stdout), metric)["id"]
+
+    for original, metric, scored in (
+        (SCORED, "chrf", "predictions.jsonl"),
+        (FINISHED, "eval_loss", "validation.jsonl"),
+    ):
+        twin = shutil.copytree(user.root / "runs" / original, user.root / f"runs/twin-{metric}-0123456789")
+        user.write(twin / "result.json", json.dumps({"metrics": {metric: 99 if metric == "chrf" else 0}}))
+        rows = read_rows(twin / scored)[::-1]
+        user.write(twin / scored, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+        assert best(metric) == twin.name
+        # As many examples, from a file of the same name.
+        rows[0] = dict.fromkeys(rows[0], "another")
+        user.write(twin / scored, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+        with pytest.raises(Refused, match=f"{original} and {twin.name} were not scored on the same test set"):
+            best(metric)
 
 
 def test_a_fetched_adapter_names_its_base_here_only_if_that_is_the_one(user, capsys):

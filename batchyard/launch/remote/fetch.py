@@ -21,7 +21,7 @@ DIRECTIONS = {
 
 
 def best_of(rows: Sequence[dict[str, Any]], metric: str) -> dict[str, Any]:
-    """Of a report's rows."""
+    """The completed run with the best value of `metric`, among a report's rows that share one test set."""
 
     def has(row: dict[str, Any], name: str) -> bool:
         return row["state"] == "completed" and isinstance(row.get(name), int | float) and math.isfinite(row[name])
@@ -34,11 +34,15 @@ def best_of(rows: Sequence[dict[str, Any]], metric: str) -> dict[str, Any]:
     if left_out:
         reason = f"The ranking leaves out {counted(len(left_out), 'unfinished run')}, such as {left_out[0]}"
         warn(reason)
-    tested_on = ("examples", "data.", "trained.data.", *["model.name"] * (metric in ("eval_loss", "perplexity")))
-    for key in sorted({key for row in ranked for key in row if key.startswith(tested_on)}):
-        if len({str(row.get(key)) for row in ranked}) > 1:
-            reason = f"These runs differ in {key}, so their {metric} may not be comparable"
-            warn(reason, "Evaluate them on one test set.")
+    by_set = {row.get("test_set") or row["id"]: row["id"] for row in reversed(ranked)}
+    if len(by_set) > 1:
+        one, other, *_ = sorted(by_set.values())
+        reason = f"{one} and {other} were not scored on the same test set, so their {metric} does not rank them"
+        fix = "Evaluate the models with one data.path and rank that sweep, or fetch a run by its id."
+        raise Refused(Problem("--best", metric, reason, fix))
+    if metric in ("eval_loss", "perplexity") and len({row.get("model.name") for row in ranked}) > 1:
+        reason = f"These runs differ in model.name, and {metric} counts by a model's own tokens"
+        warn(reason, "If their tokenizers differ, rank them by chrf or bits_per_byte.")
     return max(ranked, key=lambda row: DIRECTIONS[metric] * row[metric])
 
 
