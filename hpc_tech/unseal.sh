@@ -19,6 +19,7 @@ unseal() {
         done
     } < <(printf %b "$text")
     ((${#values[@]})) || return 0
+    values+=("$key") names+=("\$SLURM_BATCHYARD_KEY")
     # The filter is an orphan, so that a `wait` in the site's setup does not wait for it. It ends with the pipe.
     exec > >(
         trap '' HUP INT TERM USR1 USR2

@@ -61,6 +61,10 @@ def test_two_nodes_in_an_image_survive_the_time_limit(member, cluster, apptainer
     wheel = sites.write_wheel(tmp_path_factory.mktemp("wheel"), "staged_here", "")
     container = {"image": str(image), "options": ["--userns"], "mounts": [f"{sites.PACKAGES}:/packages"]}
     profile = {"software": {"container": container, "packages": [str(wheel)]}, "env": {"SITES": "own"}}
+    # In the build's job and the run's, setup has the password, and what Slurm gave the script has not.
+    is_sealed = '[ "$PGPASSWORD" ] && ! grep -q "$PGPASSWORD" /proc/$$/environ'
+    profile["setup"] = [f'[ -z "$SLURM_JOB_ID" ] || {{ {is_sealed}; }} || exit 1']
+    member.env["PGPASSWORD"] = os.urandom(12).hex()
     member.write(".config/batchyard/cluster/boxed.yaml", yaml.safe_dump(profile))
     member.env = {name: value for name, value in member.env.items() if not name.startswith("PIP_")}
     member.env |= {"PATH": f"{member.env['PATH']}:{Path(apptainer).parent}", "HF_TOKEN": "planted-here"}
@@ -173,7 +177,7 @@ def test_a_token_reaches_the_job_and_nothing_else(member, cluster, export):
     member.env |= {"HF_TOKEN": token, "NOT_HIDDEN": control, "PGPASSWORD": unlisted, "HALF": made[:12]}
     setup = f"cluster.setup=['echo setup has $PGPASSWORD', 'export MADE_TOKEN=$HALF\"{made[12:]}\"']"
     # It goes on in a follow-on job, which the first one submits.
-    line = "printf %s $HF_TOKEN | sha256sum; echo $TRITON_CACHE_DIR $TORCH_EXTENSIONS_DIR $PGPASSWORD; [ -e again ] && exit; "
+    line = "printf %s $HF_TOKEN | sha256sum; echo $TRITON_CACHE_DIR $TORCH_EXTENSIONS_DIR $PGPASSWORD $SLURM_BATCHYARD_KEY; [ -e again ] && exit; "
     line += "trap 'touch again; exit 75' USR2; touch ready; while :; do sleep 0.1; done"
     with cluster.closed():
         run = member.submit(

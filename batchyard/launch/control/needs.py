@@ -33,7 +33,9 @@ class Needs:
     def add(self, run: Run, *, attempt: int, is_completed: bool) -> None:
         if (key := (run.id, attempt, is_completed)) in self._read:
             return
-        self._read.add(key)
+        # A submission claims a run before it writes the spec.
+        if run.spec_file.exists():
+            self._read.add(key)
         cwd, (of_model, others) = submitted_from(run) or Path.cwd(), _texts_of(run)
         self._places.update(place for text in of_model for place in self._named(text, cwd))
         # A completed run has no more use for its staged data. It still needs the model that it started from.

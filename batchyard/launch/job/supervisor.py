@@ -56,6 +56,9 @@ class Supervisor:
         self.sealed = secrets.unseal(folder)
         # The job's script has exported the others: bash cannot set a name such as api-key.
         self.manifest.env.update({name: value for name, value in self.sealed.items() if not name.isidentifier()})
+        if self.sealed:
+            # A rank that logged its environment would put the key beside the sealed text.
+            self.manifest.env[secrets.KEY_VARIABLE] = ""
         self.lane = Lane(folder, self.manifest.lanes[this_job.lane() if on_slurm else 0])
         self.watches: list[Watch] = []
         # Why the job is ending: a key of policy.STOP_REASONS.
