@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from batchyard.data_tools.checks import check_data
 from batchyard.evaluation.fit import check_memory
-from batchyard.models.checks import check_installed, check_model, check_positions
+from batchyard.models.checks import check_installed, check_model
+from batchyard.models.positions import check_positions
 from batchyard.spec.errors import Problem
 from batchyard.spec.spec import PlannedSpec
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from batchyard.data_tools.checks import check_data
-from batchyard.models.checks import check_installed, check_model, check_positions, model_folder
+from batchyard.models.checks import check_installed, check_model, model_folder
 from batchyard.models.memory import matches_target
+from batchyard.models.positions import check_positions
 from batchyard.models.shape import read_tensors
 from batchyard.models.source import ModelSource
 from batchyard.spec import keys

@@ -16,7 +16,7 @@ from batchyard.models.weight_names import MEND_WEIGHTS, find_misfit
 from batchyard.runs import files
 from batchyard.runs.folder import Root
 from batchyard.slurm import commands
-from batchyard.spec.errors import Level, Problem, nearest
+from batchyard.spec.errors import Problem, nearest
 from batchyard.spec.spec import PlannedSpec
 
 
@@ -28,13 +28,6 @@ def model_folder(spec: PlannedSpec) -> Path | None:
 def model_shape(spec: PlannedSpec) -> ModelShape | None:
     folder = model_folder(spec) or (spec.model.name and sample_like(ModelSource(spec).base or spec.model.name))
     return read_shape(folder) if folder else None
-
-
-def check_positions(spec: PlannedSpec, key: str, tokens: int) -> Iterator[Problem]:
-    shape = model_shape(spec)
-    if shape and shape.positions and tokens > shape.positions:
-        level: Level = "error" if shape.learned_positions else "warning"
-        yield Problem(key, tokens, f"the model has {shape.positions} positions", "Lower it.", "positions", level)
 
 
 def check_model(spec: PlannedSpec, *, needs_gpu: bool = True) -> Iterator[Problem]:

@@ -9,7 +9,8 @@ from urllib.parse import urlsplit
 
 from batchyard.evaluation.serving import engines
 from batchyard.evaluation.serving.prompts import fingerprint, read_prompts
-from batchyard.models.checks import check_installed, check_model, check_positions
+from batchyard.models.checks import check_installed, check_model
+from batchyard.models.positions import check_positions
 from batchyard.models.source import ModelSource
 from batchyard.spec import keys
 from batchyard.spec.cluster import Software

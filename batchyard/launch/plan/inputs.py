@@ -10,7 +10,7 @@ from pathlib import Path
 from batchyard.data_tools import inputs as data_inputs
 from batchyard.data_tools import prompts
 from batchyard.data_tools.fingerprints import fingerprint
-from batchyard.data_tools.readers import task_of
+from batchyard.data_tools.locate import locate_data
 from batchyard.data_tools.readers.arrow import would_download
 from batchyard.hpc_tech.storage import project_root
 from batchyard.launch import lost_files
@@ -18,7 +18,7 @@ from batchyard.launch.functions import code_folder, import_function
 from batchyard.models import locate as model_files
 from batchyard.runs.folder import ENDS_LIKE_A_RUN, Root, Run
 from batchyard.spec import keys
-from batchyard.spec.data import INPUT_KEYS, DataSpec, Input
+from batchyard.spec.data import DataSpec
 from batchyard.spec.errors import Problem, Refused, nearest
 from batchyard.spec.model import DeepSpeedSpec, ModelSpec
 from batchyard.spec.paths import absolute
@@ -34,7 +34,7 @@ def locate(spec: Spec, problems: list[Problem]) -> keys.Tree:
     root = root_of(spec)
     readers = {
         "model": lambda: _locate_model(_with_files_back(spec, root), root),
-        "data": lambda: _locate_data(spec.data, root),
+        "data": lambda: locate_data(spec, root),
         "prompt": lambda: prompts.resolve(spec.prompt, located.get("data", spec.data), str(root.dir)),
         "deepspeed": lambda: _read_deepspeed(spec.deepspeed),
     }
@@ -119,32 +119,6 @@ def _locate_model(model: ModelSpec, root: Root) -> ModelSpec:
     if model.name.startswith(("/", ".", "~")):
         raise Refused(Problem("model.name", model.name, "no such folder"))
     return model.model_copy(update={"name": find_run(model.name, root) or model.name})
-
-
-def _locate_data(data: DataSpec, root: Root) -> DataSpec:
-    def located(name: str) -> str:
-        if name.startswith(data_inputs.RUN_PREFIX):
-            run = name.removeprefix(data_inputs.RUN_PREFIX)
-            # A follow-up's run does not exist yet.
-            return data_inputs.RUN_PREFIX + (root.matching(run)[0] if len(root.matching(run)) == 1 else run)
-        return str(absolute(name)) if data_inputs.is_path(name) else name
-
-    def places(source: Input) -> keys.Tree:
-        return {key: located(name) for key in INPUT_KEYS if (name := getattr(source, key))}
-
-    if not data.random_examples:
-        changes = places(data)
-        if data.sources:
-            changes["sources"] = [source.model_copy(update=places(source)) for source in data.sources]
-        if names := [located(name) for name in data.validation_inputs]:
-            changes["validation"] = names
-        data = data.model_copy(update=changes)
-    return data.model_copy(update={"task": _task_of(data.model_dump_json(exclude={"max_length"}), str(root.dir))})
-
-
-@functools.lru_cache(maxsize=64)
-def _task_of(data_json: str, root: str) -> str:
-    return task_of(DataSpec.model_validate_json(data_json), root)
 
 
 def _read_deepspeed(deepspeed: DeepSpeedSpec) -> DeepSpeedSpec:
