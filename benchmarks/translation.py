@@ -50,7 +50,8 @@ def main(options: argparse.Namespace) -> None:
     encoder = Encoder(
         transformers.AutoTokenizer.from_pretrained(options.model), prompts.resolve(PromptSpec(), data, "."), data
     )
-    ids = dict(enumerate(sorted(encoder.prompt_ids(list(Corpus(data, ".", split=False))), key=len, reverse=True)))
+    examples = sorted(Corpus(data, ".", split=False), key=lambda example: -len(encoder.prompt_ids([example])[0]))
+    numbered = dict(enumerate(examples))
 
     def translator(batch_size: int, *, by_generate: bool) -> Translator:
         settings = GenerationSpec(batch_size=batch_size, max_new_tokens=options.max_new_tokens)
@@ -60,30 +61,33 @@ def main(options: argparse.Namespace) -> None:
 
     ways = [translator(32, by_generate=False), translator(32, by_generate=True)]
     ways += [translator(size, by_generate=True) for size in (16, 64)]
-    timed(ways[0].translate, dict(list(ids.items())[-2:]))
-    tried = {way._generation.batch_size: timed(way.translate, ids)[0] for way in ways[1:]}
-    print("generate, by batch size:", ", ".join(f"{size}: {len(ids) / tried[size]:.2f}/s" for size in sorted(tried)))
+    timed(ways[0].translate, dict(list(numbered.items())[-2:]))
+    tried = {way._generation.batch_size: timed(way.translate, numbered)[0] for way in ways[1:]}
+    print(
+        "generate, by batch size:", ", ".join(f"{size}: {len(examples) / tried[size]:.2f}/s" for size in sorted(tried))
+    )
     best = min(tried, key=tried.__getitem__)
     peer, rounds = translator(best, by_generate=True), []
     for _ in range(options.repeats):
-        (ours, mine), (theirs, other) = timed(ways[0].translate, ids), timed(peer.translate, ids)
+        (ours, mine), (theirs, other) = timed(ways[0].translate, numbered), timed(peer.translate, numbered)
         rounds.append((ours, theirs))
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
     ratios = sorted(other / own for own, other in rounds)
+    print(f"ours {len(examples) / ours:.2f} sentences/s, ", end="")
+    print(f"generate on sorted batches of {best} {len(examples) / theirs:.2f}: ", end="")
+    print(f"{statistics.median(ratios):.2f} times ({ratios[0]:.2f} to {ratios[-1]:.2f})")
     print(
-        f"ours {len(ids) / ours:.2f} sentences/s, generate on sorted batches of {best} {len(ids) / theirs:.2f}: ",
+        f"{sum(mine[index] == other[index] for index in numbered)} of {len(examples)} translations are the same; ",
         end="",
     )
-    print(f"{statistics.median(ratios):.2f} times ({ratios[0]:.2f} to {ratios[-1]:.2f})")
-    print(f"{sum(mine[index] == other[index] for index in ids)} of {len(ids)} translations are the same; ", end="")
     print(f"{sum(found.cut_short for found in mine.values())} ran to {options.max_new_tokens} tokens")
 
-    sample = dict(list(ids.items())[ALONE_EVERY // 2 :: ALONE_EVERY])
+    sample = dict(list(numbered.items())[ALONE_EVERY // 2 :: ALONE_EVERY])
     alone, _ = timed(translator(1, by_generate=True).translate, sample)
     # Its time goes by the tokens that it writes, so the sample is scaled up by those.
     written = {index: 1 + len(encoder.tokenizer(found.text).input_ids) for index, found in mine.items()}
     alone *= sum(written.values()) / sum(written[index] for index in sample)
-    print(f"one at a time {len(ids) / alone:.2f} sentences/s: {alone / ours:.1f} times")
+    print(f"one at a time {len(examples) / alone:.2f} sentences/s: {alone / ours:.1f} times")
 
 
 if __name__ == "__main__":

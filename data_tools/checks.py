@@ -11,21 +11,18 @@ from batchyard.data_tools import findings, inputs, waiting
 from batchyard.data_tools.corpus import Corpus, content_key
 from batchyard.data_tools.examples import Example
 from batchyard.data_tools.fingerprints import fingerprint
-from batchyard.data_tools.holding_out import Overlap
 from batchyard.data_tools.readers.arrow import is_saved_dataset
-from batchyard.runs.folder import Root
 from batchyard.spec.data import INPUT_KEYS, DataSpec, SourceSpec
-from batchyard.spec.errors import Problem, Refused, RunError, nearest
+from batchyard.spec.errors import Problem, RunError, nearest
 from batchyard.spec.spec import PlannedSpec
-from batchyard.spec.storage import load_spec
 
 _WORTH_REMEMBERING_EXAMPLES, _WORTH_REMEMBERING_SECONDS = 50_000, 10
 
 
 class Summary(NamedTuple):
-    """Of the examples that are not held out."""
-
+    # Those that are not held out.
     examples: int
+    held_out: int
     longest_bytes: int
 
 
@@ -34,59 +31,32 @@ Verdict = tuple[Summary | None, tuple[Problem, ...]]
 
 def check_data(spec: PlannedSpec, *, split: bool) -> Verdict:
     if count := spec.data.random_examples:
-        return Summary(count, 0), ()
+        return Summary(count, 0, 0), ()
     if "data" not in spec.fingerprints:
         # A dry run that would have had to download it.
         return None, ()
-    summary, problems = _check(_as_key(spec.data), spec.root, split, not spec.dry_run)
-    if summary and not split and (trained := _training_of(spec)):
-        problems += check_overlap(spec, trained)
-    return summary, problems
-
-
-def check_overlap(tested: PlannedSpec, trained: PlannedSpec) -> tuple[Problem, ...]:
-    """Does the one learn the test sentences of the other?"""
-    if not all("data" in spec.fingerprints and not spec.data.random_examples for spec in (tested, trained)):
-        return ()
-    learned = fingerprint(trained.data, trained.root)
-    if learned != trained.fingerprints["data"]:
-        reason = "Whether the test sentences were trained on, as the run's data has changed or moved"
-        return (Problem("", None, reason, check="overlap", level="unchecked"),)
-    return _check_overlap(_as_key(tested.data), _as_key(trained.data), learned, tested.root, not tested.dry_run)
-
-
-def _as_key(data: DataSpec) -> str:
-    """A sweep's points share a check, also where they differ in the length."""
-    return data.model_dump_json(exclude={"max_length"})
-
-
-def _training_of(spec: PlannedSpec) -> PlannedSpec | None:
-    """The spec of the run that trained the model, if it is a run's."""
-    if not (model := spec.model.name):
-        return None
-    spec_file = Path(model).parent / "spec.yaml" if "/" in model else Root(Path(spec.root)).run(model).spec_file
-    try:
-        found = load_spec(spec_file)
-    except Refused:
-        return None
-    return None if found.action.name == "prepare" else found
+    # A sweep's points share a check, also where they differ in the length.
+    data_json = spec.data.model_dump_json(exclude={"max_length"})
+    return _check(data_json, spec.root, split, spec.format_version, not spec.dry_run)
 
 
 @functools.lru_cache(maxsize=8)
-def _check(data_json: str, root: str, split: bool, remember: bool) -> Verdict:
+def _check(data_json: str, root: str, split: bool, format_version: int, remember: bool) -> Verdict:
     data = DataSpec.model_validate_json(data_json)
-    if problems := (*_check_keys(data, split), *_check_files(data, root, split)):
+    # A run of format 1 goes on with the examples that it began with.
+    splits = _check_splits(data) if format_version > 1 else ()
+    if problems := (*_check_keys(data, split), *_check_files(data, root, split), *splits):
         return None, problems
-    corpus = Corpus(data, root, split)
-    key = ["summary", split, content_key(data, fingerprint(data, root))]
+    corpus = Corpus(data, root, split, format_version)
+    key = ["summary", split, content_key(data, fingerprint(data, root), format_version)]
     try:
-        numbers, warnings = _found_once(key, corpus, remember, lambda found: [_summarize(found), corpus.warnings])
+        numbers, warnings = found_once(key, corpus, remember, lambda found: [_summarize(found), corpus.warnings])
     except RunError as error:
         return None, (Problem("data", None, str(error), check="data"),)
     return Summary(*numbers), tuple(Problem("data", None, text, check="data", level="warning") for text in warnings)
 
 
-def _found_once(key: Any, corpus: Corpus, remember: bool, find: Callable[[Iterator[Example]], Any]) -> Any:
+def found_once(key: Any, corpus: Corpus, remember: bool, find: Callable[[Iterator[Example]], Any]) -> Any:
     """What `find` makes of a pass over the corpus. A long pass shows its progress, and is not made again."""
     if (known := findings.recall(key, corpus.root)) is not None:
         return known
@@ -100,34 +70,11 @@ def _found_once(key: Any, corpus: Corpus, remember: bool, find: Callable[[Iterat
 
 
 def _summarize(examples: Iterator[Example]) -> Summary:
-    count = longest = 0
+    counts, longest = [0, 0], 0
     for example in examples:
-        if not example.held_out:
-            count, longest = count + 1, max(longest, example.size)
-    return Summary(count, longest)
-
-
-@functools.lru_cache(maxsize=8)
-def _check_overlap(tested_json: str, trained_json: str, learned: str, root: str, remember: bool) -> tuple[Problem, ...]:
-    tested, trained = map(DataSpec.model_validate_json, (tested_json, trained_json))
-
-    def count_seen(examples: Iterator[Example]) -> list[int]:
-        tests = [example for example in Corpus(tested, root, False) if not example.backward]
-        overlap = Overlap(tests)
-        for example in examples:
-            if not example.held_out:
-                overlap.see(example)
-        return [overlap.count, len(tests)]
-
-    key = ["overlap", content_key(tested, fingerprint(tested, root)), content_key(trained, learned)]
-    try:
-        seen, total = _found_once(key, Corpus(trained, root, True), remember, count_seen)
-    except RunError:
-        # Each side's own check names the fault.
-        return ()
-    reason = f"{seen:,} of the {total:,} test examples share a sentence with the model's training data"
-    problem = Problem("data", None, reason, "Its scores on them are too high.", "overlap", "warning")
-    return (problem,) if seen else ()
+        counts[example.held_out] += 1
+        longest = max(longest, example.size)
+    return Summary(counts[False], counts[True], longest)
 
 
 def _keyed_sources(data: DataSpec) -> Iterator[tuple[str, SourceSpec]]:
@@ -152,6 +99,8 @@ def _check_keys(data: DataSpec, split: bool) -> Iterator[Problem]:
         yield Problem("data.both_directions", "true", f"needs translation pairs, and data.task is {data.task}")
     if data.max_length_ratio and data.task == "text":
         yield Problem("data.max_length_ratio", data.max_length_ratio, "running text has no sides to compare")
+    if data.exclude and not split:
+        yield Problem("data.exclude", data.exclude, "has no effect on a test set", "Give it to the training run.")
     if split and len(data.validation_inputs) > (1 if data.task in ("text", "chat") else 2):
         yield Problem("data.validation", data.validation, "takes one file, or for pairs a source and a target file")
 
@@ -171,8 +120,16 @@ def _check_source(key: str, source: SourceSpec, data: DataSpec) -> Iterator[Prob
         yield Problem(f"{key}.columns", source.columns, f"data.task={data.task} takes {counts[0]} of them")
 
 
+def _check_splits(data: DataSpec) -> Iterator[Problem]:
+    for key, source in _keyed_sources(data):
+        if source.split and source.inputs and not (inputs.is_hub_id(name := source.inputs[0]) or Path(name).is_dir()):
+            fix = "Name a file that holds only that split, and leave this out."
+            yield Problem(f"{key}.split", source.split, f"{name} is a file, so all of it would be read", fix)
+
+
 def _check_files(data: DataSpec, root: str, split: bool) -> Iterator[Problem]:
     named = [(f"{key}.{side}", getattr(source, side)) for key, source in _keyed_sources(data) for side in INPUT_KEYS]
+    named += [("data.exclude", source.path) for source in data.excluded_sources]
     for key, name in (*named, *(("data.validation", name) for name in data.validation_inputs if split)):
         if name and not inputs.is_hub_id(name):
             path = inputs.file_of(name, root)

@@ -7,18 +7,16 @@ from typing import Any
 
 from batchyard.data_tools import inputs
 from batchyard.data_tools.examples import Example
+from batchyard.data_tools.excluding import excluded_sentences
 from batchyard.data_tools.fingerprints import fingerprint
-from batchyard.data_tools.holding_out import Overlap, highest_held_out_key, key_of
+from batchyard.data_tools.holding_out import Format1Split, SentenceSplit, key_of
 from batchyard.data_tools.readers import Reading, read_examples, task_of
 from batchyard.spec.data import INPUT_KEYS, DataSpec, SourceSpec
 from batchyard.spec.errors import RunError
-from batchyard.spec.spec import PlannedSpec
+from batchyard.spec.spec import FORMAT_VERSION, PlannedSpec
 
-# Raise it when the same files would give other examples.
-_READING_VERSION = 1
-# A corpus of up to this many examples is split exactly.
-_LOOK_AHEAD = 10_000
 _MANY_REPEATS, _MOST_REPEATS = 5, 1000
+_SHARING, _EXCLUDED = "sharing a sentence with a held-out example", "sharing a sentence with data.exclude"
 
 
 class Corpus:
@@ -27,9 +25,10 @@ class Corpus:
     `dropped` and `warnings` are complete after a pass.
     """
 
-    def __init__(self, data: DataSpec, root: str, split: bool) -> None:
+    def __init__(self, data: DataSpec, root: str, split: bool, format_version: int = FORMAT_VERSION) -> None:
         self.data = data.model_copy(update={"task": task_of(data, root)})
         self.root, self.split = root, split
+        self._split_class = Format1Split if format_version == 1 else SentenceSplit
         self.dropped = Counter[str]()
         self.warnings: list[str] = []
         self._position: tuple[int, Reading] | None = None
@@ -61,46 +60,51 @@ class Corpus:
     def _training_data(self) -> Iterator[Example]:
         source = self.data.validation_source
         validation = list(self._usable(self._reading(source, "validation"))) if source else []
-        overlap, held_keys = Overlap(validation), set(map(key_of, validation))
         # For each source, whether each of its usable examples is trained on.
         trained = [bytearray() for _ in self._names]
-        yield from self._first_round(trained, held_keys, overlap if validation else None)
-        if overlap.count:
-            self.warnings.append(
-                f"{overlap.count:,} of the {len(validation):,} validation examples share a sentence with the training "
-                "data, which flatters their scores. Training examples that equal one are left out."
-            )
+        yield from self._first_round(trained, validation)
         self._refuse_untrained(trained)
+        if 10 * (lost := self.dropped[_SHARING]) > sum(map(len, trained)):
+            self.warnings.append(f"{lost:,} examples share a sentence with a held-out one, and are not trained on.")
         yield from self._later_rounds(trained)
         yield from (example._replace(held_out=True) for example in validation)
 
-    def _first_round(self, trained: list[bytearray], held_keys: set[int], overlap: Overlap | None) -> Iterator[Example]:
-        share = self.data.validation if isinstance(self.data.validation, float) else 0.0
-        stream = ((index, found) for index in range(len(trained)) for found in self._read_source(index, "train"))
-        first = list(itertools.islice(stream, _LOOK_AHEAD + 1 if share else 0))
-        highest = highest_held_out_key(share, [example for _, example in first], is_all=len(first) <= _LOOK_AHEAD)
-        seen, deduplicate = set[int](), self.data.deduplicate
-        for index, example in itertools.chain(first, stream):
-            key, origin, is_trained = key_of(example), self._names[index], False
-            if overlap:
-                overlap.see(example)
-            if deduplicate and self._is_duplicate(key, seen):
-                pass
-            elif key in held_keys:
-                self.dropped["repeating a held-out example"] += 1
-            elif key <= highest:
-                held_keys.add(key)
-                yield example._replace(held_out=True, origin=origin)
-            else:
-                is_trained = True
-                yield example._replace(origin=origin) if origin else example
-            trained[index].append(is_trained)
+    def _first_round(self, trained: list[bytearray], validation: list[Example]) -> Iterator[Example]:
+        share, task = self.data.validation if isinstance(self.data.validation, float) else 0.0, self.data.task
+        excluded, sources = excluded_sentences(self.data, self.root), range(len(trained))
+        # A pass of its own, since an example's sentence may be held out by one that comes later.
+        ahead = (found for index in sources for found in self._read_source(index, "train", counted=False))
+        allowed = (example for example in ahead if not excluded.found_in(example, task))
+        split = self._split_class(allowed if share or validation else iter(()), share, validation, task)
+        seen, held_keys, deduplicate = set[int](), set(map(key_of, validation)), self.data.deduplicate
+        for index, origin in enumerate(self._names):
+            for example in self._read_source(index, "train"):
+                key, is_trained = key_of(example), False
+                if deduplicate and self._is_duplicate(key, seen):
+                    pass
+                elif excluded.found_in(example, task):
+                    self.dropped[_EXCLUDED] += 1
+                elif key in held_keys:
+                    self.dropped["repeating a held-out example"] += 1
+                elif split.holds_out(key):
+                    held_keys.add(key)
+                    yield example._replace(held_out=True, origin=origin)
+                elif split.gives_away(example):
+                    self.dropped[_SHARING] += 1
+                else:
+                    is_trained = True
+                    yield example._replace(origin=origin) if origin else example
+                trained[index].append(is_trained)
+        if share and not held_keys:
+            self.warnings.append("Nothing is held out, as each example shares a sentence with most others.")
 
     def _refuse_untrained(self, trained: list[bytearray]) -> None:
         weighted = any(source.weight for source in self.data.all_sources)
         empty = [name for name, flags in zip(self._names, trained, strict=True) if not any(flags)]
         if len(empty) == len(trained) or (weighted and empty):
             which = f"all {sum(map(len, trained))} examples" if len(empty) == len(trained) else f"all of {empty[0]}"
+            if self.dropped[_EXCLUDED]:
+                raise RunError(f"data.exclude and data.validation take out {which}. Train on other sentences.")
             raise RunError(f"data.validation={self.data.validation} holds out {which}. Set it to 0 or add data.")
 
     def _later_rounds(self, trained: list[bytearray]) -> Iterator[Example]:
@@ -134,8 +138,9 @@ class Corpus:
     def _reading(self, source: SourceSpec, purpose: str) -> Reading:
         return Reading(source, self.data, self.root, purpose, self.dropped, self.warnings)
 
-    def _read_source(self, index: int, purpose: str) -> Iterator[Example]:
-        self._position = (index, self._reading(self.data.all_sources[index], purpose))
+    def _read_source(self, index: int, purpose: str, *, counted: bool = True) -> Iterator[Example]:
+        source = self.data.all_sources[index]
+        self._position = (index, self._reading(source, purpose) if counted else Reading(source, self.data, self.root))
         return itertools.islice(self._usable(self._position[1]), self.data.max_examples)
 
     def _usable(self, reading: Reading) -> Iterator[Example]:
@@ -162,20 +167,19 @@ def submitted_corpus(spec: PlannedSpec, *, split: bool) -> Corpus:
     if "data" in spec.fingerprints and fingerprint(spec.data, spec.root) != spec.fingerprints["data"]:
         names = ", ".join(inputs.all_inputs(spec.data))
         raise RunError(f"the data changed after submission ({names}). Restore it, or submit again as a new run.")
-    return Corpus(spec.data, spec.root, split)
+    return Corpus(spec.data, spec.root, split, spec.format_version)
 
 
 def without_places(data: DataSpec) -> dict[str, Any]:
     """The section without the names of files, for which a fingerprint stands."""
-    places: dict[str, Any] = dict.fromkeys((*INPUT_KEYS, *(["validation"] if data.validation_inputs else [])), True)
+    named = (*INPUT_KEYS, "exclude", *(["validation"] if data.validation_inputs else []))
+    places: dict[str, Any] = dict.fromkeys(named, True)
     values = data.model_dump(mode="json", exclude_none=True, exclude=places | {"sources": {"__all__": set(INPUT_KEYS)}})
     for source, name in zip(values.get("sources", ()), inputs.source_names(data), strict=False):
         source["name"] = name
     return values
 
 
-def content_key(data: DataSpec, fingerprint: str) -> list[Any]:
+def content_key(data: DataSpec, fingerprint: str, format_version: int) -> list[Any]:
     """All that decides the examples."""
-    values = without_places(data)
-    del values["max_length"]
-    return [_READING_VERSION, fingerprint, values]
+    return [format_version, fingerprint, without_places(data.model_copy(update={"max_length": None}))]

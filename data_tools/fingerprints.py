@@ -6,16 +6,18 @@ from pathlib import Path
 
 from batchyard.data_tools import findings, inputs, waiting
 from batchyard.data_tools.readers import arrow, format_of
-from batchyard.spec.data import DataSpec
+from batchyard.spec.data import DataSpec, SourceSpec
 from batchyard.spec.errors import RunError
 
 _WORTH_REMEMBERING_BYTES = 10_000_000
 
 
 def fingerprint(data: DataSpec, root: str, *, remember: bool = False) -> str:
-    sources = [] if data.random_examples else filter(None, (*data.all_sources, data.validation_source))
-    parts = [" ".join(_hash_input(name, each.subset, root, remember) for name in each.inputs) for each in sources]
-    return hashlib.sha256("|".join(parts).encode()).hexdigest()[:16]
+    def hashed(source: SourceSpec) -> str:
+        mark = "not " * (source in data.excluded_sources)
+        return mark + " ".join(_hash_input(name, source.subset, root, remember) for name in source.inputs)
+
+    return hashlib.sha256("|".join(map(hashed, data.read_sources)).encode()).hexdigest()[:16]
 
 
 def _hash_input(name: str, subset: str | None, root: str, remember: bool) -> str:

@@ -1,47 +1,103 @@
-"""Decide which examples are held out, by their content, so that no repeat of one is trained on."""
+"""Decide which examples are held out, by their content, so that none of their sentences is trained on."""
 
 import hashlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 from batchyard.data_tools.examples import Example
+from batchyard.data_tools.sentences import Identifying, SentenceSearch
 
+# Of a corpus of up to this many examples, the share is met exactly.
+LOOK_AHEAD = 10_000
 _KEYS = 1 << 64
+# A sentence with more translations than this is held out last, as it would crowd out all others.
+_MANY_TRANSLATIONS = 20
 
 
 def key_of(example: Example) -> int:
     """The same for a pair in either direction. It has no seed, so that all runs are validated on the same examples."""
     if example.messages:
-        text = repr(example.messages)
-    else:
-        source, target = example.source, example.target
-        text = f"{source}\0{target}" if source < target else f"{target}\0{source}"
+        return _hash(repr(example.messages))
+    source, target = example.source, example.target
+    return _hash(f"{source}\0{target}" if source < target else f"{target}\0{source}")
+
+
+def _hash(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
 
-def highest_held_out_key(share: float, first: Sequence[Example], *, is_all: bool) -> int:
-    """The share is met exactly where the first examples are all, and otherwise to within chance."""
-    if not share or not first:
-        return -1
-    keys = sorted(set(map(key_of, first)))
-    if is_all:
-        return keys[max(1, round(share * len(keys))) - 1]
-    return max(keys[0], int(share * _KEYS))
+class SentenceSplit:
+    """Chooses a share of a corpus to hold out, and finds the other examples that share a sentence with those."""
+
+    def __init__(self, examples: Iterator[Example], share: float, validation: Sequence[Example], task: str) -> None:
+        first = list(itertools.islice(examples, LOOK_AHEAD + 1))
+        self._task, self._identifying = task, Identifying(task, (*first, *validation))
+        self._keys = set[int]()
+        if share and len(first) > LOOK_AHEAD:
+            chosen = self._by_chance(first, examples, share)
+        else:
+            chosen = iter(self._exactly(first, share) if share else validation)
+        self._search = SentenceSearch(self._texts_of(chosen))
+
+    def holds_out(self, key: int) -> bool:
+        return key in self._keys
+
+    def gives_away(self, example: Example) -> bool:
+        return bool(self._search.found_in(example, self._task))
+
+    def _texts_of(self, chosen: Iterator[Example]) -> Iterator[str]:
+        for example in chosen:
+            self._keys.add(key_of(example))
+            yield from self._identifying(example)
+
+    def _by_chance(self, first: list[Example], rest: Iterator[Example], share: float) -> Iterator[Example]:
+        """Choose by a hash of the source, so that its translations stay together."""
+
+        def drawn(example: Example) -> int:
+            return _hash(texts[0]) if (texts := self._identifying(example)) else key_of(example)
+
+        highest = max(min(map(drawn, first)), int(share * _KEYS))
+        return (example for example in itertools.chain(first, rest) if drawn(example) <= highest)
+
+    def _exactly(self, examples: list[Example], share: float) -> list[Example]:
+        """Choose examples together with those that share their sentences, which could not be trained on anyway."""
+        by_key = {key_of(example): example for example in examples}
+        texts = {key: self._identifying(by_key[key]) for key in sorted(by_key)}
+        sharers: dict[str, list[int]] = {}
+        for key, own in texts.items():
+            for text in set(own):
+                sharers.setdefault(text, []).append(key)
+
+        def with_sharers_up_to(most: int) -> set[int]:
+            return {key for key, own in texts.items() if all(len(sharers[text]) <= most for text in own)}
+
+        wanted, half = max(1, round(share * len(by_key))), max(1, len(by_key) // 2)
+        if len(pool := with_sharers_up_to(min(half, _MANY_TRANSLATIONS))) < wanted:
+            pool = with_sharers_up_to(half)
+        chosen = list[int]()
+        for seed in sorted(pool):
+            group = [seed]
+            for key in group:
+                if key in pool and len(chosen) < wanted:
+                    pool.remove(key)
+                    chosen.append(key)
+                    group += [other for text in sorted(texts[key]) for other in sharers.pop(text, ())]
+        return [by_key[key] for key in chosen]
 
 
-class Overlap:
-    """Which of some test examples share a sentence with the training examples that it is shown."""
+class Format1Split:
+    """The split that runs of format 1 began with, by a hash of the whole pair. They resume and are checked with it."""
 
-    def __init__(self, examples: Sequence[Example]) -> None:
-        self._sides = [{_plain(example.source), _plain(example.target)} - {""} for example in examples]
-        self._sentences, self._found = set[str]().union(*self._sides), set[str]()
+    def __init__(self, examples: Iterator[Example], share: float, validation: Sequence[Example], task: str) -> None:
+        first = list(itertools.islice(examples, LOOK_AHEAD + 1 if share else 0))
+        keys, self._highest = sorted(set(map(key_of, first))), -1
+        if len(first) > LOOK_AHEAD:
+            self._highest = max(keys[0], int(share * _KEYS))
+        elif first:
+            self._highest = keys[max(1, round(share * len(keys))) - 1]
 
-    def see(self, example: Example) -> None:
-        self._found |= self._sentences.intersection((_plain(example.source), _plain(example.target)))
+    def holds_out(self, key: int) -> bool:
+        return key <= self._highest
 
-    @property
-    def count(self) -> int:
-        return sum(not sides.isdisjoint(self._found) for sides in self._sides)
-
-
-def _plain(sentence: str) -> str:
-    return sentence.strip().casefold()
+    def gives_away(self, example: Example) -> bool:
+        return False

@@ -31,9 +31,7 @@ def is_path(name: str) -> bool:
 
 def all_inputs(data: DataSpec) -> tuple[str, ...]:
     """Every path, Hub id, sample and run that the data names."""
-    if data.random_examples:
-        return ()
-    return (*(name for source in data.all_sources for name in source.inputs), *data.validation_inputs)
+    return tuple(name for source in data.read_sources for name in source.inputs)
 
 
 def file_of(name: str, root: str) -> Path:

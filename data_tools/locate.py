@@ -1,6 +1,7 @@
 """Settle a spec's data when its run is planned: where its inputs are, and what its task is."""
 
 import functools
+from collections.abc import Callable
 
 from batchyard.data_tools import inputs
 from batchyard.data_tools.readers import task_of
@@ -21,17 +22,23 @@ def locate_data(spec: Spec, root: Root) -> DataSpec:
             return inputs.RUN_PREFIX + (root.matching(run)[0] if len(root.matching(run)) == 1 else run)
         return str(absolute(name)) if inputs.is_path(name) else name
 
-    def places(source: Input) -> keys.Tree:
-        return {key: located(name) for key in INPUT_KEYS if (name := getattr(source, key))}
-
-    if not data.random_examples:
-        changes = places(data)
-        if data.sources:
-            changes["sources"] = [source.model_copy(update=places(source)) for source in data.sources]
-        if names := [located(name) for name in data.validation_inputs]:
-            changes["validation"] = names
-        data = data.model_copy(update=changes)
+    data = data if data.random_examples else with_places(data, located)
     return data.model_copy(update={"task": _task_of(data.model_dump_json(exclude={"max_length"}), str(root.dir))})
+
+
+def with_places(data: DataSpec, change: Callable[[str], str]) -> DataSpec:
+    """Give the data with `change` applied to the name of each input."""
+
+    def places(source: Input) -> keys.Tree:
+        return {key: change(name) for key in INPUT_KEYS if (name := getattr(source, key))}
+
+    changes = places(data)
+    if data.sources:
+        changes["sources"] = [source.model_copy(update=places(source)) for source in data.sources]
+    if data.validation_inputs:
+        changes["validation"] = [change(name) for name in data.validation_inputs]
+    changes["exclude"] = [change(str(source.path)) for source in data.excluded_sources] or None
+    return data.model_copy(update=changes)
 
 
 @functools.lru_cache(maxsize=64)

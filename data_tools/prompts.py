@@ -11,6 +11,7 @@ from typing import Any
 
 from batchyard.data_tools import inputs, waiting
 from batchyard.data_tools.corpus import Corpus
+from batchyard.data_tools.holding_out import LOOK_AHEAD
 from batchyard.spec.data import DataSpec, PromptSpec
 from batchyard.spec.errors import Problem, Refused, RunError, nearest
 from batchyard.spec.yaml_files import read_yaml
@@ -101,7 +102,10 @@ def _draw_shots(prompt: PromptSpec, data: DataSpec, root: str) -> list[tuple[str
 
 @functools.lru_cache(maxsize=4)
 def _pool(data_json: str, root: str) -> list[tuple[str, str]]:
-    corpus = Corpus(DataSpec.model_validate_json(data_json), root, split=True)
+    data = DataSpec.model_validate_json(data_json)
+    # Enough to be split as the whole is, which is then not read.
+    first = min(data.max_examples or LOOK_AHEAD + 1, LOOK_AHEAD + 1)
+    corpus = Corpus(data.model_copy(update={"max_examples": first}), root, split=True)
     pairs = ((found.source, found.target) for found in corpus if not (found.held_out or found.backward))
     with waiting.shown("Drawing few-shot pairs", lambda: corpus.fraction_read):
         return list(dict.fromkeys(itertools.islice(pairs, _SHOT_POOL)))

@@ -30,8 +30,8 @@ class TokenCache:
         backend = getattr(tokenizer, "backend_tokenizer", None)
         inputs = [
             token_files.VERSION,
-            content_key(spec.data, spec.fingerprints["data"]),
-            spec.data.max_length,
+            content_key(spec.data, spec.fingerprints["data"], spec.format_version),
+            spec.data.block_length if spec.data.task == "text" else spec.data.max_length,
             spec.prompt.model_dump(exclude={"name", "language", "examples"}),
             backend.to_str() if backend else tokenizer.get_vocab(),
             [tokenizer("a")["input_ids"], tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.chat_template],

@@ -67,6 +67,11 @@ class Encoder:
     def prompt_ids(self, examples: Sequence[Example]) -> list[list[int]]:
         return [self._opened(ids) for ids in self._ids([self.renderer.render(example)[0] for example in examples])]
 
+    def side_lengths(self, examples: Sequence[Example]) -> list[tuple[int, int]]:
+        """Count the tokens of each example's source and target."""
+        ids = self._ids([side for example in examples for side in (example.source, example.target)])
+        return [(len(source), len(target)) for source, target in zip(ids[::2], ids[1::2], strict=True)]
+
     def encode(self, examples: Iterable[Example]) -> Iterator[tuple[Example, Tokenized]]:
         """Running text comes as blocks, each beside an example that says whose it is."""
         for chunk in in_chunks(examples):
@@ -78,7 +83,7 @@ class Encoder:
             yield from self._blocks(chunk)
         elif chunk := list(self.without_shots(chunk)):
             for example, tokens in zip(chunk, self._pairs(chunk), strict=True):
-                if len(tokens.ids) > self._data.max_length:
+                if self._data.max_length and len(tokens.ids) > self._data.max_length:
                     self.dropped[f"longer than data.max_length={self._data.max_length}"] += 1
                 else:
                     yield example, tokens
@@ -107,7 +112,7 @@ class Encoder:
 
     def _blocks(self, chunk: Sequence[Example]) -> Iterator[tuple[Example, Tokenized]]:
         """Documents joined by end tokens. Each block repeats one token, so that none goes unlearned."""
-        eos, room = self.tokenizer.eos_token_id, max(2, self._data.max_length - len(self._bos))
+        eos, room = self.tokenizer.eos_token_id, max(2, self._data.block_length - len(self._bos))
         for example, ids in zip(chunk, self._ids([example.target for example in chunk]), strict=True):
             key, document = (example.held_out, example.origin), ids if ids[-1:] == [eos] else [*ids, eos]
             stream = self._rests.get(key, [] if self._bos else [eos]) + self._opened(document)

@@ -11,6 +11,7 @@ from batchyard.data_tools.examples import Example
 from batchyard.data_tools.tokenizing import Encoder
 from batchyard.evaluation import perplexity
 from batchyard.evaluation.base_model import with_base_model
+from batchyard.evaluation.overlap import seen_in_training
 from batchyard.evaluation.scores import compare, score
 from batchyard.evaluation.sharing import share_out
 from batchyard.evaluation.translator import Translation, Translator
@@ -43,18 +44,22 @@ def evaluate(spec: PlannedSpec, context: Context, base: PlannedSpec | None = Non
             print(f"Batches are padded: {unsuited}.")
         return model
 
+    examples = list(encoder.without_shots(corpus))
     if spec.data.task == "text":
-        sets = perplexity.measure(load(source), encoder, corpus, context)
+        sets = perplexity.measure(load(source), encoder, examples, context)
     else:
         sources = [source, ModelSource(base).open()] if base else [source]
         loaders: list[Callable[[], Any]] = [functools.partial(load, one) for one in sources]
-        sets = _translate_and_score(loaders, encoder, list(encoder.without_shots(corpus)), spec, context)
+        sets = _translate_and_score(loaders, encoder, examples, spec, context)
     if context.rank != 0:
         return {}
     dropped = corpus.dropped + encoder.dropped
     for reason, count in dropped.items():
         print(f"Left out: {count:,} {reason}.")
-    return _combined(sets, spec) | {"dropped": dict(dropped)}
+    seen = seen_in_training(spec, examples)
+    for row in sets:
+        row["seen_in_training"] = seen.among(one for one in examples if _set_of(one, spec) == row["name"])
+    return _combined(sets, spec) | {"seen_in_training": seen.among(examples), "dropped": dict(dropped)}
 
 
 def _combined(sets: list[dict[str, Any]], spec: PlannedSpec) -> dict[str, Any]:
@@ -83,8 +88,9 @@ def _translate_and_score(
             # A model's modules refer to each other, so its memory is not freed by itself.
             gc.collect()
             with context.busy("loading the model"):
-                loaded[number] = Translator(loaders[number](), encoder, spec.generation, graphs=True)
-        yield from loaded[number].translate({index: prompts[index % count] for index in indices})
+                overruns = "positions" in spec.skip_checks
+                loaded[number] = Translator(loaders[number](), encoder, spec.generation, graphs=True, overruns=overruns)
+        yield from loaded[number].translate({index: examples[index % count] for index in indices})
 
     # The longest first: a lack of memory shows at once, and the last ones to finish are short.
     groups = [sorted(members, key=lambda index: -len(prompts[index])) for members in sets.values()]
@@ -104,8 +110,9 @@ def _translate_and_score(
     ]
     files.write_text(context.run.predictions_file, files.as_json_lines(rows))
     if cut_short := sum(translation.cut_short for translation in translations):
-        limit = spec.generation.max_new_tokens
-        print(f"warning: {cut_short:,} translations had not ended at generation.max_new_tokens={limit}.")
+        given = spec.generation.max_new_tokens
+        limit = f"generation.max_new_tokens={given}" if given else "several times their source's length"
+        print(f"warning: {cut_short:,} translations had not ended at {limit}.")
 
     def scores_of(members: list[int]) -> dict[str, Any]:
         language = spec.data.source_lang if examples[members[0]].backward else spec.data.target_lang

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Iterator
 
 from batchyard.data_tools.checks import check_data
 from batchyard.evaluation.fit import check_memory
+from batchyard.evaluation.overlap import check_overlap
 from batchyard.models.checks import check_installed, check_model
+from batchyard.models.lengths import Lengths
 from batchyard.models.positions import check_positions
 from batchyard.spec.errors import Problem
 from batchyard.spec.spec import PlannedSpec
@@ -19,9 +21,12 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
         yield Problem("data.random_examples", spec.data.random_examples, "random tokens cannot be scored")
     summary, problems = check_data(spec, split=False)
     yield from problems
-    yield from check_memory(spec, summary.longest_bytes if summary else None)
+    lengths = Lengths(spec, summary, split=False)
+    yield from lengths.check()
+    yield from check_memory(spec, lengths)
+    yield from check_overlap(spec) if summary else ()
     if spec.data.task == "text":
-        yield from check_positions(spec, "data.max_length", spec.data.max_length)
+        yield from check_positions(spec, "data.max_length", spec.data.block_length)
         return
     yield from check_metrics_installed(spec.metrics)
     if spec.prompt.shots and not spec.prompt.examples and not spec.inherit:

@@ -1,32 +1,37 @@
 """Does an evaluation fit its devices? Each rank holds the whole model."""
 
+import functools
 from collections.abc import Iterator
 
 from batchyard.models.checks import model_shape
+from batchyard.models.lengths import Lengths
 from batchyard.models.memory import GIB, Layout, inference_bytes
-from batchyard.models.room import Room, fit_unknown, in_half_precision, longest_example
+from batchyard.models.room import Room, fit_unknown, in_half_precision
 from batchyard.models.source import ModelSource
 from batchyard.spec.errors import Problem
 from batchyard.spec.spec import PlannedSpec
 
 
-def check_memory(spec: PlannedSpec, longest_bytes: int | None) -> Iterator[Problem]:
+def check_memory(spec: PlannedSpec, lengths: Lengths) -> Iterator[Problem]:
     shape, room, generation = model_shape(spec), Room.of(spec), spec.generation
     if shape is None or room is None:
         # A run that has saved no model yet had its own check, for training, which needs more.
         if shape or not spec.inherit:
             yield fit_unknown(shape)
         return
-    generates, length = spec.data.task != "text", longest_example(spec, longest_bytes)
-    batch, beams, new_tokens = (
-        (generation.batch_size, generation.num_beams, generation.max_new_tokens) if generates else (1, 1, 0)
-    )
+    batch, beams = (1, 1) if lengths.is_blocks else (generation.batch_size, generation.num_beams)
     half_precision, bits = in_half_precision(spec, on_gpu=room.on_gpu), ModelSource(spec).quantization
 
-    def needed(batch: int, bits: str | None) -> float:
-        layout = Layout(1, batch * beams, length, half_precision, quantization=bits)
-        return inference_bytes(shape, layout, new_tokens)
+    def needed_at(length: int, batch: int, bits: str | None) -> float:
+        new_tokens = 0 if lengths.is_blocks else generation.max_new_tokens
+        if new_tokens is None:
+            # The length holds a source and its reference, and the output may be three times the source.
+            new_tokens = min(length + 32, max(1, (shape.positions or 3 * length) - length))
+        return inference_bytes(shape, Layout(1, batch * beams, length, half_precision, quantization=bits), new_tokens)
 
+    if room.holds(needed_at(lengths.at_most, batch, bits)):
+        return
+    needed = functools.partial(needed_at, length := lengths.longest)
     if room.holds(needed(batch, bits)):
         return
     fix = "No setting fits: use a smaller model."

@@ -1,39 +1,45 @@
-"""Generate translations from prompt ids."""
+"""Generate translations of examples."""
 
 import contextlib
 import itertools
+import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 
+from batchyard.data_tools.examples import Example
 from batchyard.data_tools.rendering import special_tokens
 from batchyard.data_tools.tokenizing import Encoder
 from batchyard.models.attention import why_unsuited
 from batchyard.models.decoding import decode_greedily
-from batchyard.models.shape import LEARNED_POSITIONS
-from batchyard.spec.errors import RunError
+from batchyard.models.shape import positions_in
 from batchyard.spec.model import GenerationSpec
 
 _PLAIN_SETTINGS = {"batch_size", "seed", "max_new_tokens"}
+_LEARNED_POSITIONS = re.compile(r"\b(wpe|embed_positions|position_embeddings)\b")
 
 
 class Translation(NamedTuple):
     text: str
-    # It reached `generation.max_new_tokens` without ending.
+    # It reached its limit without ending.
     cut_short: bool
 
 
 class Translator:
     """A translation ends at a special token, or at a line break, which is where a base model ends it."""
 
-    def __init__(self, model: Any, encoder: Encoder, generation: GenerationSpec, *, graphs: bool = False) -> None:
-        self._graphs = graphs
+    def __init__(
+        self, model: Any, encoder: Encoder, generation: GenerationSpec, *, graphs: bool = False, overruns: bool = False
+    ) -> None:
+        """`overruns` lets it go past the model's positions, unless they are a table."""
+        self._graphs, self._encoder = graphs, encoder
         self._model, self._tokenizer, self._generation = model, encoder.tokenizer, generation
         self._closings = encoder.renderer.closings()
-        tables = (module for name, module in model.named_modules() if LEARNED_POSITIONS.search(name))
-        self._learned_positions = model.config.max_position_embeddings if any(tables) else None
+        is_bound = not overruns or any(_LEARNED_POSITIONS.search(name) for name, _ in model.named_modules())
+        self._positions = positions_in(model.config.to_dict()) if is_bound else None
         own_ends = model.generation_config.eos_token_id
         ends = {self._tokenizer.eos_token_id, *(own_ends if isinstance(own_ends, list) else [own_ends])} - {None}
         self._ends, self._one_line = ends | special_tokens(self._tokenizer).keys(), encoder.task == "translation"
@@ -42,28 +48,26 @@ class Translator:
         self._stops = self._ends.union(self._line_breaks)
         self.is_plain = generation.model_dump(exclude_defaults=True).keys() <= _PLAIN_SETTINGS
 
-    def translate(self, prompts: Mapping[int, list[int]]) -> Iterator[tuple[int, Translation]]:
-        """Each with its index, as it is done. Sampling depends on the batches, which follow the prompts' order."""
-        if not prompts:
+    def translate(self, examples: Mapping[int, Example]) -> Iterator[tuple[int, Translation]]:
+        """Each with its index, as it is done. Sampling depends on the batches, which follow the examples' order."""
+        prompts = dict(zip(examples, self._encoder.prompt_ids(list(examples.values())), strict=True))
+        lengths = self._encoder.side_lengths(list(examples.values()))
+        limits = {index: self._limit(prompts[index], *sides) for index, sides in zip(examples, lengths, strict=True)}
+        yield from ((index, Translation("", True)) for index, limit in limits.items() if limit < 1)
+        if not (prompts := {index: prompt for index, prompt in prompts.items() if limits[index] > 0}):
             return
-        most, longest = self._generation.max_new_tokens, max(map(len, prompts.values()))
-        if self._learned_positions and longest + most > self._learned_positions:
-            raise RunError(
-                f"a prompt of {longest} tokens and generation.max_new_tokens={most} "
-                f"exceed the model's {self._learned_positions} positions. Lower it, or shorten the sentence."
-            )
         if self.is_plain and not why_unsuited(self._model):
             results = decode_greedily(
                 self._model,
                 prompts,
                 slots=self._generation.batch_size,
-                max_new_tokens=most,
+                max_new_tokens=limits,
                 ends=self._stops,
                 never_first=self._line_breaks,
                 graphs=self._graphs,
             )
         else:
-            results = self._generate(prompts)
+            results = self._generate(prompts, limits)
         for index, tokens in results:
             kept = list(itertools.takewhile(lambda token: token not in self._ends, tokens))
             text = self._tokenizer.decode(kept, skip_special_tokens=True)
@@ -72,32 +76,54 @@ class Translator:
                 text = text.removesuffix(closing).rstrip()
             yield index, Translation(text, self._stops.isdisjoint(tokens))
 
-    def _generate(self, prompts: Mapping[int, list[int]]) -> Iterator[tuple[int, list[int]]]:
-        pad, device, waiting = self._tokenizer.eos_token_id, self._model.device, iter(prompts)
-        stops = torch.tensor(sorted(self._stops), device=device)
+    def _limit(self, prompt: list[int], source: int, reference: int) -> int:
+        """Give the new tokens after which an output has run away."""
+        generation = self._generation
+        # Some scripts take many times the source's tokens, which the reference shows. A reply has no set length.
+        roomy = max(3 * source, 2 * reference) + (32 if self._one_line else 256)
+        wanted = generation.max_new_tokens or roomy + (generation.min_new_tokens or 0)
+        return int(min(wanted, (self._positions or math.inf) - len(prompt)))
+
+    def _generate(self, prompts: Mapping[int, list[int]], limits: Mapping[int, int]) -> Iterator[tuple[int, list[int]]]:
+        waiting = iter(prompts)
         while batch := list(itertools.islice(waiting, self._generation.batch_size)):
-            width = max(len(prompts[index]) for index in batch)
-            gaps = [(width - len(prompts[index]), prompts[index]) for index in batch]
-            input_ids = torch.tensor([[pad] * gap + ids for gap, ids in gaps], device=device)
-            mask = torch.tensor([[0] * gap + [1] * len(ids) for gap, ids in gaps], device=device)
-            # Forked, or training would draw the same dropout after every validation.
-            with torch.random.fork_rng([device] if device.type == "cuda" else []), self._own_settings() as config:
-                torch.manual_seed(self._generation.seed + batch[0])
-                # `synced_gpus` would be turned on under ZeRO-3, whose ranks the caller keeps in step.
-                output = self._model.generate(
-                    input_ids=input_ids,
-                    attention_mask=mask,
-                    generation_config=config,
-                    stopping_criteria=[lambda ids, *_, **__: torch.isin(ids[:, -1], stops)],
-                    synced_gpus=False,
-                )
-            yield from zip(batch, output[:, width:].tolist(), strict=True)
+            # A row that has ended runs on with the others, and must stay within the positions too.
+            reach = max(len(prompts[index]) for index in batch) + max(limits[index] for index in batch)
+            for part in [batch] if reach <= (self._positions or reach) else [[index] for index in batch]:
+                own = [limits[index] for index in part]
+                rows = self._generate_batch([prompts[index] for index in part], own, self._generation.seed + part[0])
+                yield from ((index, row[: limits[index]]) for index, row in zip(part, rows, strict=True))
+
+    def _generate_batch(self, prompts: list[list[int]], limits: list[int], seed: int) -> list[list[int]]:
+        pad, device, width = self._tokenizer.eos_token_id, self._model.device, max(map(len, prompts))
+        input_ids = torch.tensor([[pad] * (width - len(ids)) + ids for ids in prompts], device=device)
+        mask = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=device)
+        stops, ends = torch.tensor(sorted(self._stops), device=device), width + torch.tensor(limits, device=device)
+
+        def has_ended(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+            # Beam search has several rows for each prompt.
+            return torch.isin(ids[:, -1], stops) | (ends <= ids.shape[1]).repeat_interleave(len(ids) // len(ends))
+
+        # Or training would draw the same dropout after every validation.
+        forked = torch.random.fork_rng([device] if device.type == "cuda" else [])
+        with forked, self._own_settings(max(limits)) as config:
+            torch.manual_seed(seed)
+            # `synced_gpus` would be turned on under ZeRO-3, whose ranks the caller keeps in step.
+            output = self._model.generate(
+                input_ids=input_ids,
+                attention_mask=mask,
+                generation_config=config,
+                stopping_criteria=[has_ended],
+                synced_gpus=False,
+            )
+        return output[:, width:].tolist()
 
     @contextlib.contextmanager
-    def _own_settings(self) -> Iterator[Any]:
+    def _own_settings(self, max_new_tokens: int) -> Iterator[Any]:
         """The model's settings, such as a chat model's sampling, would fill in what the spec leaves out."""
         config = transformers.GenerationConfig(
-            **self._generation.model_dump(exclude={"batch_size", "seed"}, exclude_none=True),
+            **self._generation.model_dump(exclude=_PLAIN_SETTINGS, exclude_none=True),
+            max_new_tokens=max_new_tokens,
             # Beam search's work grows with the number of these, so the other stops are a criterion.
             eos_token_id=self._tokenizer.eos_token_id,
             begin_suppress_tokens=self._line_breaks or None,

@@ -5,15 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import transformers
 
 from batchyard.data_tools.random_tokens import RandomExamples
 from batchyard.data_tools.token_cache import TokenCache, counts, describe
 from batchyard.data_tools.tokenizing import TokenizedDataset
+from batchyard.evaluation.overlap import seen_in_validation
 from batchyard.hpc_tech import devices
 from batchyard.models.attention import why_unsuited
 from batchyard.models.fusing import fuse
 from batchyard.models.kernels import drop_wrong_sdpa_kernels
+from batchyard.models.positions import with_max_length
 from batchyard.models.source import ModelSource
 from batchyard.runs.checkpoints import Checkpoints
 from batchyard.runs.context import Context
@@ -78,12 +81,12 @@ def train(spec: PlannedSpec, context: Context) -> dict[str, Any]:
     if not spec.learns_noise:
         context.begin("saving the model")
         metrics |= trainer.validator.keep_model()
-    return metrics
+    return metrics | (seen_in_validation(spec) if data.held_out and context.rank == 0 else {})
 
 
 def _tokenized_data(source: ModelSource, context: Context) -> _Data:
     tokenizer = source.load_tokenizer()
-    cache, manifest = TokenCache(source.spec, tokenizer), None
+    cache, manifest = TokenCache(with_max_length(source.spec), tokenizer), None
     if context.rank == 0:
         with context.busy("tokenizing"):
             manifest = cache.fill()
@@ -92,7 +95,9 @@ def _tokenized_data(source: ModelSource, context: Context) -> _Data:
             _copy(cache.held_out_file, context.run.validation_file)
     manifest = context.peers.gather(manifest)[0]
     mean_length = manifest["tokens"] / manifest["examples"]
-    return _Data(*cache.examples(), manifest["longest"], mean_length, counts(manifest), tokenizer)
+    trained, held_out = cache.examples()
+    scored = {"eval_tokens": int(held_out.lengths(np.arange(len(held_out))).sum())} if held_out else {}
+    return _Data(trained, held_out, manifest["longest"], mean_length, counts(manifest) | scored, tokenizer)
 
 
 def _copy(source: Path, target: Path) -> None:
@@ -103,5 +108,5 @@ def _random_data(source: ModelSource) -> _Data:
     data = source.spec.data
     assert data.random_examples
     config = transformers.AutoConfig.from_pretrained(source.base or source.name).get_text_config()
-    examples = RandomExamples(data.random_examples, data.max_length, config.vocab_size)
-    return _Data(examples, None, data.max_length, data.max_length, {"examples": len(examples)})
+    examples = RandomExamples(data.random_examples, data.block_length, config.vocab_size)
+    return _Data(examples, None, data.block_length, data.block_length, {"examples": len(examples)})

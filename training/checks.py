@@ -5,8 +5,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from batchyard.data_tools.checks import check_data
+from batchyard.data_tools.checks import Summary, check_data
+from batchyard.evaluation.overlap import check_validation_overlap
 from batchyard.models.checks import check_installed, check_model, model_folder
+from batchyard.models.lengths import Lengths
 from batchyard.models.memory import matches_target
 from batchyard.models.positions import check_positions
 from batchyard.models.shape import read_tensors
@@ -24,17 +26,20 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
     yield from check_model(spec)
     if spec.model.name is None:
         return
-    yield from check_positions(spec, "data.max_length", spec.data.max_length)
     summary, problems = check_data(spec, split=True)
+    lengths = Lengths(spec, summary, split=True)
+    yield from check_positions(spec, "data.max_length", lengths.at_most if lengths.is_blocks else spec.data.max_length)
     yield from problems
+    yield from lengths.check()
+    yield from check_validation_overlap(spec) if summary else ()
     yield from _check_batch(spec)
     yield from _check_schedule(spec)
-    yield from _check_validation(spec)
+    yield from _check_validation(spec, summary)
     yield from _check_deepspeed(spec)
     adapter_problems = list(_check_adapter(spec))
     yield from adapter_problems
     if not adapter_problems:
-        yield from check_memory(spec, summary.longest_bytes if summary else None)
+        yield from check_memory(spec, lengths)
 
 
 def _check_batch(spec: PlannedSpec) -> Iterator[Problem]:
@@ -66,7 +71,7 @@ def _check_schedule(spec: PlannedSpec) -> Iterator[Problem]:
     if needs_floor and not {"min_lr", "min_lr_rate"} & set(trainer.lr_scheduler_kwargs or {}):
         fix = "Set trainer.lr_scheduler_kwargs.min_lr_rate=0.1, for example."
         yield Problem("trainer.lr_scheduler_type", trainer.lr_scheduler_type, "needs a lowest rate", fix)
-    if spec.data.max_length < 2:
+    if spec.data.max_length == 1:
         yield Problem("data.max_length", spec.data.max_length, "leaves no token to predict", "Raise it.")
     if spec.model.precision == "fp16" and spec.resources.gpus_per_node == 0:
         yield Problem("model.precision", "fp16", "training in fp16 needs a GPU", "Use bf16 or fp32.", "precision")
@@ -79,12 +84,12 @@ def _check_schedule(spec: PlannedSpec) -> Iterator[Problem]:
             yield Problem("trainer.report_to", tracker, "not a tracker", nearest(tracker, _TRACKERS), "tracker")
 
 
-def _check_validation(spec: PlannedSpec) -> Iterator[Problem]:
+def _check_validation(spec: PlannedSpec, summary: Summary | None) -> Iterator[Problem]:
     trainer = spec.trainer
     during = trainer.eval_steps or trainer.eval_strategy not in (None, "no")
-    if (during or trainer.eval_translations) and (not spec.data.validation or spec.data.random_examples):
+    if (during or trainer.eval_translations) and not (summary.held_out if summary else spec.data.validation):
         reason = "leaves nothing to validate on during training"
-        yield Problem("data.validation", 0, reason, "Give it a share or files.")
+        yield Problem("data.validation", spec.data.validation or 0, reason, "Give it a share or files.")
     if trainer.eval_strategy == "steps" and not trainer.eval_steps:
         yield Problem("trainer.eval_strategy", "steps", "needs an interval", "Set trainer.eval_steps.")
     if trainer.eval_translations and spec.data.task != "translation":

@@ -1,17 +1,22 @@
 """Does a training run fit its devices and its disk?"""
 
+import bisect
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from batchyard.models.checks import model_shape
+from batchyard.models.lengths import Lengths
 from batchyard.models.memory import DEFAULT_BUCKET_SIZE, GIB, Layout, adapter_parameters, offloaded_bytes, peak_bytes
-from batchyard.models.room import Room, fit_unknown, in_half_precision, longest_example
+from batchyard.models.room import Room, fit_unknown, in_half_precision
 from batchyard.models.shape import ModelShape
 from batchyard.models.source import ModelSource
 from batchyard.spec.errors import Problem
 from batchyard.spec.model import PeftSpec
 from batchyard.spec.spec import PlannedSpec
+
+_LENGTH_STEP = 64
 
 
 def layout_of(spec: PlannedSpec, shape: ModelShape, length: int, *, on_gpu: bool) -> Layout:
@@ -39,13 +44,12 @@ def layout_of(spec: PlannedSpec, shape: ModelShape, length: int, *, on_gpu: bool
     )
 
 
-def check_memory(spec: PlannedSpec, longest_bytes: int | None) -> Iterator[Problem]:
+def check_memory(spec: PlannedSpec, lengths: Lengths) -> Iterator[Problem]:
     shape, room = model_shape(spec), Room.of(spec)
     if shape is None or room is None:
         yield fit_unknown(shape)
         return
-    layout = layout_of(spec, shape, longest_example(spec, longest_bytes), on_gpu=room.on_gpu)
-    host = Room.of_host(spec)
+    host, layout_at = Room.of_host(spec), functools.partial(layout_of, spec, shape, on_gpu=room.on_gpu)
 
     def on_host(layout: Layout) -> float:
         return offloaded_bytes(shape, layout) * spec.placement.ranks_per_node
@@ -53,9 +57,13 @@ def check_memory(spec: PlannedSpec, longest_bytes: int | None) -> Iterator[Probl
     def fits(layout: Layout) -> bool:
         return room.holds(peak_bytes(shape, layout)) and (host is None or host.holds(on_host(layout)))
 
-    if fits(layout):
+    if fits(layout_at(lengths.at_most)) or fits(layout := layout_at(lengths.longest)):
         return
     fix = _setting_that_fits(shape, layout, fits, on_gpu=room.on_gpu)
+    steps = range(_LENGTH_STEP, layout.length, _LENGTH_STEP)
+    if fitting := bisect.bisect(steps, False, key=lambda length: not fits(layout_at(length))):
+        loss = "" if lengths.is_blocks else ", which leaves out longer examples"
+        fix = f"It fits with data.max_length={steps[fitting - 1]}{loss}. {fix}"
     if not room.holds(needed := peak_bytes(shape, layout)):
         yield room.too_small(spec, "training", needed, layout.length, fix)
     if host and not host.holds(needed := on_host(layout)):
@@ -92,7 +100,7 @@ def _setting_that_fits(shape: ModelShape, layout: Layout, fits: Callable[[Layout
                     return (
                         f"With {' '.join(filter(None, settings))} it needs about {peak_bytes(shape, trial) / GIB:.0f}."
                     )
-    return "No setting fits here: use more GPUs under deepspeed=zero3, a smaller model, or a shorter data.max_length."
+    return "No setting fits at this length: use more GPUs under deepspeed=zero3, or a smaller model."
 
 
 def disk_bytes(spec: PlannedSpec) -> int:

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from batchyard.data_tools.checks import check_data
+from batchyard.models.ancestry import record_maker
 from batchyard.models.checks import check_installed, check_model
+from batchyard.models.positions import with_max_length
 from batchyard.models.source import ModelSource
 from batchyard.runs import files
 from batchyard.runs.context import Context
@@ -28,7 +30,7 @@ def _tokenize(source: ModelSource, context: Context) -> dict[str, Any]:
             raise Interrupted
 
     context.begin("tokenizing")
-    manifest = TokenCache(source.spec, source.load_tokenizer()).fill(on_progress)
+    manifest = TokenCache(with_max_length(source.spec), source.load_tokenizer()).fill(on_progress)
     print(describe(manifest))
     return counts(manifest) | {"tokens": manifest["tokens"]}
 
@@ -55,6 +57,7 @@ def _save_model(source: ModelSource, context: Context) -> dict[str, Any]:
     with files.new_folder(context.run.model_dir) as folder:
         model.save_pretrained(folder)
         files.follow_umask(folder)
+        record_maker(folder, context.run)
         source.load_tokenizer().save_pretrained(folder)
     size = sum(path.stat().st_size for path in context.run.model_dir.iterdir())
     return {"parameters": parameter_counts(model)[0], "model_gib": size / 2**30}

@@ -14,6 +14,7 @@ import torch
 
 from batchyard.data_tools.examples import Example
 from batchyard.data_tools.tokenizing import Encoder
+from batchyard.models.ancestry import record_maker
 from batchyard.runs import files
 from batchyard.training.trainer import StepTrainer
 
@@ -57,6 +58,7 @@ class Validator:
             if best:
                 files.remove_folder(unfinished)
                 shutil.copytree(best[0], unfinished, ignore=shutil.ignore_patterns(_SELECTION))
+            record_maker(unfinished, self._context.run)
             files.remove_folder(self._context.run.model_dir)
             unfinished.rename(self._context.run.model_dir)
         self._context.peers.barrier()
@@ -117,7 +119,7 @@ class Validator:
 
         context, spec, pairs = self._context, self._spec, self._pairs
         encoder = Encoder(self._trainer.processing_class, spec.prompt, spec.data)
-        mine = dict(list(enumerate(encoder.prompt_ids(pairs)))[context.rank :: context.world_size])
+        mine = dict(list(enumerate(pairs))[context.rank :: context.world_size])
         with self._in_lockstep():
             done = dict(Translator(self._trainer.model, encoder, spec.generation).translate(mine))
         texts = {index: found.text for part in context.peers.gather(done) for index, found in part.items()}

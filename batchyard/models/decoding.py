@@ -104,7 +104,7 @@ def decode_greedily(
     prompts: Mapping[int, list[int]],
     *,
     slots: int,
-    max_new_tokens: int,
+    max_new_tokens: Mapping[int, int],
     ends: Collection[int],
     never_first: Sequence[int],
     graphs: bool = False,
@@ -112,7 +112,8 @@ def decode_greedily(
     """Each prompt's index and new tokens, as soon as it is done. `graphs` lets a GPU replay its passes."""
     waiting = collections.deque(_Sentence(*entry) for entry in prompts.items())
     slots = min(slots, len(waiting))
-    cache = _Slots(model, slots, max(map(len, prompts.values())) + max_new_tokens, graphs=graphs)
+    capacity = max(len(prompt) + max_new_tokens[index] for index, prompt in prompts.items())
+    cache = _Slots(model, slots, capacity, graphs=graphs)
     columns = zip(*(prompt[:-1] for prompt in prompts.values()), strict=False)
     prefix = [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]
     if prefix:
@@ -133,7 +134,7 @@ def decode_greedily(
             sentence.generated.append(token)
         for slot in reversed(range(len(active))):
             sentence = active[slot]
-            if sentence.generated[-1] in ends or len(sentence.generated) == max_new_tokens:
+            if sentence.generated[-1] in ends or len(sentence.generated) == max_new_tokens[sentence.index]:
                 # The last one fills the gap, so that the slots in use stay side by side.
                 active[slot] = last = active[-1]
                 active.pop()

@@ -53,13 +53,3 @@ def fit_unknown(shape: ModelShape | None) -> Problem:
 
 def in_half_precision(spec: PlannedSpec, *, on_gpu: bool) -> bool:
     return spec.model.precision in ("bf16", "fp16") or (spec.model.precision == "auto" and on_gpu)
-
-
-def longest_example(spec: PlannedSpec, longest_bytes: int | None) -> int:
-    """In tokens, before any tokenizer is loaded."""
-    if not longest_bytes or spec.data.task != "translation":
-        return spec.data.max_length
-    prompt, shots = spec.prompt, spec.prompt.shot_pairs or []
-    wrapping = (len(shots) + 1) * max(map(len, prompt.templates or [""])) + len(str(shots).encode())
-    # No tokenizer makes as much as a token of every two bytes, over a whole sentence in a European language.
-    return min(spec.data.max_length, (longest_bytes + wrapping) // 2)

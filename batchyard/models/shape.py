@@ -3,7 +3,6 @@
 import functools
 import json
 import math
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,6 @@ from batchyard.models.families import FAMILIES, Family
 from batchyard.models.locate import weight_files
 from batchyard.runs import files
 
-LEARNED_POSITIONS = re.compile(r"\b(wpe|embed_positions|position_embeddings)\b")
 _MAX_HEADER_BYTES = 100_000_000
 
 
@@ -29,8 +27,6 @@ class ModelShape:
     kv_width: int
     vocabulary: int
     positions: int | None
-    # A table of positions cannot be exceeded at all; rotary ones only lose quality.
-    learned_positions: bool
     tensors: dict[str, tuple[int, ...]]
 
     @functools.cached_property
@@ -98,9 +94,13 @@ def shape_from_config(config: dict[str, Any], tensors: dict[str, tuple[int, ...]
         tensors = _llama_tensors(layers, hidden, intermediate, experts, *widths)
         tensors |= {f"{name}.weight": (vocabulary, hidden) for name in tables}
     intermediate *= (experts and size("num_experts_per_tok")) or 1
-    positions = size("max_position_embeddings", "n_positions") or None
-    learned = any(LEARNED_POSITIONS.search(name) for name in tensors)
-    return ModelShape(family, layers, hidden, intermediate, heads, *widths, vocabulary, positions, learned, tensors)
+    return ModelShape(family, layers, hidden, intermediate, heads, *widths, vocabulary, positions_in(config), tensors)
+
+
+def positions_in(config: dict[str, Any]) -> int | None:
+    """Give the most tokens that a model was made for. Recurrent ones have no such limit."""
+    config = config.get("text_config") or config
+    return config.get("max_position_embeddings") or config.get("n_positions")
 
 
 @functools.cache

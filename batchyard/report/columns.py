@@ -5,7 +5,7 @@ import math
 import re
 from typing import Any
 
-from batchyard.spec.spec import METRIC_TITLES
+from batchyard.spec.spec import CAVEATS, METRIC_TITLES
 
 # A score may come with the base model's, its gain over that, and the gain's p-value.
 _WITH_A_SCORE = {"": "{}", "_baseline": "{} base", "_difference": "{} gain", "_p": "p"}
@@ -37,6 +37,7 @@ HEADLINES = {
     "ter_difference": "TER change",
     "perplexity": "perplexity",
     "bits_per_byte": "bits/byte",
+    **CAVEATS,
     "auroc": "AUROC",
     "gpu_use_percent": "GPU use %",
     "gpu_energy_kwh": "GPU kWh",
@@ -50,6 +51,7 @@ DETAILS = {
     "steps": "steps",
     "examples": "examples",
     "tokens": "tokens",
+    "eval_tokens": "validation tokens",
     "tokens_per_step": "tokens a step",
     "parameters": "parameters",
     "eval_loss_before": "validation loss before",
@@ -87,6 +89,8 @@ def rounded(value: float, digits: int = 4) -> str:
 
 def cell(name: str, metrics: dict[str, Any]) -> str:
     value = metrics.get(name)
+    if name in CAVEATS and name in metrics and value is None:
+        return "unknown"
     if isinstance(value, bool) or not isinstance(value, int | float):
         return plain(value)
     if name in _SHARES:

@@ -64,8 +64,9 @@ class DataSpec(Input):
     """The same for the target."""
     both_directions: bool = False
     """Use every pair both ways."""
-    max_length: Count = 512
-    """In tokens. Longer examples are left out and counted; running text is cut into such blocks."""
+    max_length: Count | None = None
+    """In tokens. Longer examples are left out and counted; unset, those beyond the model's positions. Running text
+    is cut into blocks of this length, or of 512."""
     max_examples: Count | None = None
     """Read only the first so many of each source."""
     deduplicate: bool = False
@@ -74,6 +75,12 @@ class DataSpec(Input):
     """Leave out pairs with one side so many times as long as the other."""
     validation: Annotated[Fraction | Text | list[Text], Field(union_mode="left_to_right")] = 0.05
     """A share of the examples, one file, two line-aligned files, or 0 for none."""
+    exclude: list[Text] | Text | None = None
+    """Test sets whose sentences are kept out of the training data."""
+
+    @property
+    def block_length(self) -> int:
+        return self.max_length or 512
 
     @property
     def all_sources(self) -> list[SourceSpec]:
@@ -96,6 +103,17 @@ class DataSpec(Input):
             return None
         places: dict[str, Any] = {"path": names[0]} if len(names) == 1 else {"source": names[0], "target": names[1]}
         return SourceSpec(**places, columns=self.columns, encoding=self.encoding, subset=self.subset)
+
+    @property
+    def excluded_sources(self) -> list[SourceSpec]:
+        names = [self.exclude] if isinstance(self.exclude, str) else self.exclude or []
+        return [SourceSpec(path=name, subset=self.subset) for name in names]
+
+    @property
+    def read_sources(self) -> list[SourceSpec]:
+        """All that is read: the sources, the validation files and what is excluded."""
+        found = (*self.all_sources, self.validation_source, *self.excluded_sources)
+        return [] if self.random_examples else [source for source in found if source]
 
 
 class PromptSpec(Section):

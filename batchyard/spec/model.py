@@ -66,7 +66,8 @@ class GenerationSpec(Section):
     """Sentences that are translated at once, on each rank."""
     seed: Whole = 42
     """For sampling."""
-    max_new_tokens: Count = 256
+    max_new_tokens: Count | None = None
+    """Unset, it follows each source's length."""
     min_new_tokens: Whole | None = None
     num_beams: Count = 1
     do_sample: bool = False

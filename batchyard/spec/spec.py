@@ -1,6 +1,6 @@
 """The whole spec of one run."""
 
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Final, Literal, get_args
 
 from pydantic import StringConstraints
 
@@ -15,9 +15,12 @@ from batchyard.spec.section import Count, Duration, Positive, Section, Text, Var
 from batchyard.spec.serving import ServingSpec
 from batchyard.spec.trainer import TrainerSpec
 
+FORMAT_VERSION: Final = 2
 FunctionName = Annotated[str, StringConstraints(pattern=r"^[\w.]+:\w+$")]
 Metric = Literal["bleu", "chrf", "chrf++", "ter", "gleu", "nist", "ribes"]
 METRIC_TITLES: dict[str, str] = {name: name.upper().replace("CHRF", "chrF") for name in get_args(Metric)}
+# Counts of test examples that stand beside a score wherever it is shown.
+CAVEATS = {"seen_in_training": "seen in training", "cut_short": "cut short"}
 
 
 class ActionSpec(Section):
@@ -80,8 +83,8 @@ class SweepSpec(Section):
 
 
 class Spec(Section):
-    format_version: Literal[1] = 1
-    """That of the run folder."""
+    format_version: Literal[1, 2] = FORMAT_VERSION
+    """That of the run folder. A new run has the latest, whatever a config says."""
     experiment: Text | None = None
     """A file in `conf/experiment/`. Its name opens the run's id."""
     action: ActionSpec

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from batchyard.spec.errors import Problem, Refused
-from batchyard.spec.spec import PlannedSpec
+from batchyard.spec.spec import FORMAT_VERSION, PlannedSpec
 from batchyard.spec.yaml_files import SafeDumper, SafeLoader
 
 
@@ -29,7 +29,7 @@ def load_spec(path: Path) -> PlannedSpec:
         path = max(copies, key=lambda copy: copy.parent.name.zfill(9), default=path)
     try:
         tree: Any = yaml.load(path.read_bytes(), SafeLoader)
-        if tree["format_version"] != 1:
+        if tree["format_version"] > FORMAT_VERSION:
             raise Refused(Problem(str(path), None, "was written by a newer batchyard", "Upgrade batchyard."))
         return PlannedSpec.model_validate(tree)
     except (OSError, yaml.YAMLError, ValueError, TypeError, KeyError) as error:

@@ -25,8 +25,6 @@ def read_examples(reading: Reading) -> Iterator[Example]:
     source = reading.source
     if source.top and not source.path:
         raise RunError("data.top needs MaCoCu's scores, and line-aligned files have none. Leave it out.")
-    if source.split and not (source.path and (inputs.is_hub_id(source.path) or Path(source.path).is_dir())):
-        reading.warn(f"{source.inputs[0]} is a file, which has no splits, so all of it is read despite data.split.")
     if not source.path:
         paths = [inputs.file_of(name, reading.root) for name in source.inputs]
         return (Example(one, other) for one, other in text.aligned(paths, reading))

@@ -23,7 +23,7 @@ def _extras() -> set[str]:
 def extras_for(spec: Spec) -> set[str]:
     """An action and a tracker each need the extra of their own name, if there is one."""
     reads, name = spec.action.reads, spec.action.name
-    paths = [source.path for source in (*spec.data.all_sources, spec.data.validation_source) if source and source.path]
+    paths = [source.path for source in spec.data.read_sources if source.path]
     is_quantized = spec.peft.method == "qlora" or spec.model.quantization in ("4bit", "8bit") or spec.prepare.quantize
     wanted = {
         "train": "model" in reads,

@@ -5,12 +5,11 @@ from collections import Counter
 
 import pytest
 
-from batchyard.data_tools import checks, corpus, fingerprints, waiting
+from batchyard.data_tools import checks, corpus, fingerprints, holding_out, waiting
 from batchyard.data_tools.corpus import Corpus, content_key, submitted_corpus
 from batchyard.spec.data import DataSpec
 from batchyard.spec.errors import RunError
 from batchyard.spec.spec import PlannedSpec
-from batchyard.spec.storage import dump_spec
 
 from support import corpora
 from support.user import REPO, wait_until
@@ -55,23 +54,24 @@ def test_every_dropped_example_is_counted_with_its_reason(table):
 
 @pytest.mark.parametrize("look_ahead", [10_000, 50])
 def test_a_held_out_pair_is_never_trained_on(table, monkeypatch, look_ahead):
-    monkeypatch.setattr(corpus, "_LOOK_AHEAD", look_ahead)
+    monkeypatch.setattr(holding_out, "LOOK_AHEAD", look_ahead)
     pairs = numbered(500)
     path = table("a.tsv", pairs + [pair[::-1] for pair in pairs] + pairs)
     found = Corpus(DataSpec(path=path, both_directions=True, validation=0.2), "", True)
     trained, held_out = parts(found)
-    assert len(held_out) == len(set(held_out)) == pytest.approx(200, abs=0 if look_ahead > 1500 else 40)
+    assert len(held_out) == len(set(held_out))
+    # Of a large corpus a pair is drawn by its source, and here each has two.
+    assert len(held_out) == (200 if look_ahead > 1500 else pytest.approx(360, abs=40))
     assert set(trained).isdisjoint(held_out)
     assert len(trained) + len(held_out) + 2 * found.dropped["repeating a held-out example"] == 3000
     assert [example.backward for example in found][:4] == [False, True, False, True]
 
 
-def test_validation_files_come_last_and_what_they_share_with_training_is_named(table):
+def test_validation_files_come_last_and_what_shares_their_sentences_is_left_out(table):
     validation = [("e1", "h1"), ("E2", "other"), ("new", "novo")]
     found = Corpus(DataSpec(path=table("a.tsv", numbered(4)), validation=table("b.tsv", validation)), "", True)
-    assert [example[:2] for example in found] == [("e0", "h0"), ("e2", "h2"), ("e3", "h3"), *validation]
-    assert found.dropped == {"repeating a held-out example": 1}
-    assert found.warnings[0].startswith("2 of the 3 validation examples share a sentence")
+    assert [example[:2] for example in found] == [("e0", "h0"), ("e3", "h3"), *validation]
+    assert found.dropped == {"repeating a held-out example": 1, "sharing a sentence with a held-out example": 1}
 
 
 def test_weights_are_shares_and_no_example_goes_unused(table):
@@ -91,7 +91,7 @@ def test_weights_are_shares_and_no_example_goes_unused(table):
 def test_the_content_decides_the_key_and_places_do_not(table, spec_of):
     def key(*words):
         spec = spec_of(*words)
-        return str(content_key(spec.data, spec.fingerprints["data"]))
+        return str(content_key(spec.data, spec.fingerprints["data"], spec.format_version))
 
     for name, count in (("a.tsv", 5), ("copy.tsv", 5), ("b.tsv", 6)):
         table(name, numbered(count))
@@ -100,7 +100,8 @@ def test_the_content_decides_the_key_and_places_do_not(table, spec_of):
         "data.sources=[{path:copy.tsv,name:x},{path:b.tsv}]"
     )
     changes = ["data.path=b.tsv", "data.validation=b.tsv", "data.both_directions=true", "data.columns=[hr,en]"]
-    assert len({key("data.path=a.tsv"), key(changes[0]), *(key("data.path=a.tsv", word) for word in changes[1:])}) == 5
+    changes.append("data.exclude=[b.tsv]")
+    assert len({key("data.path=a.tsv"), key(changes[0]), *(key("data.path=a.tsv", word) for word in changes[1:])}) == 6
 
 
 def test_data_that_changed_after_submission_is_refused(table, spec_of):
@@ -116,7 +117,7 @@ def test_a_large_corpus_is_checked_once_and_a_dry_run_writes_nothing(user, table
     monkeypatch.setattr(fingerprints, "_WORTH_REMEMBERING_BYTES", 10)
     word = f"data.path={(path := table('a.tsv', numbered(20)))}"
     first = checks.check_data(spec_of(word, "dry_run=true"), split=True)
-    assert (first, user.root.exists()) == (((19, 6), ()), False)
+    assert (first, user.root.exists()) == (((19, 1, 6), ()), False)
     assert checks.check_data(spec_of(word), split=True) == first
     with monkeypatch.context() as patch:
         patch.delattr(corpus, "read_examples")
@@ -135,22 +136,14 @@ def test_a_long_reading_shows_life_while_no_example_comes(monkeypatch):
         wait_until(lambda: "Checking  25%" in shown.getvalue())
 
 
-def test_scoring_a_run_on_what_it_learned_is_warned_of(user, table, spec_of):
-    trained = spec_of(f"data.path={table('a.tsv', numbered(20))}")
-    user.write("outputs/runs/mt-0123456789/spec.yaml", dump_spec(trained))
-    learned, held_out = parts(Corpus(trained.data, "", True))
-
-    def warnings(pairs):
-        words = ("action=evaluation", "model.name=mt-0123456789", f"data.path={table('test.tsv', pairs)}")
-        return [str(problem) for problem in checks.check_data(spec_of(*words), split=False)[1]]
-
-    assert warnings(held_out) == []
-    assert "2 of the 3 test examples share a sentence with the model's training" in warnings(learned[:2] + held_out)[0]
+def test_a_split_of_a_plain_file_is_refused(table, spec_of):
+    spec = spec_of(f"data.path={table('a.tsv', numbered(5))}", "data.split=train")
+    assert [problem.key for problem in checks.check_data(spec, split=True)[1]] == ["data.split"]
 
 
 def test_random_examples_need_no_file(spec_of):
     spec = spec_of("data.path=absent.tsv", "data.random_examples=7")
-    assert checks.check_data(spec, split=True) == ((7, 0), ())
+    assert checks.check_data(spec, split=True) == ((7, 0, 0), ())
 
 
 def test_the_manuals_mixture(user, spec_of):

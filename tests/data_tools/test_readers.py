@@ -200,12 +200,9 @@ def test_a_guessed_encoding_is_named_and_only_guessed_for_its_languages(file):
         read(path=corpus.data.path, target_lang="fr")
 
 
-@pytest.mark.parametrize(
-    ("row", "keys", "warning"),
-    [("a\tc\u030c", {}, "NFC"), ('"a, b"\tc', {}, "are kept as text"), ("a\tb", {"split": "test"}, "has no splits")],
-)
-def test_what_may_not_be_meant_is_kept_and_warned_of(file, row, keys, warning):
-    corpus = Corpus(DataSpec(path=file("a.tsv", f"en\thr\n{row}"), **keys), "", False)
+@pytest.mark.parametrize(("row", "warning"), [("a\tc\u030c", "NFC"), ('"a, b"\tc', "are kept as text")])
+def test_what_may_not_be_meant_is_kept_and_warned_of(file, row, warning):
+    corpus = Corpus(DataSpec(path=file("a.tsv", f"en\thr\n{row}")), "", False)
     assert [example[:2] for example in corpus] == [tuple(row.split("\t"))]
     assert warning in corpus.warnings[0]
 

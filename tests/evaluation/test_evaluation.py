@@ -80,30 +80,55 @@ def test_the_gain_is_against_the_base_models_own_translations(run_here, tiny_mod
     assert read_rows(run_here("experiment=mt-gain", f"model.name={merged.name}", short) / "predictions.jsonl") == rows
 
 
-def test_generate_stops_where_the_fast_path_does(tiny_model):
-    import torch
+@pytest.fixture
+def translate(tiny_model):
     import transformers
 
+    from batchyard.data_tools.examples import Example
     from batchyard.data_tools.tokenizing import Encoder
     from batchyard.evaluation.translator import Translator
     from batchyard.spec.data import DataSpec, PromptSpec
     from batchyard.spec.model import GenerationSpec
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_model)
-    model.generation_config.eos_token_id = list(range(1, 500, 7))
-    encoder = Encoder(
-        transformers.AutoTokenizer.from_pretrained(tiny_model), PromptSpec(), DataSpec(task="translation")
-    )
-    prompts = {index: [0, *range(40 + 9 * index, 45 + 10 * index)] for index in range(12)}
+    def run(pairs, **settings):
+        translator = Translator(run.model, encoder, GenerationSpec(batch_size=5, **settings))
+        return dict(translator.translate(dict(enumerate(Example(*pair) for pair in pairs))))
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_model)
+    encoder = Encoder(tokenizer, PromptSpec(templates=["{input}{output}"]), DataSpec(task="translation"))
+    run.model, run.tokenizer = transformers.AutoModelForCausalLM.from_pretrained(tiny_model), tokenizer
+    return run
+
+
+# Sampling from the one likeliest token is greedy, by way of `generate`.
+BY_GENERATE = {"do_sample": True, "top_k": 1}
+
+
+def test_generate_stops_where_the_fast_path_does(translate):
+    import torch
+
+    translate.model.generation_config.eos_token_id = list(range(1, 500, 3))
+    pairs = [(translate.tokenizer.decode(range(40 + 9 * index, 45 + 10 * index)), "") for index in range(12)]
     random_state = torch.get_rng_state()
-    # Sampling from the one likeliest token is greedy, by way of `generate`.
-    fast, slow = (
-        dict(Translator(model, encoder, GenerationSpec(max_new_tokens=6, batch_size=5, **more)).translate(prompts))
-        for more in ({}, {"do_sample": True, "top_k": 1})
-    )
+    fast, slow = (translate(pairs, max_new_tokens=6, **more) for more in ({}, BY_GENERATE))
     assert fast == slow
     assert torch.get_rng_state().equal(random_state)
     assert {found.cut_short for found in fast.values()} == {False, True}
+
+
+@pytest.mark.parametrize("settings", [{}, BY_GENERATE, {"num_beams": 2}])
+def test_a_runaway_ends_at_a_limit_that_follows_its_source_and_the_positions(translate, settings):
+    import torch
+
+    # The model says "#" for ever, and that is one token.
+    only = torch.arange(len(translate.tokenizer)) == translate.tokenizer.convert_tokens_to_ids("#")
+    translate.model.lm_head.register_forward_hook(lambda head, inputs, logits: logits + 100 * only)
+    translate.model.config.max_position_embeddings = 400
+    pairs = [("#" * 2, "#"), ("#" * 80, "#"), ("#", "#" * 40), ("#" * 390, "#"), ("#" * 500, "#")]
+    found = translate(pairs, **settings)
+    assert [len(found[index].text) for index in range(5)] == [38, 272, 112, 9, 0]
+    assert all(translation.cut_short for translation in found.values())
+    assert [len(one.text) for _, one in sorted(translate(pairs[:3], **settings).items())] == [38, 272, 112]
 
 
 def test_a_model_that_overflows_is_not_scored(cli, tmp_path, tiny_model):

@@ -236,6 +236,13 @@ def test_the_best_is_a_completed_run_by_the_metrics_own_direction(capsys, cli):
     assert "chrf" in cli("fetch", "RUN", "cluster=lumi", "--best", "chrF1", status=2).stderr
 
 
+def test_losses_over_different_tokens_are_not_ranked():
+    rows = [{"id": n, "state": "completed", "test_set": "same", "model.name": n, "eval_loss": n} for n in (2, 1)]
+    assert fetch.best_of([row | {"eval_tokens": 50} for row in rows], "eval_loss")["id"] == 1
+    with pytest.raises(Refused, match="may not share a tokenizer"):
+        fetch.best_of([row | {"eval_tokens": 50 * row["id"]} for row in rows], "eval_loss")
+
+
 def test_only_runs_of_one_test_set_are_ranked(cli, user):
     copy_project(user)
 

@@ -38,7 +38,7 @@ def test_one_rank_runs_in_the_calling_process_and_breakpoint_works(user):
 
 def test_run_folder(user):
     run = user.submit("action=command", "command.line=echo rank $RANK of $WORLD_SIZE", TWO)
-    assert yaml.safe_load((run / "spec.yaml").read_text())["format_version"] == 1
+    assert yaml.safe_load((run / "spec.yaml").read_text())["format_version"] == 2
     assert user.run("logs").stdout == "rank 0 of 2\n"
     assert user.run("logs", run.name, "--rank", "1").stdout == "rank 1 of 2\n"
     assert read_json(run / "attempts/1/started.json")["versions"]["torch"]

@@ -236,9 +236,9 @@ def test_the_setting_named_for_memory_does_fit(among_props):
     assert "[memory]" not in among_props(f"{line} {setting}", status=0).stderr
 
 
-def test_a_follow_up_is_warned_of_test_sentences_that_will_be_trained_on(among_props):
-    said = among_props(f"{TRAIN} then=seen trainer.seed=1,2 data.validation=0 dry_run=true", status=0).stderr
-    assert said.count("150 of the 150 test examples share a sentence") == 1
+def test_a_follow_up_is_refused_test_sentences_that_will_be_trained_on(among_props):
+    said = among_props(f"{TRAIN} then=seen trainer.seed=1,2 data.validation=0 dry_run=true").stderr
+    assert said.count("150 of the 150 test examples were trained on") == 1
     assert "[overlap]" not in among_props(f"{TRAIN} then=mt-eval dry_run=true", status=0).stderr
 
 

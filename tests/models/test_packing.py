@@ -288,7 +288,13 @@ def test_greedy_decoding_equals_generate_at_any_batch_size(model_type, device, m
     def decoded(slots):
         return dict(
             decoding.decode_greedily(
-                model, prompts, slots=slots, max_new_tokens=12, ends=ends, never_first=ends[:30], graphs=True
+                model,
+                prompts,
+                slots=slots,
+                max_new_tokens=dict.fromkeys(prompts, 12),
+                ends=ends,
+                never_first=ends[:30],
+                graphs=True,
             )
         )
 
@@ -319,7 +325,7 @@ def test_a_pass_that_cannot_be_captured_is_decoded_without_graphs(capsys):
     if not torch.cuda.is_available():
         pytest.skip("no GPU")
     model, prompts = tiny("llama").cuda().eval(), dict(enumerate(example.ids.tolist() for example in examples()))
-    settings = {"slots": 4, "max_new_tokens": 12, "ends": [], "never_first": [], "graphs": True}
+    settings = {"slots": 4, "max_new_tokens": dict.fromkeys(prompts, 12), "ends": [], "never_first": [], "graphs": True}
     expected = dict(decode_greedily(model, prompts, **settings))
     model.lm_head.register_forward_hook(lambda head, inputs, logits: logits + 0 * logits.sum().item())
     assert dict(decode_greedily(model, prompts, **settings)) == expected

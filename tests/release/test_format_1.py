@@ -1,6 +1,7 @@
 """Runs that the first release stored must open, be reported on and resume. Never rewrite format-1/; add a migration."""
 
 import json
+import shutil
 
 import pytest
 
@@ -34,9 +35,10 @@ def test_they_open(user, cli):
     assert (run.spec.peft.r, run.metrics["steps"], len(run.history)) == (2, 4, 4)
 
 
-def test_the_same_commands_find_the_same_runs(dry_run):
-    plans = [row for command in EXPECTED["commands"] for row in dry_run(*command.split())]
-    assert {row["id"]: row["skipped"] for row in plans} == {STOPPED: False, FINISHED: True, SCORED: True}
+def test_the_same_commands_plan_new_runs_and_no_key_brings_back_the_old_split(dry_run, planned):
+    plans = [row for command in EXPECTED["commands"] for row in dry_run(*command.split(), "format_version=1")]
+    assert len(plans) == 3 and not {row["id"] for row in plans} & {STOPPED, FINISHED, SCORED}
+    assert {spec["format_version"] for spec in planned(*EXPECTED["commands"][1].split(), "format_version=1")} == {2}
 
 
 @pytest.mark.slow
@@ -44,7 +46,10 @@ def test_the_stopped_run_resumes_with_the_losses_of_an_unbroken_one(user, cli):
     as_if_never_moved(user)
     run = user.root / "runs" / STOPPED
     before = (run / "metrics.jsonl").read_text()
+    # Its examples must come from the files again.
+    shutil.rmtree(user.root / "cache")
     cli("resume", STOPPED)
+    assert "format_version: 1" in (run / "spec.yaml").read_text()
     # The rows hold their steps' times, so these were not run again.
     assert before and (run / "metrics.jsonl").read_text().startswith(before)
     assert losses(run) == pytest.approx(EXPECTED["losses"], abs=1e-4)

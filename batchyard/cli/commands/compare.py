@@ -13,6 +13,7 @@ from batchyard.launch.control.select import select_runs
 from batchyard.runs import files
 from batchyard.runs.folder import Root, Run
 from batchyard.spec.errors import Problem, Refused
+from batchyard.spec.spec import CAVEATS
 from batchyard.spec.storage import load_spec
 
 Predictions = list[dict[str, str]]
@@ -69,7 +70,22 @@ def _compare(baseline: Run, other: Run, metrics: Sequence[str]) -> Iterator[dict
         found = scores.compare(
             before, after, references, metrics, data.source_lang if is_backward else data.target_lang
         )
-        yield about | {"set": name, "examples": len(members)} | found
+        counts = _caveats(other, name) | {f"{key}_baseline": count for key, count in _caveats(baseline, name).items()}
+        yield about | {"set": name, "examples": len(members)} | found | counts
+
+
+def _caveats(run: Run, set_name: str) -> dict[str, int | None]:
+    metrics = run.metrics()
+    of_set = next((part for part in metrics.get("sets", ()) if part["name"] == set_name), metrics)
+    return {name: of_set.get(name) for name in CAVEATS}
+
+
+def _caveat_cells(result: dict[str, Any]) -> dict[str, str]:
+    def cell(name: str) -> str:
+        own, baseline = ("unknown" if result[key] is None else result[key] for key in (name, f"{name}_baseline"))
+        return f"{own} (baseline {baseline})" if baseline else str(own)
+
+    return {title.upper(): cell(name) for name, title in CAVEATS.items()}
 
 
 def _refuse_other_tests(theirs: Predictions, ours: Predictions, names: str) -> None:
@@ -92,7 +108,7 @@ def _print_by_set(results: list[dict[str, Any]], metrics: Sequence[str]) -> None
         for metric in metrics:
             for result in sorted(of_set, key=operator.itemgetter(metric), reverse=metric != "ter"):
                 point = {"POINT": result["point"]} if has_points else {}
-                rows.append({"RUN": result["run"], **scoring.columns(result, metric), **point})
+                rows.append({"RUN": result["run"], **scoring.columns(result, metric), **_caveat_cells(result), **point})
         scoring.print_rows(rows)
         for metric in metrics:
             print(f"{metric} signature: {of_set[0][f'{metric}_signature']}")

@@ -26,7 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from batchyard.cli.remote import require_link
+    from batchyard.launch.control.headlines import caveats
     from batchyard.launch.remote import fetch
+    from batchyard.spec.spec import CAVEATS
     from batchyard.spec.storage import load_spec
 
     if options.best and options.best not in fetch.DIRECTIONS:
@@ -44,7 +46,8 @@ def run(options: argparse.Namespace) -> int:
 
     if options.best:
         best = fetch.best_of(link.ask(site, ["report", options.run, *where]), options.best)
-        print(f"The best {options.best} is {best[options.best]:.4g}, of {best['id']}.", file=sys.stderr)
+        counts = "".join(f", {CAVEATS[name]}: {count}" for name, count in caveats(best).items())
+        print(f"The best {options.best} is {best[options.best]:.4g}, of {best['id']}{counts}.", file=sys.stderr)
         rows, spec = bring(best["id"]), load_spec(here.run(best["id"]).spec_file)
         if spec.action.name == "evaluation" and (name := str(spec.model.name)) == Path(name).name:
             rows += [] if site.missing([Path(rows[0]["dir"]).with_name(name)]) else bring(name)

@@ -23,6 +23,7 @@ def run(options: argparse.Namespace) -> int:
     from batchyard.console.messages import print_problems
     from batchyard.data_tools.corpus import Corpus
     from batchyard.data_tools.tokenizing import Encoder
+    from batchyard.models.positions import with_max_length
     from batchyard.models.source import ModelSource
 
     if options.limit < 0:
@@ -30,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
     spec, problems = _checked_spec(settings_of(options))
     print_problems(problems)
     try:
-        encoder = Encoder(ModelSource(spec).open().load_tokenizer(), spec.prompt, spec.data)
+        encoder = Encoder(ModelSource(spec).open().load_tokenizer(), spec.prompt, with_max_length(spec).data)
         corpus = Corpus(spec.data, spec.root, split=spec.action.name != "evaluation")
         encoded = encoder.encode(example for example in corpus if not example.held_out)
         rows = (_row(*entry, encoder) for entry in itertools.islice(encoded, options.limit or None))

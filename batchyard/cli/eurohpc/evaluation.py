@@ -53,8 +53,14 @@ def _data(experiment: Experiment, project: Project, own: set[str]) -> Settings:
         return found
     experiment.require("datasets")
     sources = [{"name": Path(label).name, "path": project.dataset(label)} for label in labels]
-    places = {"data.sources": sources} if len(sources) > 1 else {"data.path": sources[0]["path"]}
-    return {**places, "data.split": split, **found}
+    # The original's default split is for its saved datasets, and a file has none.
+    splits = [None if Path(source["path"]).is_file() else split for source in sources]
+    if len(sources) == 1:
+        return {"data.path": sources[0]["path"], "data.split": splits[0], **found}
+    if all(splits):
+        return {"data.sources": sources, "data.split": split, **found}
+    sources = [source | ({"split": own} if own else {}) for source, own in zip(sources, splits, strict=True)]
+    return {"data.sources": sources, **found}
 
 
 def _prompt(experiment: Experiment, project: Project) -> Settings:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from batchyard.spec.spec import METRIC_TITLES
+from batchyard.spec.spec import CAVEATS, METRIC_TITLES
 
 _SCORES = METRIC_TITLES | {"perplexity": "Perplexity", "bits_per_byte": "Bits per byte"}
 _SPEED = {
@@ -25,7 +25,13 @@ def _is_familiar(numbers: dict[str, float]) -> bool:
 def in_brief(metrics: dict[str, Any]) -> str:
     numbers = _numbers(metrics)
     names = ("eval_loss", "loss", "tokens_per_second", *_SCORES) if _is_familiar(numbers) else numbers
-    return " ".join(f"{name}={numbers[name]:.4g}" for name in names if name in numbers)
+    figures = {name: f"{numbers[name]:.4g}" for name in names if name in numbers} | caveats(metrics)
+    return " ".join(f"{name}={figure}" for name, figure in figures.items())
+
+
+def caveats(metrics: dict[str, Any]) -> dict[str, str]:
+    """Give the counts that qualify a run's scores, by name."""
+    return {name: "unknown" if metrics[name] is None else str(metrics[name]) for name in CAVEATS if name in metrics}
 
 
 def in_words(metrics: dict[str, Any]) -> list[tuple[str, str]]:
@@ -50,6 +56,7 @@ def in_words(metrics: dict[str, Any]) -> list[tuple[str, str]]:
         gain, p = numbers.get(f"{name}_difference"), numbers.get(f"{name}_p")
         on_base = "" if gain is None else f", {gain:+.2f} on the base model" + ("" if p is None else f" (p = {p:.3g})")
         rows.append((_SCORES[name], f"{numbers[name]:.4g}{interval}{on_base}"))
+    rows += [(CAVEATS[name].capitalize(), count) for name, count in caveats(metrics).items()]
     if speed := [text.format(numbers[name]) for name, text in _SPEED.items() if name in numbers]:
         rows.append(("Speed", ", ".join(speed)))
     return rows

@@ -104,7 +104,11 @@ def _decoding_errors(model: Any, examples: Sequence[Tokenized], dtype: torch.dty
     plain = copy.deepcopy(model).to(dtype).eval()
     fuse(ours := copy.deepcopy(plain), model.device, dtype)
     shortfalls, errors = [], []
-    limits: dict[str, Any] = {"max_new_tokens": _NEW_TOKENS, "ends": range(1, VOCABULARY, 16), "never_first": []}
+    limits: dict[str, Any] = {
+        "max_new_tokens": dict.fromkeys(prompts, _NEW_TOKENS),
+        "ends": range(1, VOCABULARY, 16),
+        "never_first": [],
+    }
     for index, tokens in decode_greedily(ours, prompts, slots=4, graphs=True, **limits):
         ids = torch.tensor([prompts[index] + tokens], device=model.device)
         exact, rounded = (one(input_ids=ids[:, :-1]).logits[0, -len(tokens) :] for one in (model, plain))

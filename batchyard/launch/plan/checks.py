@@ -14,6 +14,7 @@ from batchyard.launch.functions import import_function, why_unusable
 from batchyard.launch.plan.environment import has_own_python
 from batchyard.launch.plan.planner import PlannedRun
 from batchyard.launch.plan.software_checks import check_software
+from batchyard.runs.folder import Root
 from batchyard.slurm.options import check_passed_options
 from batchyard.spec import keys
 from batchyard.spec.errors import Problem, Refused
@@ -34,6 +35,7 @@ def check_runs(runs: Sequence[PlannedRun]) -> Iterator[Problem]:
         spec = run.spec
         problems = [*_check_action(spec), *_check_secrets(spec, secrets)]
         if run.after and run.after in specs:
+            problems = list(not_overruled(problems, ["overlap"]))
             problems += _check_follow_up(spec, run.after, specs[run.after])
         if has_own_python(spec):
             # The action's checks have looked at this Python, which is not the one that the ranks run.
@@ -79,11 +81,14 @@ def _check_action(spec: PlannedSpec) -> Iterator[Problem]:
 
 def _check_follow_up(spec: PlannedSpec, first_id: str, first: PlannedSpec) -> Iterator[Problem]:
     """Its own checks cannot find the run before it, which has no folder yet."""
-    from batchyard.data_tools.checks import check_overlap
+    from batchyard.data_tools.checks import check_data
+    from batchyard.evaluation.overlap import check_overlap
 
-    scores_own_test_set = spec.action.ignores("trainer") and spec.data.path != RUN_PREFIX + first_id
-    if scores_own_test_set and not first.action.ignores("trainer"):
-        yield from check_overlap(spec, first)
+    if not spec.action.ignores("trainer") or "data" not in spec.action.reads:
+        return
+    yield from check_overlap(spec, (Root(Path(first.root)).run(first_id), first))
+    if spec.data.path == RUN_PREFIX + first_id and (found := check_data(first, split=True)[0]) and not found.held_out:
+        yield Problem("then", first.then, "would find no held-out pairs", "Give files as data.validation.")
 
 
 def _check_secrets(spec: PlannedSpec, secrets: dict[str, str]) -> Iterator[Problem]:

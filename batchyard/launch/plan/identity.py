@@ -52,6 +52,9 @@ def _identity(spec: PlannedSpec) -> keys.Tree:
         counted = (*counted, "generation", "metrics")
     values = spec.model_dump(mode="json", include=_as_tree(*_ALWAYS, *counted), exclude_defaults=True)
     values["action"]["run"] = action.run.partition(":")[2] if action.is_shipped else action.run
+    if "data" in spec.fingerprints and not spec.data.random_examples:
+        # Each format splits the data, and limits its examples and translations, in its own way.
+        values["format_version"] = spec.format_version
     if "data" in spec.fingerprints and "data" in values:
         values["data"] = {key: value for key, value in without_places(spec.data).items() if key in values["data"]}
     for place, content in _STOOD_FOR.items():

@@ -20,7 +20,7 @@ from batchyard.spec import keys
 from batchyard.spec.cluster import Placement
 from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.section import Section
-from batchyard.spec.spec import ActionSpec, PlannedSpec, Spec
+from batchyard.spec.spec import FORMAT_VERSION, ActionSpec, PlannedSpec, Spec
 from batchyard.spec.validation import validate
 
 # What a follow-up run takes from the command line of the run before it.
@@ -28,6 +28,8 @@ _FOLLOW_UP_KEYS = ("generation", "metrics", "env", "model.precision", "model.att
 _SHARED_WITH_FOLLOW_UP = (
     "cluster", "resources", "recovery", "root", "budget", "rehearse", "skip_checks", "dry_run", "wait", "fresh",
 )  # fmt: skip
+# A config may be a copy of an older run's spec.
+_AS_A_NEW_RUN = {"format_version": FORMAT_VERSION}
 # Left out of a point, each would be copied for it by pydantic.
 _DEFAULT_SECTIONS = {
     name: field.default for name, field in Spec.model_fields.items() if isinstance(field.default, Section)
@@ -101,7 +103,7 @@ class Planner:
 
     def _runs_of(self, point: Point, label: str, problems: list[Problem]) -> list[PlannedRun]:
         """The point's run, with any that tokenizes before it or follows it. Points may share all but the last."""
-        tree = self.composer.compose(point)
+        tree = self.composer.compose(point) | _AS_A_NEW_RUN
         if (valid := self._validated(tree, problems)) is None:
             return []
         spec = self._planned(self._inherit(valid, point) if valid.inherit else valid, problems)
@@ -177,7 +179,7 @@ class Planner:
         if not _leaves_model(first.spec):
             raise Refused(Problem("then", first.spec.then, f"action={first.spec.action.name} leaves no model for it"))
         own = {name: section for name, section in own.items() if name not in _SHARED_WITH_FOLLOW_UP}
-        own |= {name: tree[name] for name in _SHARED_WITH_FOLLOW_UP if name in tree} | {"then": None}
+        own |= {name: tree[name] for name in _SHARED_WITH_FOLLOW_UP if name in tree} | {"then": None, **_AS_A_NEW_RUN}
         # The run is not there to be located yet, so its id goes in last.
         if (valid := self._validated(keys.without(own, "model.name"), problems)) is None:
             return None

@@ -18,6 +18,8 @@ DIRECTIONS = {
     **dict.fromkeys(("chrf", "chrf++", "bleu", "gleu", "nist", "ribes", "auroc"), 1),
     **dict.fromkeys(("ter", "eval_loss", "perplexity", "bits_per_byte"), -1),
 }
+# Metrics that are means over tokens, with the count of those.
+_TOKEN_COUNTS = {"eval_loss": "eval_tokens", "perplexity": "tokens"}
 
 
 def best_of(rows: Sequence[dict[str, Any]], metric: str) -> dict[str, Any]:
@@ -40,10 +42,17 @@ def best_of(rows: Sequence[dict[str, Any]], metric: str) -> dict[str, Any]:
         reason = f"{one} and {other} were not scored on the same test set, so their {metric} does not rank them"
         fix = "Evaluate the models with one data.path and rank that sweep, or fetch a run by its id."
         raise Refused(Problem("--best", metric, reason, fix))
-    if metric in ("eval_loss", "perplexity") and len({row.get("model.name") for row in ranked}) > 1:
-        reason = f"These runs differ in model.name, and {metric} counts by a model's own tokens"
-        warn(reason, "If their tokenizers differ, rank them by chrf or bits_per_byte.")
+    if count := _TOKEN_COUNTS.get(metric):
+        _refuse_other_tokenizers(ranked, metric, count)
     return max(ranked, key=lambda row: DIRECTIONS[metric] * row[metric])
+
+
+def _refuse_other_tokenizers(rows: Sequence[dict[str, Any]], metric: str, count: str) -> None:
+    """Tell them by the number of tokens that each made of the same text."""
+    models, counts = ({row.get(key) for row in rows} for key in ("model.name", count))
+    if len(models) > 1 and (len(counts) > 1 or None in counts):
+        reason = "counts by a model's own tokens, and these models may not share a tokenizer"
+        raise Refused(Problem("--best", metric, reason, "Rank them by chrf or bits_per_byte."))
 
 
 def bring(site: Site, there: Path, run: Run, *, with_model: bool, staged: Sequence[str]) -> None:

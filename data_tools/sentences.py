@@ -1,0 +1,102 @@
+"""Find held-out and test sentences in training examples, whatever their side, letter case and spacing."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from batchyard.data_tools.examples import Example
+
+# In characters. A shorter text turns up inside others by chance.
+_SHORTEST_INSIDE = 20
+# Each takes most of a kilobyte, so further ones are only compared with whole texts.
+_MOST_INSIDE = 200_000
+_SENTENCE_BREAK = re.compile(r"(?<=[.!?…]) |(?<=[.!?…][\"'”“»«)]) |(?<=[。！？])(?=.)")
+
+
+def plain(text: str) -> str:
+    """Give the form in which texts are compared."""
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+
+
+def parts_of(text: str) -> list[str]:
+    """Split a plain paragraph into its longer sentences. A text with under three has no parts."""
+    parts = [part for part in _SENTENCE_BREAK.split(text) if len(part) >= _SHORTEST_INSIDE]
+    return parts if len(parts) >= 3 else []
+
+
+def prompt_of(example: Example) -> str:
+    """Give an example's source, or all that the user says in a conversation."""
+    return " ".join(text for role, text in example.messages if role == "user") or example.source
+
+
+class Identifying:
+    """Gives the plain texts that identify an example: a pair's sides, a document, or a prompt and its replies.
+
+    A label or a stock reply is right for many prompts, so it identifies none. `sample` shows which those are.
+    """
+
+    def __init__(self, task: str, sample: Iterable[Example]) -> None:
+        self._has_replies = task in ("completion", "chat")
+        distinct = {tuple(self._exchange(example)) for example in sample} if self._has_replies else set()
+        prompts = Counter(texts[0] for texts in distinct)
+        replies = Counter(reply for texts in distinct for reply in set(texts[1:]))
+        self._stock = {text for text, count in prompts.items() if count > max(3, len(distinct) / 2)}
+        self._stock |= {text for text, count in replies.items() if count > 3}
+
+    def __call__(self, example: Example) -> list[str]:
+        if not self._has_replies:
+            return [plain(text) for text in (example.source, example.target) if text.strip()]
+        prompt, *replies = self._exchange(example)
+        texts = (prompt, *(reply for reply in replies if len(reply) >= _SHORTEST_INSIDE))
+        return [text for text in texts if text not in self._stock]
+
+    @staticmethod
+    def _exchange(example: Example) -> list[str]:
+        replies = [text for role, text in example.messages if role == "assistant"] or [example.target]
+        return [plain(text) for text in (prompt_of(example), *replies)]
+
+
+class SentenceSearch:
+    """Searches examples for some plain texts, as a whole side or turn and inside a longer one."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        import ahocorasick
+
+        # By hash, since what is held out of a large corpus may be gigabytes.
+        self._numbers: dict[int, int] = {}
+        lengths_by_opening: dict[str, set[int]] = {}
+        for number, text in enumerate(texts):
+            self._numbers[hash(text)] = number
+            if len(text) >= _SHORTEST_INSIDE and number < _MOST_INSIDE:
+                lengths_by_opening.setdefault(text[:_SHORTEST_INSIDE], set()).add(len(text))
+        self._openings = ahocorasick.Automaton()
+        for opening, lengths in lengths_by_opening.items():
+            self._openings.add_word(opening, tuple(lengths))
+        self._openings.make_automaton()
+
+    def found_in(self, example: Example, task: str) -> list[int]:
+        """Give the numbers of the texts that this example would teach."""
+        if not self._numbers:
+            return []
+        found = []
+        turns: Sequence[str] = [text for _, text in example.messages] or (example.target,)
+        for text in map(plain, (prompt_of(example), *turns)):
+            if (number := self._numbers.get(hash(text))) is not None:
+                found.append(number)
+            # "I think that Tom is at home." is another sentence than "Tom is at home.", with another translation.
+            if len(self._openings) and (task != "translation" or _SENTENCE_BREAK.search(text)):
+                found += self._inside(text)
+        return found
+
+    def _inside(self, text: str) -> Iterable[int]:
+        for last, lengths in self._openings.iter(text):
+            start = last + 1 - _SHORTEST_INSIDE
+            for end in (start + length for length in lengths):
+                number = self._numbers.get(hash(text[start:end]))
+                if number is not None and not _splits_a_word(text, start) and not _splits_a_word(text, end):
+                    yield number
+
+
+def _splits_a_word(text: str, position: int) -> bool:
+    return 0 < position < len(text) and text[position - 1 : position + 1].isalnum()

@@ -1,0 +1,194 @@
+"""Find the test examples that a model, or a run that it came from, was trained on."""
+
+import functools
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from batchyard.data_tools import findings, inputs
+from batchyard.data_tools.checks import found_once
+from batchyard.data_tools.corpus import Corpus, content_key
+from batchyard.data_tools.examples import Example
+from batchyard.data_tools.fingerprints import fingerprint
+from batchyard.data_tools.locate import with_places
+from batchyard.data_tools.sentences import Identifying, SentenceSearch, parts_of
+from batchyard.models.ancestry import ancestry
+from batchyard.runs.folder import Root, Run
+from batchyard.spec.data import DataSpec
+from batchyard.spec.errors import Level, Problem, RunError
+from batchyard.spec.spec import PlannedSpec
+
+_MOST_SEEN = 0.05
+
+
+@dataclass(frozen=True)
+class _Learned:
+    """The data that one run trained on. It is empty where the run's record is gone, or names no data."""
+
+    run_id: str
+    root: str
+    data_json: str = ""
+    fingerprint: str = ""
+    format_version: int = 0
+
+    @functools.cached_property
+    def data(self) -> DataSpec:
+        return DataSpec.model_validate_json(self.data_json)
+
+    @property
+    def key(self) -> list[Any] | None:
+        return content_key(self.data, self.fingerprint, self.format_version) if self.data_json else None
+
+    @property
+    def is_here(self) -> bool:
+        return bool(self.data_json) and fingerprint(self.data, self.root) == self.fingerprint
+
+    def corpus(self, *, split: bool) -> Corpus:
+        return Corpus(self.data, self.root, split, self.format_version)
+
+
+@dataclass(frozen=True)
+class Seen:
+    examples: frozenset[Example] = frozenset()
+    # The runs whose data can no longer be read.
+    unknown: tuple[str, ...] = ()
+
+    def among(self, examples: Iterable[Example]) -> int | None:
+        """Count those that were trained on. None where none is known to be, and some run cannot be checked."""
+        count = sum(example in self.examples for example in examples)
+        return count if count or not self.unknown else None
+
+
+def seen_in_training(spec: PlannedSpec, examples: Sequence[Example]) -> Seen:
+    """Find which of the spec's test examples its model has learned."""
+    return _find_seen(examples, spec.data.task, _learned_by(spec), remember=True)
+
+
+def seen_in_validation(spec: PlannedSpec) -> dict[str, int | None]:
+    """For a training run's result: how many of its validation examples an earlier run has learned."""
+    if not (learned := _learned_by(spec)):
+        return {}
+    try:
+        seen, _, unknown = _count(_as_learned("", spec.root, spec), learned, True, True)
+    except (RunError, OSError):
+        # Training needs only the tokens, and the files may be gone.
+        return {"seen_in_training": None}
+    return {"seen_in_training": sum(seen.values()) or (None if unknown else 0)}
+
+
+def check_overlap(spec: PlannedSpec, first: tuple[Run, PlannedSpec] | None = None) -> Iterator[Problem]:
+    """Refuse a test set that was trained on. `first` is the run that will make the model, in the same job."""
+    tested, is_held_out = spec, False
+    if first and spec.data.path == inputs.RUN_PREFIX + first[0].id:
+        tested, is_held_out = first[1], True
+    return _check(tested, _learned_by(spec, first), is_held_out, "error")
+
+
+def check_validation_overlap(spec: PlannedSpec) -> Iterator[Problem]:
+    """Warn of validation examples that an earlier run has learned. This run itself trains on none."""
+    return _check(spec, _learned_by(spec) if spec.data.validation else (), True, "warning")
+
+
+def _check(spec: PlannedSpec, learned: tuple[_Learned, ...], is_held_out: bool, level: Level) -> Iterator[Problem]:
+    if not learned or "data" not in spec.fingerprints or spec.data.random_examples:
+        return
+    own, remember = _as_learned("", spec.root, spec), not spec.dry_run
+    try:
+        seen, totals, unknown = _count(own, learned, is_held_out, remember)
+    except (RunError, OSError):
+        # The data's own check names the fault.
+        return
+    kind = "test" if level == "error" else "validation"
+    for name, count in seen.items():
+        reason = f"{count:,} of the {totals[name]:,} {kind} examples{f' of {name}' * bool(name)} were trained on"
+        reason += ", by the model or a run that it came from"
+        if count > _MOST_SEEN * totals[name] and level == "error":
+            fix = "Test on other sentences, or train with this test set in data.exclude."
+            yield Problem("data", None, reason, fix, "overlap")
+        else:
+            yield Problem("data", None, reason, "The result counts them as seen_in_training.", "overlap", "warning")
+    for run_id in unknown:
+        reason = f"whether the {kind} examples were trained on is not known, as the data of {run_id} cannot be found"
+        yield Problem("data", None, reason, "Put that run and its data back as they were.", "overlap", "warning")
+
+
+@functools.lru_cache(maxsize=64)
+def _count(
+    own: _Learned, learned: tuple[_Learned, ...], is_held_out: bool, remember: bool
+) -> tuple[dict[str, int], dict[str, int], Sequence[str]]:
+    """Count the seen examples and all examples of each test set, and name the runs that cannot be checked."""
+
+    def count(examples: Iterator[Example]) -> list[Any]:
+        tests = [example for example in examples if example.held_out == is_held_out and not example.backward]
+        tests = [example._replace(origin="") for example in tests] if is_held_out else tests
+        found = _find_seen(tests, own.data.task, learned, remember=remember)
+        seen = Counter(example.origin for example in tests if example in found.examples)
+        return [seen, Counter(example.origin for example in tests), found.unknown]
+
+    key = ["seen", is_held_out, own.key, [(run.run_id, run.key, run.is_here) for run in learned]]
+    return tuple(found_once(key, own.corpus(split=is_held_out), remember, count))
+
+
+def _learned_by(spec: PlannedSpec, first: tuple[Run, PlannedSpec] | None = None) -> tuple[_Learned, ...]:
+    model = (first[1] if first else spec).model
+    runs = [*filter(None, [first]), *ancestry(None if model.random_weights else model.name, Root(Path(spec.root)))]
+    learned = []
+    for run, trained in runs:
+        if trained is None or not (trained.data.random_examples or "data" in trained.fingerprints):
+            learned.append(_Learned(run.id, str(run.root.dir)))
+            continue
+        is_own_split = inputs.all_inputs(spec.data)[:1] == (inputs.RUN_PREFIX + run.id,) and not spec.data.sources
+        is_clean = trained.data.random_examples or (is_own_split and trained.format_version > 1)
+        if not is_clean and not trained.action.ignores("trainer"):
+            learned.append(_as_learned(run.id, str(run.root.dir), trained))
+    return tuple(learned)
+
+
+def _as_learned(run_id: str, root: str, spec: PlannedSpec) -> _Learned:
+    def moved(name: str) -> str:
+        """Find a file that has moved with the root, inside it or beside it."""
+        for old, new in ((Path(spec.root), Path(root)), (Path(spec.root).parent, Path(root).parent)):
+            if Path(name).is_relative_to(old) and (path := new / Path(name).relative_to(old)).exists():
+                return name if Path(name).exists() else str(path)
+        return name
+
+    data_json = with_places(spec.data, moved).model_dump_json(exclude={"max_length"})
+    return _Learned(run_id, root, data_json, spec.fingerprints["data"], spec.format_version)
+
+
+def _find_seen(tests: Sequence[Example], task: str, learned: Sequence[_Learned], *, remember: bool) -> Seen:
+    if not learned:
+        return Seen()
+    identifying = Identifying(task, tests)
+    # A reply that was learned for another prompt gives nothing away.
+    sought = {example: identifying(example)[: 2 if task == "translation" else 1] for example in tests}
+    texts = sorted({part for own in sought.values() for text in own for part in (text, *parts_of(text))})
+    numbers = {run.run_id: _search(texts, run, remember) for run in learned}
+    found = {texts[number] for of_run in numbers.values() for number in of_run or ()}
+
+    def is_seen(text: str) -> bool:
+        parts = parts_of(text)
+        return text in found or 2 * sum(part in found for part in parts) > len(parts)
+
+    seen = frozenset(example for example, own in sought.items() if any(map(is_seen, own)))
+    return Seen(seen, tuple(run_id for run_id, of_run in numbers.items() if of_run is None))
+
+
+def _search(texts: list[str], run: _Learned, remember: bool) -> list[int] | None:
+    """Give the numbers of the texts that a run trained on, or None if its data is gone."""
+    key = ["overlap", hashlib.sha256("\n".join(texts).encode()).hexdigest(), run.key]
+    if findings.recall(key, run.root) is None and not run.is_here:
+        return None
+
+    def find(examples: Iterator[Example]) -> list[int]:
+        search = SentenceSearch(texts)
+        trained = (example for example in examples if not (example.held_out or example.backward))
+        return sorted({number for example in trained for number in search.found_in(example, run.data.task)})
+
+    try:
+        return found_once(key, run.corpus(split=True), remember, find)
+    except (RunError, OSError):
+        return None
