@@ -15,6 +15,7 @@ from typing import IO, Any
 
 import psutil
 
+from batchyard.launch.own_code.copies import as_submitted
 from batchyard.launch.pipes import with_strict_pipes
 from batchyard.launch.shell_checks import check_programs
 from batchyard.runs import processes
@@ -52,10 +53,14 @@ def _syntax_error(line: str) -> str:
 def run(spec: PlannedSpec, context: Context) -> dict[str, Any]:
     assert spec.command.line is not None
     context.should_stop()
-    env = os.environ | {"BATCHYARD_RUN_DIR": str(context.run_dir)}
+    with as_submitted(spec.command.line, context) as (line, variables):
+        return _run_line(line, os.environ | variables | {"BATCHYARD_RUN_DIR": str(context.run_dir)}, context)
+
+
+def _run_line(line: str, env: dict[str, str], context: Context) -> dict[str, Any]:
     # In a job that was submitted through ssh, bash would read ~/.bashrc, which may put another Python first.
     shell = subprocess.Popen(
-        ["bash", "--norc", "-c", with_strict_pipes(spec.command.line)],
+        ["bash", "--norc", "-c", with_strict_pipes(line)],
         env=env,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

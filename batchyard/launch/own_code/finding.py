@@ -1,0 +1,67 @@
+"""Tell which code of the user's a run will execute, whatever its action."""
+
+import dataclasses
+import functools
+import os
+from pathlib import Path
+
+from batchyard.launch.own_code.code import Code, Project, digest_of, read_once, real_path
+from batchyard.launch.own_code.python_search import Start, module_like
+from batchyard.launch.own_code.search import code_of_line, code_of_start
+from batchyard.runs.folder import Root
+from batchyard.spec import keys
+from batchyard.spec.spec import PlannedSpec
+
+# Primus writes its data, logs and builds into other folders of its checkout.
+_OF_PRIMUS = {"primus": (".py", ".sh", ".yaml"), "runner": (".py", ".sh", "primus-cli"), "examples": (".py", ".sh"),
+              "third_party": (".py",)}  # fmt: skip
+
+
+def with_code(spec: PlannedSpec) -> PlannedSpec:
+    """The spec with its code's fingerprint, if it has any code."""
+    if fingerprint := code_of(spec).fingerprint:
+        return spec.model_copy(update={"fingerprints": spec.fingerprints | {"code": fingerprint}})
+    return spec
+
+
+def code_of(spec: PlannedSpec) -> Code:
+    """As it was when this command first looked, from the working folder."""
+    action = spec.action
+    if action.run.startswith("batchyard.launch.shell_action:") and spec.command.line:
+        return _of_line(spec.command.line, tuple((spec.cluster.env | spec.env).items()), _project(spec, Path.cwd()))
+    if action.run.startswith("batchyard.training.primus.") and spec.primus.path:
+        return _of_primus(spec.primus.path)
+    if action.code and not action.is_shipped:
+        names = module_like(str(value) for _, value in keys.leaves(spec.params | spec.env))
+        return _of_action(action.run.partition(":")[0], names, str(Path.cwd()), _project(spec, Path(action.code)))
+    return Code("")
+
+
+def _project(spec: PlannedSpec, folder: Path) -> Project:
+    return Project(str(folder.resolve()), Root(Path(spec.root)), tuple(spec.cluster.secrets))
+
+
+@functools.cache
+def _of_line(line: str, variables: tuple[tuple[str, str], ...], project: Project) -> Code:
+    return code_of_line(line, dict(variables), project)
+
+
+@functools.cache
+def _of_action(module: str, names: frozenset[str], cwd: str, project: Project) -> Code:
+    """The snapshot is its copy, and has only the modules of its own folder, without following links."""
+    code = code_of_start(Start(None, module, cwd, ((project.folder, False),), False), names, project)
+    modules = (path for path in code.digests if path.endswith(".py"))
+    inside = {path for path in modules if real_path(path) == path and path.startswith(f"{project.folder}/")}
+    return dataclasses.replace(code, in_place=code.in_place | (code.digests.keys() - inside), copies={})
+
+
+@functools.cache
+def _of_primus(checkout: str) -> Code:
+    """It picks its modules by its configs, so all of them count. It is too large to copy for each job."""
+    digests: dict[str, str] = {}
+    for top, endings in _OF_PRIMUS.items():
+        for folder, folders, names in os.walk(f"{checkout}/{top}"):
+            folders[:] = [name for name in folders if not name.startswith(".") and name != "build"]
+            paths = (f"{folder}/{name}" for name in names if name.endswith(endings))
+            digests |= {path: digest_of(content) for path in paths if (content := read_once(path)) is not None}
+    return Code(checkout, digests, in_place=set(digests))
