@@ -15,6 +15,8 @@ from batchyard.hpc_tech.containers import overriding_copies
 from batchyard.launch.control.status import Status
 from batchyard.launch.job.manifest import Manifest
 from batchyard.launch.job.records import recorded_versions
+from batchyard.launch.own_code import kept
+from batchyard.launch.own_code.finding import code_of
 from batchyard.launch.plan.environment import ranks_versions
 from batchyard.launch.plan.jobs import Job
 from batchyard.launch.plan.planner import PlannedRun
@@ -72,6 +74,7 @@ def _claim_job(job: Job, sweep_dir: Path, submission: Submission) -> ClaimedJob:
     folder = sweep_dir / f"job-{os.urandom(5).hex()}"
     folder.mkdir()
     job.snapshot.write()
+    kept.keep(folder, {run.id: code_of(run.spec) for run in job.runs})
     cluster, queue, carried = job.spec.cluster, job.placement.queue, _hub_variables(job)
     carried |= overriding_copies(cluster.software.container, (queue.env if queue else {}) | cluster.env | carried)
     lanes, versions = [[run.id for run in lane] for lane in job.lanes], ranks_versions(job.spec)
@@ -134,6 +137,7 @@ def _claim_run(planned: PlannedRun, number: int, claim: Claim, job_folder: Path)
         files.write_text(run.spec_file, dump_spec(planned.spec))
         # `load_spec` finds it there if the run's own is lost.
         files.link_into(attempt.dir, run.spec_file)
+        kept.record(attempt, planned.spec, code_of(planned.spec))
         if claim["scheduler"] == "slurm":
             files.link_into(attempt.dir, job_folder / executor.SCRIPT_NAME)
     return attempt

@@ -29,6 +29,7 @@ from batchyard.hpc_tech.secrets import secret_values
 from batchyard.launch.functions import import_function
 from batchyard.launch.job import failures
 from batchyard.launch.job.signals import STACK_SIGNAL, StopSignals
+from batchyard.launch.own_code.kept import require_unchanged
 from batchyard.runs import files, orphans, processes
 from batchyard.runs.checkpoints import Checkpoints
 from batchyard.runs.context import Context
@@ -116,6 +117,7 @@ def _runs_our_model(spec: PlannedSpec) -> bool:
 def _run_action(spec: PlannedSpec, context: Context) -> None:
     if spec.cluster.scheduler == "slurm" and spec.placement.gpus_per_node:
         require_driver(spec.placement.gpus_per_node)
+    require_unchanged(context.attempt, spec)
     is_ours = _runs_our_model(spec)
     # Transformers imports these two wherever they are installed: 900 files that no language model needs.
     with hidden(*("datasets", "scipy") * is_ours):
