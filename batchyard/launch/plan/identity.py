@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 from batchyard.data_tools.corpus import without_places
+from batchyard.launch.own_code.kept import has_other_code
 from batchyard.runs.folder import Root
 from batchyard.spec import keys
 from batchyard.spec.spec import PlannedSpec
@@ -38,10 +39,11 @@ def run_id(spec: PlannedSpec) -> str:
     digest = hashlib.sha256(json.dumps(_identity(spec), sort_keys=True).encode()).hexdigest()[:10]
     name = re.sub(r"[^\w.-]+", "-", spec.experiment or spec.action.name).strip(".-")[:60] or "run"
     plain = f"{name}-{digest}"
-    if not spec.fresh:
+    if not spec.fresh and "code" not in spec.fingerprints:
         return plain
     root, candidates = Root(Path(spec.root)), (f"{plain}-{number}" for number in itertools.count(2))
-    return next(name for name in itertools.chain([plain], candidates) if not root.run(name).dir.exists())
+    runs = map(root.run, itertools.chain([plain], candidates))
+    return next(run.id for run in runs if not (run.dir.exists() if spec.fresh else has_other_code(run)))
 
 
 def _identity(spec: PlannedSpec) -> keys.Tree:

@@ -11,6 +11,7 @@ from batchyard.hpc_tech.placement import place
 from batchyard.launch.compose.composer import Composer, Point
 from batchyard.launch.compose.overrides import Typed
 from batchyard.launch.compose.sweep import expand
+from batchyard.launch.own_code.finding import with_code
 from batchyard.launch.plan import inputs
 from batchyard.launch.plan.identity import run_id
 from batchyard.launch.plan.inheritance import inherit, inherit_from
@@ -106,7 +107,7 @@ class Planner:
         tree = self.composer.compose(point) | _AS_A_NEW_RUN
         if (valid := self._validated(tree, problems)) is None:
             return []
-        spec = self._planned(self._inherit(valid, point) if valid.inherit else valid, problems)
+        spec = with_code(self._planned(self._inherit(valid, point) if valid.inherit else valid, problems))
         ahead = self._ahead(spec, tree)
         run = PlannedRun(run_id(spec), spec, label, prepared_by=ahead.id if ahead else None)
         follow_up = self._follow_up(run, tree, point, problems) if spec.then else None
@@ -190,7 +191,7 @@ class Planner:
         if valid.sweep.grid or valid.sweep.rows:
             fix = "Sweep generation.* on the command line, or submit it once the runs are done."
             raise Refused(Problem("then", first.spec.then, "is itself a sweep", fix))
-        spec = self._planned(valid, problems)
+        spec = with_code(self._planned(valid, problems))
         spec = spec.model_copy(update={"model": spec.model.model_copy(update={"name": first.id})})
         return PlannedRun(run_id(spec), spec, first.point, after=first.id)
 
