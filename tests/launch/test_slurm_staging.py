@@ -103,8 +103,10 @@ def test_staging_goes_on_and_changes_nothing_under_a_queued_job(laptop, home, cl
 
         # New packages are staged beside what the queued job uses.
         script = laptop.write(
-            "show.sh", "python -c 'import mine, from_source; print(mine.WORD)'; printf %s $HF_TOKEN | sha256sum"
+            "show.sh",
+            "python -c 'import mine, from_source, in_place; print(mine.WORD)'; printf %s $HF_TOKEN | sha256sum",
         )
+        laptop.write("in_place.py", "")
         script.chmod(0o755)
         laptop.write(".env", f"HF_TOKEN={token}")
         shell_line = ("action=command", "cluster=far", "command.line=./show.sh")
@@ -124,8 +126,12 @@ def test_staging_goes_on_and_changes_nothing_under_a_queued_job(laptop, home, cl
                 lambda: not [p for p in psutil.process_iter(["cmdline"]) if f"{root}/staged/code" in str(p.info)], 20
             )
 
+            # The queued job has a copy of its script, and none of what `python -c` imports.
             script.write_text("echo edited")
-            assert f"{shown} is queued, and sending the changes to show.sh" in laptop.run(*shell_line, status=2).stderr
+            assert shown not in laptop.run(*shell_line, "dry_run=true").stdout
+            laptop.write("in_place.py", "edited = True")
+            refusal = laptop.run(*shell_line, status=2)
+            assert f"{shown} is queued, and sending the changes to in_place.py" in refusal.stderr
             sites.write_wheel(laptop.cwd, "mine", "WORD = 'new'")
             assert "packages: one has changed since it was staged" in laptop.run(*job, status=2).stderr
             restaging = laptop.start(*stage, "--json")

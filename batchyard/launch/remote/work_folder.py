@@ -1,12 +1,15 @@
 """On a site: the folder that stands for the user's working folder. Jobs start in it, and may write there."""
 
+import itertools
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 from batchyard.console.messages import warn
 from batchyard.launch.control.select import select_runs
 from batchyard.launch.control.status import statuses
 from batchyard.launch.job.manifest import Manifest
+from batchyard.launch.own_code.kept import kept_for
 from batchyard.runs.folder import Root, Run
 from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.storage import load_spec
@@ -16,13 +19,13 @@ FILES, LISTING = "work", "work.json"
 
 
 def update(bundle: Path, folder: Path, root: Root, *, overruled: bool) -> None:
-    """A shell line reads its scripts when it starts, so a change would reach the runs that wait."""
+    """A queued run has copies of its code. A change is refused where it would reach a file that it reads in place."""
     listing: dict[str, bool] = json.loads((bundle / LISTING).read_text())
     contents = {name: (bundle / FILES / name).read_bytes() for name in listing}
     there = {name: (folder / name).read_bytes() for name in listing if (folder / name).is_file()}
     changed = [name for name in there if there[name] != contents[name] and not name.startswith("prompts/")]
-    if changed and (waiting := _waiting_shell_line(root, folder)):
-        reason = f"{waiting.id} is queued, and sending the changes to {', '.join(changed[:5])} changes what it runs"
+    for run, names in itertools.islice(_reached_by(changed, root, folder), 1):
+        reason = f"{run.id} is queued, and sending the changes to {', '.join(names[:5])} changes what it runs"
         if not overruled:
             raise Refused(Problem("", None, reason, "Wait until it has started, or cancel it.", check="queued-scripts"))
         warn(reason)
@@ -37,11 +40,17 @@ def update(bundle: Path, folder: Path, root: Root, *, overruled: bool) -> None:
             path.chmod(path.stat().st_mode | 0o100)
 
 
-def _waiting_shell_line(root: Root, folder: Path) -> Run | None:
-    for status in statuses(select_runs(root, None)):
-        claim = status.run.latest_claim()
+def _reached_by(changed: list[str], root: Root, folder: Path) -> Iterator[tuple[Run, list[str]]]:
+    """The queued runs that read some of these files in place, each with those files."""
+    for status in statuses(select_runs(root, None)) if changed else ():
+        attempt, claim = status.run.latest_attempt(), status.run.latest_claim()
         is_queued = status.state == "pending" and status.job_id
-        is_here = is_queued and claim and Manifest.read(root.dir / claim["job"]).cwd == str(folder)
-        if is_here and load_spec(status.run.spec_file).command.line:
-            return status.run
-    return None
+        if not (is_queued and attempt and claim and Manifest.read(root.dir / claim["job"]).cwd == str(folder)):
+            continue
+        if code := kept_for(attempt):
+            names = [name for name in changed if str(folder / name) in code.in_place]
+        else:
+            # Nothing is known of what such a line reads, as when an earlier release submitted it.
+            names = changed if load_spec(status.run.spec_file).command.line else []
+        if names:
+            yield status.run, names
