@@ -119,10 +119,11 @@ def test_equal_run_is_skipped_and_other_code_is_mentioned(user):
     action = user.own_action("def run(spec, context): return {'version': 1}")
     run = user.submit(action)
     assert "The code has changed" not in user.run(action).stdout
-    user.own_action("def run(spec, context): return {'version': 22}")
+    user.write("unused.py", "")
     assert "The code has changed since. To run anew beside an earlier run, add fresh=true" in user.run(action).stdout
+    user.own_action("def run(spec, context): return {'version': 22}")
+    assert result(user.submit(action)) == {"version": 22}
     assert result(run) == {"version": 1}
-    assert result(user.submit(action, "fresh=true")) == {"version": 22}
 
 
 def test_exception_on_one_rank_ends_all(user):
