@@ -26,6 +26,10 @@ def trainable_model(source: ModelSource, device: torch.device, precision: str) -
         model = _with_new_adapter(model, spec)
     elif source.base and not is_adapted:
         model = model.merge_and_unload().requires_grad_()
+    if is_adapted:
+        # PEFT saves these with the adapter, in every checkpoint.
+        config = model.active_peft_config
+        config.base_model_name_or_path, config.revision = source.weights[0], source.as_base().as_revision()
     if is_quantized(model) and not is_adapted:
         # Trainer refuses a quantized model with no adapter. What is not quantized can be trained all the same.
         model.is_quantized = False
@@ -49,6 +53,6 @@ def _with_new_adapter(model: Any, spec: PlannedSpec) -> Any:
         own = spec.peft.exclude_modules or []
         patterns = [own] if isinstance(own, str) else [rf"(.*\.)?{re.escape(end)}" for end in own]
         options["exclude_modules"] = "|".join([*patterns, *(rf"{re.escape(name)}(\..*)?" for name in parts)])
-    config = peft.LoraConfig(task_type="CAUSAL_LM", revision=spec.model.revision, **options)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", **options)
     # Under DeepSpeed all weights share one dtype, and the engine holds the adapter's fp32 copy.
     return peft.get_peft_model(model, config, autocast_adapter_dtype=spec.deepspeed.config is None)

@@ -9,14 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from batchyard.data_tools.inputs import SAMPLE_PREFIX
-from batchyard.models import locate
+from batchyard.models import hub, locate
 from batchyard.models.shape import ModelShape, read_header, read_shape
-from batchyard.models.source import SAMPLES, ModelSource, folder_of, sample_like, tokenizer_folder
+from batchyard.models.source import SAMPLES, ModelSource, folder_of, sample_like, tokenizer_commit, tokenizer_folder
 from batchyard.models.weight_names import MEND_WEIGHTS, find_misfit
 from batchyard.runs import files
 from batchyard.runs.folder import Root
-from batchyard.slurm import commands
-from batchyard.spec.errors import Problem, nearest
+from batchyard.spec.errors import Problem, has_error, nearest
 from batchyard.spec.spec import PlannedSpec
 
 
@@ -35,13 +34,9 @@ def check_model(spec: PlannedSpec, *, needs_gpu: bool = True) -> Iterator[Proble
     if name is None:
         yield Problem("model.name", None, "is required", "Give a Hub id, a folder or a run's id.")
         return
-    if spec.model.random_weights or name.startswith(SAMPLE_PREFIX):
-        yield from _check_config_alone(spec, name)
-    else:
-        yield from _check_files(name, spec.root, spec.model.revision, spec.cluster.internet)
-    if (tokenizer := spec.model.tokenizer) and not tokenizer_folder(spec):
-        problems = _check_download(tokenizer, None, spec.cluster.internet)
-        yield from (dataclasses.replace(problem, key="model.tokenizer") for problem in problems)
+    yield from (problems := list(_check_presence(spec, name)))
+    if not has_error(problem for problem in problems if problem.check not in spec.skip_checks):
+        yield from filter(None, [ModelSource(spec).find_change()])
     if ModelSource(spec).quantization:
         yield from check_installed("qlora", "bitsandbytes")
     if spec.model.precision == "bf16" and spec.placement.gpus_per_node and node and not node.bf16:
@@ -51,6 +46,23 @@ def check_model(spec: PlannedSpec, *, needs_gpu: bool = True) -> Iterator[Proble
     if needs_gpu and spec.cluster.scheduler == "slurm" and left_unsaid:
         reason, fix = "no GPU is asked for, so the model runs on CPUs", "Set it, to 0 if that is meant."
         yield Problem("resources.gpus_per_node", None, reason, fix, "no-gpus", "warning")
+
+
+def _check_presence(spec: PlannedSpec, name: str) -> Iterator[Problem]:
+    internet = spec.cluster.internet
+    if spec.model.random_weights or name.startswith(SAMPLE_PREFIX):
+        yield from _check_config_alone(spec, name)
+    else:
+        yield from (problems := _check_files(name, spec.root, spec.model.revision, internet))
+        if not problems and (source := ModelSource(spec)).base:
+            yield from _check_files(source.base, spec.root, source.base_revision, internet)
+    if (tokenizer := spec.model.tokenizer) and not tokenizer_folder(spec):
+        if locate.is_hub_id(tokenizer):
+            found = _check_download(tokenizer, tokenizer_commit(spec), internet)
+            yield from (dataclasses.replace(problem, key="model.tokenizer") for problem in found)
+        else:
+            fix = "Name a folder, a run or a Hub id that has one."
+            yield Problem("model.tokenizer", tokenizer, "has no tokenizer", fix, "model")
 
 
 def _check_config_alone(spec: PlannedSpec, name: str) -> Iterator[Problem]:
@@ -75,7 +87,7 @@ def _check_files(name: str, root: str, revision: str | None, internet: bool) -> 
         if not run.model_dir.is_dir():
             fix = "Wait until it completes, or queue an evaluation behind training with then=mt-eval."
             return (Problem("model.name", name, "this run has saved no model", fix, "model"),)
-    if on_hub and not locate.is_whole(folder):
+    if on_hub and not locate.is_downloaded(folder):
         return tuple(_check_download(name, revision, internet))
     assert folder is not None
     if closed := [path for path in locate.weight_files(folder) if path.exists() and not os.access(path, os.R_OK)]:
@@ -83,53 +95,18 @@ def _check_files(name: str, root: str, revision: str | None, internet: bool) -> 
         return (Problem("model.name", name, f"you may not read {closed[0].name}", fix, "model"),)
     if damage := _find_damage(folder):
         return (Problem("model.name", name, damage, "Download or copy the model again.", "model"),)
-    base = locate.base_here(folder)
-    if not base and (misfit := find_misfit(folder)):
+    if not locate.adapter_base(folder) and (misfit := find_misfit(folder)):
         return (Problem("model.name", name, misfit, MEND_WEIGHTS, "model"),)
-    return _check_files(base, root, None, internet) if base else ()
+    return ()
 
 
 def _check_download(name: str, revision: str | None, internet: bool) -> Iterator[Problem]:
     if internet:
-        yield from _download_config(name, revision)
+        yield from hub.download_config(name, revision)
         return
-    if not commands.is_installed() and not sample_like(name) and _hub_answers(name, revision):
-        # Away from the site its cache cannot be seen, and the config is enough to tell whether the model fits.
-        _download_config(name, revision)
     command = shlex.join(["hf", "download", name, *(["--revision", revision] if revision else [])])
     reason = "not in the Hugging Face cache, and the compute nodes are offline"
     yield Problem("model.name", name, reason, f"Run `{command}` first, or set cluster.internet=true.", "offline")
-
-
-def _hub_answers(name: str, revision: str | None) -> bool:
-    """Ask once. With no network, a download would try again for half a minute."""
-    import huggingface_hub as hub
-    from huggingface_hub import errors
-
-    try:
-        return bool(hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json", revision=revision), timeout=3))
-    except (OSError, ValueError, errors.HTTPError):
-        return False
-
-
-def _download_config(name: str, revision: str | None) -> list[Problem]:
-    """Fetch the config into the Hub's cache, or tell why it cannot be had."""
-    import huggingface_hub as hub
-    from huggingface_hub import errors
-
-    try:
-        try:
-            hub.hf_hub_download(name, "config.json", revision=revision)
-        except errors.RemoteEntryNotFoundError:
-            hub.hf_hub_download(name, "adapter_config.json", revision=revision)
-        folder_of.cache_clear()
-    except errors.GatedRepoError:
-        fix = f"Ask for access at https://huggingface.co/{name}, then run `hf auth login` or export HF_TOKEN."
-        return [Problem("model.name", name, "this model is gated", fix, "model")]
-    except (OSError, ValueError, errors.HfHubHTTPError, errors.EntryNotFoundError):
-        reason = "not a folder, a run, or a model that the Hub gives this machine"
-        return [Problem("model.name", name, reason, "Check the spelling, the network and HF_TOKEN.", "model")]
-    return []
 
 
 def _find_damage(folder: Path) -> str | None:

@@ -21,7 +21,7 @@ def load_model(
 ) -> Any:
     """With its adapter, if the source is one."""
     spec = source.spec.model
-    name, revision = source.base or source.name, None if source.base else spec.revision
+    name, revision = source.weights
     options: dict[str, Any] = {"dtype": dtype, "attn_implementation": spec.attention}
     if spec.random_weights:
         model = with_random_weights(transformers.AutoConfig.from_pretrained(name, revision=revision), device, options)
@@ -37,6 +37,8 @@ def load_model(
         )
         if missing := sorted(report["missing_keys"]):
             raise RunError(f"{name}: {lacking(missing, sorted(report['unexpected_keys']))}. {MEND_WEIGHTS}")
+    # Hours of tokenizing or translating may have passed since the source was opened.
+    source.verify()
     for module in model.modules():
         if hasattr(module, "compute_dtype") and isinstance(dtype, torch.dtype):
             # A copy that was saved in 4 bits would compute in the precision that it was made in.

@@ -1,18 +1,25 @@
 """Find a model's files from a Hub id, a folder or a run's id, without the network."""
 
-import functools
-import hashlib
 import os
 import re
 from pathlib import Path
 
 from batchyard.runs import files
-from batchyard.runs.folder import Root, Run
+from batchyard.runs.folder import ENDS_LIKE_A_RUN, Root, Run
 from batchyard.spec.spec import PlannedSpec
 from batchyard.spec.storage import load_spec
 
-_CONFIGS = ("config.json", "adapter_config.json")
-_SAMPLE_BYTES = 1 << 16
+# A repository has one of these, whether it holds a model, an adapter or only a tokenizer.
+CONFIGS = ("config.json", "adapter_config.json", "tokenizer_config.json")
+
+
+def is_hub_id(name: str) -> bool:
+    is_run = "/" not in name and ENDS_LIKE_A_RUN.search(name)
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not is_run and not os.path.isdir(name)  # noqa: PTH112
+
+
+def is_commit(revision: str | None) -> bool:
+    return bool(re.fullmatch(r"[0-9a-f]{40}", revision or ""))
 
 
 def source_run(name: str, root: Root) -> Run | None:
@@ -40,7 +47,7 @@ def _in_hub_cache(name: str, revision: str | None) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        found = [try_to_load_from_cache(name, config, revision=revision) for config in _CONFIGS]
+        found = [try_to_load_from_cache(name, config, revision=revision) for config in CONFIGS]
     except ValueError:
         return None
     return next((Path(path).parent for path in found if isinstance(path, str)), None)
@@ -79,23 +86,6 @@ def is_whole(folder: Path | None) -> bool:
     return bool(folder and weights and all(path.exists() for path in weights) and has_tokenizer(folder))
 
 
-def fingerprint(folder: Path) -> str:
-    """Changes when a model is retrained in place. Weights are sampled, since reading them all takes minutes."""
-    paths = [
-        path
-        for path in (*sorted(folder.glob("*.json")), *sorted(folder.glob("*.jinja")), *weight_files(folder))
-        if path.is_file()
-    ]
-    return _fingerprint(tuple((path, path.stat().st_size, path.stat().st_mtime_ns) for path in paths))
-
-
-@functools.cache
-def _fingerprint(stamped: tuple[tuple[Path, int, int], ...]) -> str:
-    digest = hashlib.sha256()
-    for path, size, _ in stamped:
-        digest.update(f"{path.name} {size}".encode())
-        with path.open("rb") as file:
-            for offset in range(0, size, max(_SAMPLE_BYTES, size // 64)):
-                file.seek(offset)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()[:16]
+def is_downloaded(folder: Path | None) -> bool:
+    """Like `is_whole`, but an adapter may leave the tokenizer to its base."""
+    return is_whole(folder) or bool(folder and adapter_base(folder) and weight_files(folder))

@@ -5,14 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from batchyard.data_tools.inputs import SAMPLE_PREFIX
-from batchyard.models import locate
+from batchyard.models import adapters, fingerprints, locate
 from batchyard.runs import files
 from batchyard.runs.folder import Root
-from batchyard.spec.errors import RunError
+from batchyard.spec.errors import Problem, RunError
 from batchyard.spec.spec import PlannedSpec
 from batchyard.spec.storage import load_spec
 
 SAMPLES = {SAMPLE_PREFIX + path.name: path for path in (Path(__file__).parent / "samples").iterdir()}
+SUBMIT_AGAIN = "Restore it, or submit again to use it as it is now."
+# The points of a sweep ask about the same folders.
+_is_model = functools.cache(fingerprints.is_model)
 
 
 @functools.cache
@@ -44,10 +47,22 @@ class ModelSource:
         # What `from_pretrained` is given. A Hub id stays one, so that an adapter names its base in a way that travels.
         self.name = str(self.folder) if self._run or spec.model.name in SAMPLES else spec.model.name
         self.base = locate.base_here(self.folder)
+        self._trained_on = adapters.trained_on(self.folder) if self.folder and self.base else adapters.Base()
+
+    @property
+    def base_revision(self) -> str | None:
+        """Of an adapter's base on the Hub."""
+        pinned = self.spec.fingerprints.get("base")
+        return pinned if locate.is_commit(pinned) else self._trained_on.revision
+
+    @property
+    def weights(self) -> tuple[str, str | None]:
+        """The name and the revision that the full weights are loaded by."""
+        return (self.base, self.base_revision) if self.base else (self.name, self.spec.model.revision)
 
     @property
     def weights_folder(self) -> Path | None:
-        return folder_of(self.base, self.spec.root) if self.base else self.folder
+        return folder_of(self.base, self.spec.root, self.base_revision) if self.base else self.folder
 
     @property
     def saved_quantization(self) -> str | None:
@@ -71,14 +86,56 @@ class ModelSource:
         has_weights = locate.is_whole(self.weights_folder) or model.name in SAMPLES
         return has_weights and (not model.tokenizer or tokenizer_folder(self.spec) is not None)
 
+    def as_base(self) -> adapters.Base:
+        """Describe the full weights, for an adapter that is trained on them."""
+        name, revision = self.weights
+        if self.spec.model.random_weights:
+            return adapters.Base(is_random=True)
+        if Path(name).is_absolute():
+            return adapters.Base(fingerprint=fingerprints.of_model(Path(name), self.spec.root, remember=True))
+        return adapters.Base(revision=revision)
+
+    def find_change(self) -> Problem | None:
+        """Find a folder that does not hold what the run was submitted with, or what its adapter was trained on."""
+        model, submitted = self.spec.model, self.spec.fingerprints
+
+        def differs(folder: Path | None, fingerprint: str | None) -> bool:
+            if folder is None or fingerprint is None or locate.is_commit(fingerprint):
+                return False
+            return not _is_model(folder, fingerprint, self.spec.root, remember=not self.spec.dry_run)
+
+        reason, fix = "changed after submission", SUBMIT_AGAIN
+        saved = fingerprints.recorded_model(self._run) if self._run else None
+        if differs(self.folder, submitted.get("model", saved)):
+            return Problem("model.name", model.name, f"the model in {self.folder} {reason}", fix, "model")
+        if self.base and (self._trained_on.is_random or model.random_weights):
+            reason = "is an adapter, and random weights cannot be the base that it was trained on"
+            return Problem("model.name", model.name, reason, "Train and use it without model.random_weights.", "model")
+        if self.base and differs(self.weights_folder, self._trained_on.fingerprint):
+            reason = f"is an adapter, and {self.base} no longer holds the model that it was trained on"
+            fix = (
+                f"Put that model back, or name a copy as base_model_name_or_path in {self.folder}/adapter_config.json."
+            )
+            return Problem("model.name", model.name, reason, fix, "model")
+        if self.base and differs(self.weights_folder, submitted.get("base")):
+            return Problem("model.name", model.name, f"its base in {self.base} {reason}", fix, "model")
+        if _has_other_tokenizer(self.spec):
+            return Problem("model.tokenizer", model.tokenizer, reason, fix, "model")
+        return None
+
+    def verify(self) -> None:
+        """In a worker, fail unless the files are those that the run means. It reads only what was touched since."""
+        # In a local run, this process has looked before.
+        _is_model.cache_clear()
+        if change := self.find_change():
+            raise RunError(str(change))
+
     def open(self, *, needs_hub: bool = False) -> "ModelSource":
         """Call this in a worker before loading. `needs_hub` is for a process that will download another model."""
         import huggingface_hub
         import transformers
 
-        submitted = self.spec.fingerprints.get("model")
-        if self.folder and submitted and locate.fingerprint(self.folder) != submitted:
-            raise RunError(f"the model in {self.folder} changed after submission. Submit again to use it as it is now.")
+        self.verify()
         if self.is_here and not needs_hub:
             # Otherwise every load first asks the Hub, and on a node without internet waits for its timeouts.
             huggingface_hub.constants.HF_HUB_OFFLINE = True
@@ -90,17 +147,31 @@ class ModelSource:
 
         name, revision = self.name, self.spec.model.revision
         if self.spec.model.tokenizer:
-            name, revision = str(tokenizer_folder(self.spec) or self.spec.model.tokenizer), None
+            name, revision = str(tokenizer_folder(self.spec) or self.spec.model.tokenizer), tokenizer_commit(self.spec)
         elif self.base and not (self.folder and locate.has_tokenizer(self.folder)):
-            name, revision = self.base, None
+            name, revision = self.weights
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision)
         if tokenizer.eos_token_id is None:
             raise RunError(f"the tokenizer of {name} has no end token, so the model could not learn where to stop.")
         return tokenizer
 
 
+def tokenizer_commit(spec: PlannedSpec) -> str | None:
+    """Of `model.tokenizer`, if it is on the Hub."""
+    return pinned if locate.is_commit(pinned := spec.fingerprints.get("tokenizer")) else None
+
+
 def tokenizer_folder(spec: PlannedSpec) -> Path | None:
     """Of `model.tokenizer`, if its files are on this machine."""
     name = spec.model.tokenizer or ""
-    folder = Path(name).expanduser() if Path(name).expanduser().is_dir() else folder_of(name, spec.root)
+    path = Path(name).expanduser()
+    folder = path if path.is_dir() else folder_of(name, spec.root, tokenizer_commit(spec))
     return folder if folder and locate.has_tokenizer(folder) else None
+
+
+def _has_other_tokenizer(spec: PlannedSpec) -> bool:
+    submitted = spec.fingerprints.get("tokenizer")
+    if not (spec.model.tokenizer and submitted) or locate.is_commit(submitted):
+        return False
+    folder = tokenizer_folder(spec)
+    return not folder or fingerprints.of_tokenizer(folder, spec.root, remember=not spec.dry_run) != submitted

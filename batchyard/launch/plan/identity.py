@@ -26,6 +26,7 @@ _ANY_USE = (
 # A file counts by its content, not its place: each key here is left out once the other stands for it.
 _STOOD_FOR = {
     "model.name": "fingerprints.model",
+    "model.tokenizer": "fingerprints.tokenizer",
     "serving.prompts": "fingerprints.prompts",
     "dlrm.path": "fingerprints.criteo",
     "primus.config": "primus.content",
@@ -60,7 +61,8 @@ def _identity(spec: PlannedSpec) -> keys.Tree:
     if "data" in spec.fingerprints and "data" in values:
         values["data"] = {key: value for key, value in without_places(spec.data).items() if key in values["data"]}
     for place, content in _STOOD_FOR.items():
-        if keys.get(values, content):
+        # A run's id also says how its model came about, which an evaluation reports on.
+        if keys.get(values, content) and (place != "model.name" or Path(str(spec.model.name)).is_absolute()):
             values = keys.without(values, place)
     return {name: section for name, section in values.items() if section != {}}
 

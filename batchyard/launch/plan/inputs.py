@@ -5,7 +5,6 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from batchyard.data_tools import inputs as data_inputs
 from batchyard.data_tools import prompts
@@ -16,6 +15,7 @@ from batchyard.hpc_tech.storage import project_root
 from batchyard.launch import lost_files
 from batchyard.launch.functions import code_folder, import_function
 from batchyard.models import locate as model_files
+from batchyard.models.pinning import pin
 from batchyard.runs.folder import ENDS_LIKE_A_RUN, Root, Run
 from batchyard.spec import keys
 from batchyard.spec.data import DataSpec
@@ -51,8 +51,9 @@ def locate(spec: Spec, problems: list[Problem]) -> keys.Tree:
             problems += refusal.problems
     if "data" in located:
         located["fingerprints"]["data"] = fingerprint(located["data"], str(root.dir), remember=not spec.dry_run)
-    if "model" in located and (folder := Path(located["model"].name or "")).is_absolute():
-        located["fingerprints"]["model"] = model_files.fingerprint(folder)
+    if "model" in located:
+        located["model"], versions = pin(located["model"], spec, str(root.dir), problems)
+        located["fingerprints"] |= versions
     if spec.action.locate:
         try:
             located = keys.merged(located, import_function(spec.action.locate)(spec))
@@ -67,17 +68,17 @@ def _not_downloaded(data: DataSpec) -> str | None:
     return next(filter(would_download, filter(data_inputs.is_hub_id, data_inputs.all_inputs(data))), None)
 
 
-def find_run(name: str, root: Root) -> str | None:
+def find_run(name: str, root: Root, key: str = "model.name") -> str | None:
     """Only what ends like an id's hash is taken for a run, so a Hub id is never mistaken for the start of one."""
     if "/" in name or not ENDS_LIKE_A_RUN.search(name):
         return None
     found = [name] if model_files.source_run(name, root) else root.matching(name)
     if len(found) > 1:
         reason = f"fits {len(found)} runs: {', '.join(found[:5])}"
-        raise Refused(Problem("model.name", name, reason, "Give more of the id."))
+        raise Refused(Problem(key, name, reason, "Give more of the id."))
     if not found and re.search(r"-[0-9a-f]{8,10}(-\d+)?$", name):
         fix = nearest(name, root.run_ids()) or "Give its root with root=DIR."
-        raise Refused(Problem("model.name", name, f"no such run in {root.dir}", fix))
+        raise Refused(Problem(key, name, f"no such run in {root.dir}", fix))
     return found[0] if found else None
 
 
@@ -93,7 +94,7 @@ def _with_files_back(spec: Spec, root: Root) -> ModelSpec:
         if not lost_files.restore_model(run) and "steps" in run.metrics() and not run.model_dir.is_dir():
             fix = "Fetch or copy its model/ back, or train it again with fresh=true."
             raise Refused(Problem("model.name", name, "has no model, and no checkpoint of its last step", fix))
-        name = model_files.adapter_base(run.model_dir)
+        name = model_files.base_here(run.model_dir)
     return spec.model
 
 
@@ -110,15 +111,20 @@ def _completed_run(name: str, root: Root) -> Run | None:
 
 
 def _locate_model(model: ModelSpec, root: Root) -> ModelSpec:
-    if model.name is None or model.name.startswith(data_inputs.SAMPLE_PREFIX):
-        return model
-    path = absolute(model.name)
+    names = {key: _full_name(f"model.{key}", getattr(model, key), root) for key in ("name", "tokenizer")}
+    return model.model_copy(update=names)
+
+
+def _full_name(key: str, name: str | None, root: Root) -> str | None:
+    if name is None or name.startswith(data_inputs.SAMPLE_PREFIX):
+        return name
+    path = absolute(name)
     if os.path.isdir(path):  # noqa: PTH112
         is_run_folder = (path / "spec.yaml").exists() or bool(Run(path).latest_claim())
-        return model.model_copy(update={"name": str(path / "model" if is_run_folder else path)})
-    if model.name.startswith(("/", ".", "~")):
-        raise Refused(Problem("model.name", model.name, "no such folder"))
-    return model.model_copy(update={"name": find_run(model.name, root) or model.name})
+        return str(path / "model" if is_run_folder else path)
+    if name.startswith(("/", ".", "~")):
+        raise Refused(Problem(key, name, "no such folder"))
+    return find_run(name, root, key) or name
 
 
 def _read_deepspeed(deepspeed: DeepSpeedSpec) -> DeepSpeedSpec:

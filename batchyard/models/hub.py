@@ -1,0 +1,43 @@
+"""The little that planning asks of the Hub: a model's config, and with it its commit."""
+
+import contextlib
+import functools
+
+from batchyard.models import locate
+from batchyard.models.source import folder_of
+from batchyard.spec.errors import Problem
+
+
+@functools.cache
+def answers(name: str, revision: str | None) -> bool:
+    """Ask once. With no network, a download would try again for half a minute."""
+    import huggingface_hub as hub
+    from huggingface_hub import errors
+
+    try:
+        return bool(hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json", revision=revision), timeout=3))
+    except errors.RemoteEntryNotFoundError:
+        return True
+    except (OSError, ValueError, errors.HTTPError):
+        return False
+
+
+@functools.cache
+def download_config(name: str, revision: str | None) -> list[Problem]:
+    """Fetch the config into the Hub's cache, or tell why it cannot be had."""
+    import huggingface_hub as hub
+    from huggingface_hub import errors
+
+    try:
+        for config in locate.CONFIGS:
+            with contextlib.suppress(errors.RemoteEntryNotFoundError):
+                hub.hf_hub_download(name, config, revision=revision)
+                folder_of.cache_clear()
+                return []
+    except errors.GatedRepoError:
+        fix = f"Ask for access at https://huggingface.co/{name}, then run `hf auth login` or export HF_TOKEN."
+        return [Problem("model.name", name, "this model is gated", fix, "model")]
+    except (OSError, ValueError, errors.HfHubHTTPError, errors.EntryNotFoundError):
+        pass
+    reason = "not a folder, a run, or a model that the Hub gives this machine"
+    return [Problem("model.name", name, reason, "Check the spelling, the network and HF_TOKEN.", "model")]
