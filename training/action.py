@@ -107,6 +107,7 @@ def _copy(source: Path, target: Path) -> None:
 def _random_data(source: ModelSource) -> _Data:
     data = source.spec.data
     assert data.random_examples
-    config = transformers.AutoConfig.from_pretrained(source.base or source.name).get_text_config()
+    name, revision = source.weights
+    config = transformers.AutoConfig.from_pretrained(name, revision=revision).get_text_config()
     examples = RandomExamples(data.random_examples, data.block_length, config.vocab_size)
     return _Data(examples, None, data.block_length, data.block_length, {"examples": len(examples)})

@@ -127,6 +127,10 @@ def _run_action(spec: PlannedSpec, context: Context) -> None:
         metrics = action(spec, context) or {}
     if not isinstance(metrics, Mapping):
         raise RunError(f"{spec.action.run} returned a {type(metrics).__name__}. Return a dict of metrics, or None.")
+    if context.rank == 0 and "model" in spec.action.reads:
+        from batchyard.models.fingerprints import record_model
+
+        record_model(context.run)
     context.flush()
     if context.rank == 0:
         # JSON has no NaN, so that is kept as text.
