@@ -8,6 +8,7 @@ from typing import Any
 from batchyard.console.messages import counted, warn
 from batchyard.launch.remote.inputs import LocalInput
 from batchyard.launch.remote.site import Site
+from batchyard.models import adapters, fingerprints
 from batchyard.models.locate import adapter_base
 from batchyard.runs import files
 from batchyard.runs.folder import Run
@@ -67,9 +68,14 @@ def bring(site: Site, there: Path, run: Run, *, with_model: bool, staged: Sequen
 
 def _name_base_here(site: Site, run: Run, base: Path, staged: Sequence[str]) -> None:
     """An adapter names its base by its place on the site. Only the very files that were staged may stand in."""
-    config = run.model_dir / "adapter_config.json"
-    origins = (Path(path) for path in staged if Path(path).name == base.name)
-    found = next((path for path in origins if LocalInput("model.name", "", path).place(site.root) == base), None)
+    config, trained_on = run.model_dir / "adapter_config.json", adapters.trained_on(run.model_dir).fingerprint
+
+    def is_base(path: Path) -> bool:
+        if trained_on:
+            return fingerprints.is_model(path, trained_on, str(run.root.dir), remember=True)
+        return LocalInput("model.name", "", path).place(site.root) == base
+
+    found = next(filter(is_base, (Path(path) for path in staged if Path(path).name == base.name)), None)
     if found is None and base.parent.parent == site.root.run(run.id).dir.parent:
         found = run.root.run(base.parent.name).model_dir
         fix = f"Fetch {base.parent.name} too."

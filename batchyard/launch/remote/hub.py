@@ -13,7 +13,7 @@ from batchyard.data_tools.readers import hub_subsets
 from batchyard.hpc_tech.staging import listings
 from batchyard.launch.remote.inputs import HubInput
 from batchyard.launch.remote.site import Site
-from batchyard.models import locate
+from batchyard.models import adapters, locate
 from batchyard.runs.folder import Root
 from batchyard.spec.errors import Problem, Refused, nearest
 
@@ -36,13 +36,13 @@ def download(wanted: HubInput) -> Iterator[tuple[HubInput, Path]]:
         raise Refused(Problem("", None, reason, "Check the spelling, the network and HF_TOKEN.")) from None
     yield wanted, folder
     if (base := locate.adapter_base(folder)) and base != wanted.name:
-        yield from download(HubInput("model", base))
+        yield from download(HubInput("model", base, adapters.trained_on(folder).revision))
 
 
 def _model(wanted: HubInput) -> Path:
     """Many repositories hold their weights several times over, and one copy will do."""
     folder = locate.local_folder(wanted.name, Root.locate(), wanted.revision)
-    if folder and (locate.is_whole(folder) or (not wanted.weights and locate.has_tokenizer(folder))):
+    if folder and (locate.is_downloaded(folder) or (not wanted.weights and locate.has_tokenizer(folder))):
         return folder
     for weights in ("*.safetensors", "*.bin"):
         patterns = [*_BESIDE_WEIGHTS, *([weights] if wanted.weights else [])]

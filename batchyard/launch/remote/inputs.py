@@ -12,8 +12,8 @@ from batchyard.data_tools.inputs import is_hub_id
 from batchyard.hpc_tech.staging.listings import OF_VERSION
 from batchyard.launch.compose.composer import Composer
 from batchyard.launch.compose.sweep import expand
-from batchyard.models import locate
-from batchyard.runs.folder import ENDS_LIKE_A_RUN, Root
+from batchyard.models import adapters, locate
+from batchyard.runs.folder import Root
 from batchyard.spec import keys
 from batchyard.spec.errors import Problem, Refused, has_error
 from batchyard.spec.paths import absolute
@@ -129,7 +129,7 @@ def local_inputs(specs: Sequence[Spec]) -> list[LocalInput]:
     for key, name in {entry: None for spec in specs for entry in _names(spec)}:
         path = absolute(name)
         if os.path.isfile(path) or (os.path.isdir(path) and key not in SETTINGS_KEYS):  # noqa: PTH112, PTH113
-            is_run_folder = key == "model.name" and (path / "spec.yaml").exists() and (path / "model").is_dir()
+            is_run_folder = key.startswith("model.") and (path / "spec.yaml").exists() and (path / "model").is_dir()
             found[name] = LocalInput(key, name, path / "model" if is_run_folder else path)
     return list(found.values())
 
@@ -139,20 +139,15 @@ def hub_inputs(specs: Sequence[Spec]) -> list[HubInput]:
     for spec in specs:
         model = spec.model
         if "model" in spec.action.reads:
-            is_folder = model.name and Path(model.name).expanduser().is_dir()
-            name = locate.adapter_base(Path(str(model.name)).expanduser()) if is_folder else model.name
-            if name and _is_hub_model(name):
-                revision = None if is_folder else model.revision
+            name, revision = model.name, model.revision
+            if name and (folder := absolute(name)).is_dir():
+                name, revision = locate.adapter_base(folder), adapters.trained_on(folder).revision
+            if name and locate.is_hub_id(name):
                 found.append(HubInput("model", name, revision, weights=not model.random_weights))
-            if model.tokenizer and _is_hub_model(model.tokenizer):
+            if model.tokenizer and locate.is_hub_id(model.tokenizer):
                 found.append(HubInput("model", model.tokenizer, weights=False))
         if "data" in spec.action.reads and not spec.data.random_examples:
             sources = filter(None, (*spec.data.all_sources, spec.data.validation_source))
             named = ((source.path, source.subset) for source in sources if source.path and is_hub_id(source.path))
             found += [HubInput("dataset", path, subset=subset) for path, subset in named]
     return list(dict.fromkeys(found))
-
-
-def _is_hub_model(name: str) -> bool:
-    is_run = "/" not in name and ENDS_LIKE_A_RUN.search(name)
-    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not is_run and not Path(name).is_dir()
