@@ -10,12 +10,13 @@ from collections import Counter
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from batchyard.evaluation.serving import engines
+from batchyard.evaluation.serving import arguments, engines
 from batchyard.evaluation.serving.client import Client
 from batchyard.evaluation.serving.figures import Reply, Round, figures_of, summary_of
 from batchyard.evaluation.serving.prompts import fingerprint, read_prompts
 from batchyard.evaluation.serving.protocols import Protocol, TgiGeneration
 from batchyard.hpc_tech.ranks import free_port
+from batchyard.models.source import ModelSource
 from batchyard.runs import files
 from batchyard.runs.context import Context
 from batchyard.runs.programs import Program
@@ -34,6 +35,8 @@ def serve(spec: PlannedSpec, context: Context) -> dict[str, Any]:
         if serving.url:
             url, server = serving.url.rstrip("/").removesuffix("/v1"), None
         else:
+            ModelSource(spec).verify()
+            arguments.verify(spec)
             port = free_port()
             url, command = f"http://{engines.HOST}:{port}", engines.command(spec, port)
             print(f"Starting {shlex.join(command)}")

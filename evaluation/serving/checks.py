@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from batchyard.evaluation.serving import engines
+from batchyard.evaluation.serving import arguments, engines
 from batchyard.evaluation.serving.prompts import fingerprint, read_prompts
+from batchyard.hpc_tech.storage import project_root
 from batchyard.models.checks import check_installed, check_model
 from batchyard.models.positions import check_positions
 from batchyard.models.source import ModelSource
+from batchyard.runs.folder import Root
 from batchyard.spec import keys
 from batchyard.spec.cluster import Software
 from batchyard.spec.errors import Level, Problem
@@ -27,7 +29,10 @@ def locate(spec: Spec) -> keys.Tree:
         serving = serving.model_copy(update={"prompts": str(absolute(serving.prompts))})
     if spec.rehearse:
         serving = serving.model_copy(update={"repeats": 1, "requests": max(serving.concurrency)})
-    return {"serving": serving, "fingerprints": {"prompts": fingerprint(read_prompts(serving))}}
+    serving = serving.model_copy(update={"arguments": arguments.with_full_paths(serving.arguments)})
+    root = Root.locate(spec.root, project_root(spec.cluster))
+    named = arguments.fingerprint_files(serving.arguments, str(root.dir), remember=not spec.dry_run)
+    return {"serving": serving, "fingerprints": {"prompts": fingerprint(read_prompts(serving)), **named}}
 
 
 def check(spec: PlannedSpec) -> Iterator[Problem]:
@@ -79,11 +84,10 @@ def _check_server(spec: PlannedSpec) -> Iterator[Problem]:
     yield from _check_program(spec)
     if serving.chat and engines.has_chat_template(spec) is False:
         yield Problem("serving.chat", "true", "the model has no chat template", "Leave it out.", "server")
-    if serving.engine != "transformers" and ModelSource(spec).base:
+    if ModelSource(spec).base:
         reason = f"is an adapter, and {serving.engine} needs whole weights"
-        yield Problem(
-            "model.name", spec.model.name, reason, "Merge it into its base model with action=prepare.", "model"
-        )
+        fix = "Merge it into its base model with action=prepare prepare.merge=true."
+        yield Problem("model.name", spec.model.name, reason, fix, "model")
     if serving.engine == "tgi" and spec.model.precision == "fp32":
         yield Problem("model.precision", "fp32", "TGI does not offer it", "Use bf16 or fp16.")
     if serving.engine == "transformers" and spec.placement.gpus_per_node > 1:
@@ -93,6 +97,8 @@ def _check_server(spec: PlannedSpec) -> Iterator[Problem]:
         if word.partition("=")[0] == "--api-key":
             fix = "Leave it out: a server that the job starts listens on loopback only."
             yield Problem("serving.arguments", "--api-key", "a key would be written to spec.yaml", fix, "secrets")
+        if word.partition("=")[0] == "--revision":
+            yield Problem("serving.arguments", word, "would serve another commit than the run's", "Use model.revision.")
         if word.partition("=")[0] in _ADDRESS_OPTIONS:
             yield Problem("serving.arguments", word, "the job chooses the server's address", "Leave it out.")
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from batchyard.evaluation.serving.protocols import KEY_VARIABLE
 from batchyard.hpc_tech.containers import LIKE_APPTAINER, overriding_copies
 from batchyard.hpc_tech.ranks import free_port
+from batchyard.models.locate import is_whole
 from batchyard.models.source import ModelSource
 from batchyard.runs import files
 from batchyard.spec.cluster import Container
@@ -36,8 +37,17 @@ def served_name(spec: PlannedSpec) -> str:
     assert model.name is not None
     if spec.serving.url:
         return model.name
-    name = ModelSource(spec).name
-    return f"{name}@{model.revision}" if model.revision and spec.serving.engine == "transformers" else name
+    name, revision = _model(spec)
+    return f"{name}@{revision}" if revision and spec.serving.engine == "transformers" else name
+
+
+def _model(spec: PlannedSpec) -> tuple[str, str | None]:
+    """The name and the revision under which the engine finds the pinned model."""
+    source = ModelSource(spec)
+    if spec.serving.engine == "tgi" and is_whole(source.folder):
+        # Offline, its router finds a snapshot only by way of a branch.
+        return str(source.folder), None
+    return source.name, spec.model.revision
 
 
 def has_chat_template(spec: PlannedSpec) -> bool | None:
@@ -50,12 +60,13 @@ def has_chat_template(spec: PlannedSpec) -> bool | None:
 
 def command(spec: PlannedSpec, port: int) -> list[str]:
     serving, name, gpus = spec.serving, served_name(spec), max(1, spec.placement.gpus_per_node)
+    revision = _model(spec)[1]
     options: dict[str, object] = {"port": port, "dtype": _DTYPES[spec.model.precision]}
     if serving.engine == "tgi":
         words = ["--model-id", name]
         options |= {
             "hostname": HOST,
-            "revision": spec.model.revision,
+            "revision": revision,
             "num-shard": gpus,
             "max-total-tokens": serving.max_length,
             "max-concurrent-requests": max(_TGI_MOST_REQUESTS, *serving.concurrency),
@@ -68,7 +79,7 @@ def command(spec: PlannedSpec, port: int) -> list[str]:
         words = [name] + ["--no-enable-prefix-caching"] * ("--enable-prefix-caching" not in serving.arguments)
         options |= {
             "host": HOST,
-            "revision": spec.model.revision,
+            "revision": revision,
             "tensor-parallel-size": gpus,
             "max-model-len": serving.max_length,
         }
