@@ -2,6 +2,7 @@ import signal
 
 import numpy as np
 import pytest
+import yaml
 
 from batchyard.spec.dlrm import DlrmSpec
 from batchyard.training.dlrm.schedule import learning_rate_at
@@ -109,3 +110,14 @@ def test_mistakes(cli, user, words, said):
 def test_damaged_day(cli, user, damage, said):
     damage(write_days(user.cwd / "criteo") / "day_1_labels.npy")
     assert said in cli("action=dlrm", "dlrm.path=criteo", status=2).stderr
+
+
+def test_every_record_counts(user, cli, planned):
+    folder, words = write_days(user.cwd / "criteo", (3000, 500)), ("action=dlrm", "dlrm.path=criteo")
+    (spec,) = planned(*words)
+    user.write("outputs/runs/dlrm-0123456789/spec.yaml", yaml.safe_dump(spec))
+    labels = np.load(folder / "day_0_labels.npy")
+    labels[1500] ^= 1
+    np.save(folder / "day_0_labels.npy", labels)
+    assert planned(*words)[0]["fingerprints"] != spec["fingerprints"]
+    assert "has changed since this run was submitted" in cli("resume", "dlrm-0123456789", status=2).stderr

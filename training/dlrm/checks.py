@@ -5,7 +5,9 @@ from collections.abc import Iterator
 
 import psutil
 
+from batchyard.hpc_tech.storage import project_root
 from batchyard.models.checks import check_installed
+from batchyard.runs.folder import Root
 from batchyard.spec import keys
 from batchyard.spec.dlrm import DlrmSpec
 from batchyard.spec.errors import Problem
@@ -30,7 +32,10 @@ def locate(spec: Spec) -> keys.Tree:
     if dlrm.path is None or not importlib.util.find_spec("numpy"):
         return {"dlrm": dlrm}
     path = str(absolute(dlrm.path))
-    fingerprints = {"criteo": criteo.fingerprint(criteo.open_days(path))}
+    # A damaged day is refused before the others are read.
+    criteo.open_days(path)
+    root = Root.locate(spec.root, project_root(spec.cluster))
+    fingerprints = {"criteo": criteo.fingerprint(path, str(root.dir), remember=not spec.dry_run)}
     return {"dlrm": dlrm.model_copy(update={"path": path}), "fingerprints": fingerprints}
 
 
@@ -52,7 +57,8 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
         reason = f"comes before the warm-up's end, at step {dlrm.warmup_steps}"
         yield Problem("dlrm.decay_start", dlrm.decay_start, reason, "Raise it.")
     if dlrm.path and "criteo" in spec.fingerprints:
-        yield from _check_criteo(dlrm, criteo.open_days(dlrm.path))
+        yield from _check_criteo(dlrm, days := criteo.open_days(dlrm.path))
+        yield from filter(None, [criteo.find_change(spec, days)])
 
 
 def _check_shape(dlrm: DlrmSpec) -> Iterator[Problem]:

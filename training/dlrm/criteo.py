@@ -1,15 +1,17 @@
 """Criteo's click logs as TorchRec's scripts leave them: `day_N_{dense,sparse,labels}.npy`."""
 
-import hashlib
 import re
 from pathlib import Path
 from typing import Any
 
+from batchyard.models import fingerprints, format_1
 from batchyard.runs import files
 from batchyard.spec.errors import Problem, Refused
+from batchyard.spec.spec import PlannedSpec
 
 DENSE_FEATURES, SPARSE_FEATURES = 13, 26
 _COLUMNS = {"dense": DENSE_FEATURES, "sparse": SPARSE_FEATURES, "labels": 1}
+_FILE = re.compile(r"day_(\d+)_(dense|sparse|labels)\.npy")
 _SAMPLED_RECORDS = 1024
 _FIX = "Prepare the days as docs/dlrm.md describes."
 
@@ -19,7 +21,7 @@ Day = dict[str, Any]
 
 def open_days(path: str) -> list[Day]:
     """In order. The last is for validation."""
-    matches = (re.fullmatch(r"day_(\d+)_(dense|sparse|labels)\.npy", name) for name in files.names_in(Path(path)))
+    matches = (_FILE.fullmatch(name) for name in files.names_in(Path(path)))
     numbers = sorted({match[1] for match in matches if match}, key=int)
     if len(numbers) < 2:
         reason = f"holds {len(numbers)} days, and one to train on and one to validate on are the least"
@@ -56,10 +58,16 @@ def records_in(days: list[Day]) -> int:
     return sum(len(day["labels"]) for day in days)
 
 
-def fingerprint(days: list[Day]) -> str:
-    """Of each file's size and both ends, since reading a terabyte takes too long."""
-    digest = hashlib.sha256()
-    for array in (array for day in days for array in day.values()):
-        digest.update(str(array.shape).encode())
-        digest.update(array[:_SAMPLED_RECORDS].tobytes() + array[-_SAMPLED_RECORDS:].tobytes())
-    return digest.hexdigest()[:16]
+def fingerprint(path: str, root: str, *, remember: bool) -> str:
+    paths = (Path(path, name) for name in files.names_in(Path(path)) if _FILE.fullmatch(name))
+    return fingerprints.of_files(paths, root, remember=remember)
+
+
+def find_change(spec: PlannedSpec, days: list[Day]) -> Problem | None:
+    path, submitted = str(spec.dlrm.path), spec.fingerprints["criteo"]
+    if format_1.is_sampled(submitted):
+        found = format_1.sample_arrays(array for day in days for array in day.values())
+    else:
+        found = fingerprint(path, spec.root, remember=not spec.dry_run)
+    problem = Problem("dlrm.path", path, "has changed since this run was submitted", "Restore it, or submit anew.")
+    return None if found == submitted else problem

@@ -31,8 +31,8 @@ def sources(spec: PlannedSpec) -> tuple[Source, Source]:
     if dlrm.path is None:
         return _synthetic(dlrm, "training"), _synthetic(dlrm, "validation")
     days = criteo.open_days(dlrm.path)
-    if criteo.fingerprint(days) != spec.fingerprints["criteo"]:
-        raise RunError(f"{dlrm.path} has changed since this run was submitted. Restore it, or submit anew.")
+    if change := criteo.find_change(spec, days):
+        raise RunError(str(change))
     return _from_days(days[:-1]), _from_days(days[-1:])
 
 
