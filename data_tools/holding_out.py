@@ -54,7 +54,7 @@ class SentenceSplit:
         """Choose by a hash of the source, so that its translations stay together."""
 
         def drawn(example: Example) -> int:
-            return _hash(texts[0]) if (texts := self._identifying(example)) else key_of(example)
+            return _hash(text) if (text := self._identifying.first(example)) else key_of(example)
 
         highest = max(min(map(drawn, first)), int(share * _KEYS))
         return (example for example in itertools.chain(first, rest) if drawn(example) <= highest)

@@ -1,5 +1,6 @@
 """Find held-out and test sentences in training examples, whatever their side, letter case and spacing."""
 
+import itertools
 import re
 import unicodedata
 from collections import Counter
@@ -11,23 +12,26 @@ from batchyard.data_tools.examples import Example
 _SHORTEST_INSIDE = 20
 # Each takes most of a kilobyte, so further ones are only compared with whole texts.
 _MOST_INSIDE = 200_000
-_SENTENCE_BREAK = re.compile(r"(?<=[.!?…]) |(?<=[.!?…][\"'”“»«)]) |(?<=[。！？])(?=.)")
+_SENTENCE_END = re.compile(r"[.!?…。！？](?:[\"'”“»«)]? |(?<=[。！？])(?=.))")
 
 
 def plain(text: str) -> str:
     """Give the form in which texts are compared."""
-    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+    text = unicodedata.normalize("NFC", text.strip()).casefold()
+    # Splitting takes longer than all the rest, and few texts need it.
+    return text if text.isprintable() and "  " not in text else " ".join(text.split())
 
 
 def parts_of(text: str) -> list[str]:
     """Split a plain paragraph into its longer sentences. A text with under three has no parts."""
-    parts = [part for part in _SENTENCE_BREAK.split(text) if len(part) >= _SHORTEST_INSIDE]
+    bounds = itertools.pairwise([0, *(end.end() for end in _SENTENCE_END.finditer(text)), len(text)])
+    parts = [part for start, end in bounds if len(part := text[start:end].strip()) >= _SHORTEST_INSIDE]
     return parts if len(parts) >= 3 else []
 
 
 def prompt_of(example: Example) -> str:
     """Give an example's source, or all that the user says in a conversation."""
-    return " ".join(text for role, text in example.messages if role == "user") or example.source
+    return " ".join(text for role, text in example.messages if role == "user") if example.messages else example.source
 
 
 class Identifying:
@@ -50,6 +54,10 @@ class Identifying:
         prompt, *replies = self._exchange(example)
         texts = (prompt, *(reply for reply in replies if len(reply) >= _SHORTEST_INSIDE))
         return [text for text in texts if text not in self._stock]
+
+    def first(self, example: Example) -> str | None:
+        """Give the first of them, sparing the work on the others where that is possible."""
+        return next(iter(self(example)), None) if self._has_replies else plain(example.source or example.target)
 
     @staticmethod
     def _exchange(example: Example) -> list[str]:
@@ -85,7 +93,7 @@ class SentenceSearch:
             if (number := self._numbers.get(hash(text))) is not None:
                 found.append(number)
             # "I think that Tom is at home." is another sentence than "Tom is at home.", with another translation.
-            if len(self._openings) and (task != "translation" or _SENTENCE_BREAK.search(text)):
+            if len(self._openings) and (task != "translation" or _SENTENCE_END.search(text)):
                 found += self._inside(text)
         return found
 

@@ -189,6 +189,10 @@ def _search(texts: list[str], run: _Learned, remember: bool) -> list[int] | None
         return sorted({number for example in trained for number in search.found_in(example, run.data.task)})
 
     try:
-        return found_once(key, run.corpus(split=True), remember, find)
+        found = found_once(key, run.corpus(split=True), False, find)
     except (RunError, OSError):
         return None
+    if remember:
+        # However small the data: the job may not see it, as in a container or after a purge.
+        findings.remember(key, run.root, found)
+    return found

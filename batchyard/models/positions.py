@@ -27,6 +27,6 @@ def with_max_length(spec: PlannedSpec) -> PlannedSpec:
     else:
         import transformers
 
-        revision = None if source.base else spec.model.revision
-        config = transformers.PretrainedConfig.get_config_dict(source.base or source.name, revision=revision)[0]
+        name, revision = source.weights
+        config = transformers.PretrainedConfig.get_config_dict(name, revision=revision)[0]
     return spec.model_copy(update={"data": spec.data.model_copy(update={"max_length": positions_in(config or {})})})

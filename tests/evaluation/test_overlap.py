@@ -102,6 +102,8 @@ def test_the_count_is_in_the_result_and_the_tables_also_for_a_copied_adapter(use
     assert json.loads(cli("compare", base.name, tuned.name, "--json").stdout)[0]["seen_in_training"] == 3
 
     (user.cwd / "train.tsv").unlink()
+    assert result(run_here(*words, "model.name=./copy", "fresh=true"))["seen_in_training"] == 3
+    shutil.rmtree(user.root / "cache")
     unknown = run_here(*words, "model.name=./copy", "fresh=true")
     assert result(unknown)["seen_in_training"] is None
     assert "unknown" in cli("report", unknown.name).stdout

@@ -24,7 +24,7 @@ from batchyard.spec.validation import validate
 SETTINGS_KEYS = ("prompt.name", "deepspeed.file", "sweep.rows", "primus.config")
 _INPUT_KEY = re.compile(
     r"model\.(name|tokenizer)|prompt\.examples|serving\.prompts|primus\.path|cluster\.software\.container\.image"
-    r"|(data|data\.sources|dlrm)\.(path|source|target|validation)"
+    r"|(data|data\.sources|dlrm)\.(path|source|target|validation|exclude)"
 )
 
 
@@ -146,8 +146,8 @@ def hub_inputs(specs: Sequence[Spec]) -> list[HubInput]:
                 found.append(HubInput("model", name, revision, weights=not model.random_weights))
             if model.tokenizer and locate.is_hub_id(model.tokenizer):
                 found.append(HubInput("model", model.tokenizer, weights=False))
-        if "data" in spec.action.reads and not spec.data.random_examples:
-            sources = filter(None, (*spec.data.all_sources, spec.data.validation_source))
+        if "data" in spec.action.reads:
+            sources = spec.data.read_sources
             named = ((source.path, source.subset) for source in sources if source.path and is_hub_id(source.path))
             found += [HubInput("dataset", path, subset=subset) for path, subset in named]
     return list(dict.fromkeys(found))
