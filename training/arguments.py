@@ -63,6 +63,9 @@ def _deepspeed_config(spec: PlannedSpec, device: torch.device, universal: bool) 
     # where this would bring another optimizer, with checkpoints of its own.
     if spec.deepspeed.stage >= 2 and not spec.deepspeed.offloads("optimizer"):
         defaults["data_types"] = {"grad_accum_dtype": "fp32"}
+    if kind := keys.get(spec.deepspeed.config, "optimizer.type"):
+        names = ("lr", "weight_decay", *(("betas", "eps") if "adam" in str(kind).lower() else ()))
+        defaults["optimizer"] = {"params": dict.fromkeys(names, "auto")}
     config = keys.merged(defaults, copy.deepcopy(spec.deepspeed.config))
     if spec.deepspeed.stage == 3:
         # Otherwise the saved model is empty.

@@ -13,9 +13,9 @@ from batchyard.models.memory import matches_target
 from batchyard.models.positions import check_positions
 from batchyard.models.shape import read_tensors
 from batchyard.models.source import ModelSource
-from batchyard.spec import keys
 from batchyard.spec.errors import Problem, nearest
 from batchyard.spec.spec import PlannedSpec
+from batchyard.training.deepspeed_checks import check_deepspeed
 from batchyard.training.fit import check_memory
 
 _TRACKERS = ("tensorboard", "mlflow", "wandb")
@@ -35,7 +35,7 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
     yield from _check_batch(spec)
     yield from _check_schedule(spec)
     yield from _check_validation(spec, summary)
-    yield from _check_deepspeed(spec)
+    yield from check_deepspeed(spec)
     adapter_problems = list(_check_adapter(spec))
     yield from adapter_problems
     if not adapter_problems:
@@ -106,44 +106,6 @@ def _check_validation(spec: PlannedSpec, summary: Summary | None) -> Iterator[Pr
             yield Problem(key, metric, "needs translations", "Add trainer.eval_translations=200, for example.")
         elif not trainer.load_best_model_at_end:
             yield Problem(key, metric, "has no effect", "Add trainer.load_best_model_at_end=true.")
-
-
-def _check_deepspeed(spec: PlannedSpec) -> Iterator[Problem]:
-    deepspeed, trainer = spec.deepspeed, spec.trainer
-    if deepspeed.config is None:
-        return
-    yield from check_installed("deepspeed", "deepspeed")
-    if deepspeed.offloads("param") and deepspeed.stage != 3:
-        reason = f"offloading parameters needs ZeRO stage 3, not {deepspeed.stage}"
-        yield Problem("deepspeed", deepspeed.file, reason, "Use deepspeed=zero3_offload.", "zero")
-    if (bits := ModelSource(spec).quantization) and deepspeed.stage == 3:
-        key, value = ("peft", "qlora") if spec.peft.method == "qlora" else ("model.quantization", bits)
-        reason = f"ZeRO-3 cannot partition {bits[0]}-bit weights"
-        yield Problem(key, value, reason, "Use deepspeed=zero2, or peft=lora unquantized.", "qlora-zero3")
-    if deepspeed.stage and (
-        trainer.optim == "adafactor" or ("bit" in trainer.optim and deepspeed.offloads("optimizer"))
-    ):
-        reason = "this optimizer cannot work on ZeRO's flat or offloaded partitions"
-        yield Problem("trainer.optim", trainer.optim, reason, "Use adamw_torch_fused.", "zero")
-    # DeepSpeed's JSON may repeat a value of the spec, and must then agree with it.
-    micro = trainer.per_device_train_batch_size or 1
-    owned = {
-        "train_batch_size": (micro * spec.placement.ranks, "trainer.global_batch_size"),
-        "train_micro_batch_size_per_gpu": (micro, "trainer.per_device_train_batch_size"),
-        "gradient_accumulation_steps": (1, "trainer.global_batch_size"),
-        "gradient_clipping": (trainer.max_grad_norm, "trainer.max_grad_norm"),
-        "optimizer.params.lr": (trainer.learning_rate, "trainer.learning_rate"),
-        "optimizer.params.betas": ([trainer.adam_beta1, trainer.adam_beta2], "trainer.adam_beta1 and adam_beta2"),
-        "optimizer.params.eps": (trainer.adam_epsilon, "trainer.adam_epsilon"),
-        "optimizer.params.weight_decay": (trainer.weight_decay, "trainer.weight_decay"),
-        "scheduler.params.warmup_max_lr": (trainer.learning_rate, "trainer.learning_rate"),
-        "bf16.enabled": (spec.model.precision == "bf16", "model.precision"),
-        "fp16.enabled": (spec.model.precision == "fp16", "model.precision"),
-    }
-    for name, (expected, key) in owned.items():
-        if (value := keys.get(deepspeed.config, name)) not in (None, "auto", expected):
-            fix = f'Make it "auto" in the JSON, and set {key}.'
-            yield Problem(f"deepspeed.config.{name}", value, f"disagrees with {key}", fix, "deepspeed-config")
 
 
 def _check_adapter(spec: PlannedSpec) -> Iterator[Problem]:

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from batchyard.hpc_tech.devices import DTYPES
-from batchyard.models.loading import is_quantized, load_model, parts_beside_text
+from batchyard.models.loading import is_quantized, load_model, merged, parts_beside_text
 from batchyard.models.source import ModelSource
 from batchyard.spec.spec import PlannedSpec
 
@@ -25,7 +25,7 @@ def trainable_model(source: ModelSource, device: torch.device, precision: str) -
     if is_adapted and not source.base:
         model = _with_new_adapter(model, spec)
     elif source.base and not is_adapted:
-        model = model.merge_and_unload().requires_grad_()
+        model = merged(model).requires_grad_()
     if is_adapted:
         # PEFT saves these with the adapter, in every checkpoint.
         config = model.active_peft_config

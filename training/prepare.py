@@ -39,7 +39,7 @@ def _save_model(source: ModelSource, context: Context) -> dict[str, Any]:
     import torch
 
     from batchyard.hpc_tech import devices
-    from batchyard.models.loading import load_model, quantized
+    from batchyard.models.loading import load_model, merged, quantized
     from batchyard.models.work import parameter_counts
 
     context.begin("loading the model")
@@ -47,7 +47,7 @@ def _save_model(source: ModelSource, context: Context) -> dict[str, Any]:
     # fp32 for a merge, since 16 bits would round a small update away. That may not fit a GPU.
     model = load_model(source, torch.device("cpu"), torch.float32 if source.base else "auto", quantization=None)
     if source.base:
-        model = model.merge_and_unload(safe_merge=True)
+        model = merged(model)
     if spec.model.precision != "auto":
         model = model.to(devices.DTYPES[spec.model.precision])
     if spec.prepare.quantize:

@@ -47,7 +47,9 @@ class RecoveringTrainer(StepTrainer):
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         optimizer = super().create_optimizer(*args, **kwargs)
-        self._weight_decays = [group["weight_decay"] for group in optimizer.param_groups if group["params"]]
+        # An optimizer that DeepSpeed's JSON names is only a placeholder yet, and will have one group.
+        groups = getattr(optimizer, "param_groups", ())
+        self._weight_decays = [group["weight_decay"] for group in groups if group["params"]]
         return optimizer
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:

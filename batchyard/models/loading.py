@@ -70,6 +70,20 @@ def _with_adapter(model: Any, source: ModelSource, *, trains: bool) -> Any:
         raise RunError(f"the adapter {source.name} does not fit its base, {source.base}: {detail}") from None
 
 
+def merged(adapted: Any) -> Any:
+    """Merge an adapter into its base, so that the model computes what the two did."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    layers = [adapted.get_input_embeddings(), adapted.get_output_embeddings()]
+    if any(isinstance(layer, BaseTunerLayer) for layer in layers):
+        embedding, head = (layer.get_base_layer() if isinstance(layer, BaseTunerLayer) else layer for layer in layers)
+        if head.weight is embedding.weight:
+            # An update of one would otherwise change the other too.
+            head.weight = torch.nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
+            adapted.config.tie_word_embeddings = adapted.config.get_text_config().tie_word_embeddings = False
+    return adapted.merge_and_unload(safe_merge=True)
+
+
 def with_random_weights(config: Any, device: torch.device, options: dict[str, Any]) -> Any:
     if is_deepspeed_zero3_enabled():
         return transformers.AutoModelForCausalLM.from_config(config, **options)
@@ -87,7 +101,7 @@ def load_for_inference(source: ModelSource, device: torch.device, precision: str
     model = load_model(source, device, DTYPES[precision], quantization=source.quantization)
     if source.base and precision == "fp32" and not is_quantized(model):
         # Faster. In 16 bits or fewer, merging would round a small update away.
-        model = model.merge_and_unload()
+        model = merged(model)
     drop_wrong_sdpa_kernels(model.config, device, DTYPES[precision])
     fuse(model, device, DTYPES[precision])
     return model.eval()

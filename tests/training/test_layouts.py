@@ -96,6 +96,13 @@ def test_own_deepspeed_json(user, job, plain):
     assert "offload_optimizer" in (run / "spec.yaml").read_text()
 
 
+def test_deepspeeds_own_optimizer_follows_the_trainers_keys(user, job, plain):
+    optimizer = {"type": "AdamW", "params": {"torch_adam": True}}
+    user.write("mine.json", json.dumps({"zero_optimization": {"stage": 1}, "optimizer": optimizer}))
+    same = "trainer.weight_decay=0"
+    assert_same_training(user.submit(*job, same, "deepspeed=mine.json"), plain(same))
+
+
 def test_zero3_draws_the_same_random_weights_and_trains_them_alike(user, job, plain):
     random = "model.random_weights=true"
     assert_same_training(user.submit(*job, random, TWO, f"{MICRO}=3", "deepspeed=zero3"), plain(random))
