@@ -1,5 +1,6 @@
 """The examples of a spec as a stream: read, filtered, split, mixed, and in each direction."""
 
+import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Iterator
@@ -27,7 +28,7 @@ class Corpus:
 
     def __init__(self, data: DataSpec, root: str, split: bool, format_version: int = FORMAT_VERSION) -> None:
         self.data = data.model_copy(update={"task": task_of(data, root)})
-        self.root, self.split = root, split
+        self.root, self.split, self._format_version = root, split, format_version
         self._split_class = Format1Split if format_version == 1 else SentenceSplit
         self.dropped = Counter[str]()
         self.warnings: list[str] = []
@@ -122,7 +123,7 @@ class Corpus:
             if wanted >= _MANY_REPEATS * count:
                 self.warnings.append(f"To meet its weight, {name} is repeated {wanted / count:,.0f} times an epoch.")
             for missing in range(wanted - count, 0, -count):
-                again = itertools.compress(self._usable(Reading(source, self.data, self.root)), flags)
+                again = itertools.compress(self._usable(self._uncounted(source)), flags)
                 for number, example in enumerate(again):
                     # A last, partial round is spread evenly over the source.
                     if (number + 1) * missing // count > number * missing // count:
@@ -136,11 +137,16 @@ class Corpus:
         return False
 
     def _reading(self, source: SourceSpec, purpose: str) -> Reading:
-        return Reading(source, self.data, self.root, purpose, self.dropped, self.warnings)
+        return dataclasses.replace(
+            self._uncounted(source), purpose=purpose, dropped=self.dropped, warnings=self.warnings
+        )
+
+    def _uncounted(self, source: SourceSpec) -> Reading:
+        return Reading(source, self.data, self.root, format_version=self._format_version)
 
     def _read_source(self, index: int, purpose: str, *, counted: bool = True) -> Iterator[Example]:
         source = self.data.all_sources[index]
-        self._position = (index, self._reading(source, purpose) if counted else Reading(source, self.data, self.root))
+        self._position = (index, self._reading(source, purpose) if counted else self._uncounted(source))
         return itertools.islice(self._usable(self._position[1]), self.data.max_examples)
 
     def _usable(self, reading: Reading) -> Iterator[Example]:

@@ -13,6 +13,7 @@ from typing import IO, Any
 
 from batchyard.spec.data import DataSpec, SourceSpec
 from batchyard.spec.errors import RunError
+from batchyard.spec.spec import FORMAT_VERSION
 
 MAX_CHARACTERS = 20_000_000
 MAX_DEPTH = 100
@@ -33,6 +34,8 @@ class Reading:
     warnings: list[str] = field(default_factory=list)
     # How far it has come, from 0 to 1.
     fraction: Callable[[], float] = lambda: 0.0
+    # That of the run, which goes on with the examples that it began with.
+    format_version: int = FORMAT_VERSION
 
     def warn(self, warning: str) -> None:
         if warning not in self.warnings:
