@@ -43,6 +43,8 @@ def settings_of(spec: PlannedSpec) -> Settings:
     tree = spec.model_dump(mode="json", exclude=_LEFT_OUT | ({"peft"} if spec.peft.method == "none" else set()))
     # primus.config names the file that this was read from.
     tree["primus"].pop("content", None)
+    # These follow from the languages, and runs of format 1 have none.
+    del tree["prompt"]["language_names"]
     implied = {"peft.method", *(f"deepspeed.config.zero_optimization.{key}" for key in _IN_STRATEGY)}
     settings |= {key: value for key, value in keys.leaves(tree) if key not in implied}
     return {key: value for key, value in settings.items() if value is not None}

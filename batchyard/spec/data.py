@@ -59,7 +59,7 @@ class DataSpec(Input):
     random_examples: Count | None = None
     """Train on this many blocks of random tokens, and read no file."""
     source_lang: Text = "en"
-    """The code that finds its column, and names the language in the prompt."""
+    """The tag that finds its column, and names the language in the prompt."""
     target_lang: Text = "hr"
     """The same for the target."""
     both_directions: bool = False
@@ -125,6 +125,8 @@ class PromptSpec(Section):
     """Read from `name` when the run is planned, unless given."""
     backward_templates: list[str] | None = None
     """The same for the other direction."""
+    language_names: dict[str, Text] | None = None
+    """What the templates call each language, by its tag. Looked up when the run is planned, unless given."""
     variants: Literal["random", "first"] = "random"
     """Of several templates, draw one for each example or take the first."""
     seed: Whole = 0
