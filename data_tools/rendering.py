@@ -7,8 +7,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from batchyard.data_tools import format_1_languages
 from batchyard.data_tools.examples import Example
-from batchyard.data_tools.languages import LANGUAGE_NAMES, code_of
 from batchyard.spec.data import DataSpec, PromptSpec
 from batchyard.spec.errors import RunError
 
@@ -27,9 +27,16 @@ def special_tokens(tokenizer: Any) -> dict[int, str]:
     return {number: token.content for number, token in added if token.special and number != tokenizer.unk_token_id}
 
 
+def language_names(prompt: PromptSpec, data: DataSpec) -> dict[str, str]:
+    """What a planned run's prompts call its source and target language. A run of format 1 has not stored that."""
+    earlier = {tag: format_1_languages.name_of(tag) for tag in (data.source_lang, data.target_lang)}
+    return earlier | (prompt.language_names or {})
+
+
 class Renderer:
     def __init__(self, tokenizer: Any, prompt: PromptSpec, data: DataSpec) -> None:
         self._tokenizer, self._prompt, self._data = tokenizer, prompt, data
+        self._language_names = language_names(prompt, data)
         names = sorted(filter(None, (*special_tokens(tokenizer).values(), tokenizer.unk_token)), key=len, reverse=True)
         self.special = re.compile("|".join(map(re.escape, names)) or "(?!)")
         if (prompt.chat_template or data.task == "chat") and not tokenizer.chat_template:
@@ -80,7 +87,7 @@ class Renderer:
 
     def _fill(self, template: str, source: str, example: Example) -> str:
         codes = (self._data.source_lang, self._data.target_lang)
-        languages = [LANGUAGE_NAMES.get(code_of(code), code) for code in (codes[::-1] if example.backward else codes)]
+        languages = [self._language_names[code] for code in (codes[::-1] if example.backward else codes)]
         values = {"input": self._as_text(source), "source_language": languages[0], "target_language": languages[1]}
         # One pass, so that braces in the sentence stay text.
         return _PLACEHOLDER.sub(lambda match: values[match[1]], template)

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from batchyard.data_tools import format_1_languages
 from batchyard.data_tools.examples import Example
-from batchyard.data_tools.languages import code_of
+from batchyard.data_tools.languages import code_of, labels_for
 from batchyard.data_tools.readers.reading import Reading, Records
 from batchyard.spec.data import Task
 from batchyard.spec.errors import RunError
@@ -55,7 +56,8 @@ def _matches(label: str, names: tuple[str, ...], reading: Reading) -> list[str]:
     """The columns that a label names: in any letter case, or else, for a language, by another spelling."""
     found = [name for name in names if name.strip().casefold() == label.strip().casefold()]
     if not found and label in (reading.data.source_lang, reading.data.target_lang):
-        found = [name for name in names if code_of(name) == code_of(label)]
+        spelt_otherwise = format_1_languages.labels_for if reading.format_version == 1 else labels_for
+        found = spelt_otherwise(label, names)
     return list(dict.fromkeys(found))
 
 
