@@ -9,7 +9,7 @@ import random
 from pathlib import Path
 from typing import Any
 
-from batchyard.data_tools import inputs, waiting
+from batchyard.data_tools import inputs, languages, waiting
 from batchyard.data_tools.corpus import Corpus
 from batchyard.data_tools.holding_out import LOOK_AHEAD
 from batchyard.spec.data import DataSpec, PromptSpec
@@ -22,14 +22,15 @@ _SHOT_POOL = 1000
 
 
 def resolve(prompt: PromptSpec, data: DataSpec, root: str) -> PromptSpec:
-    """With its templates and few-shot pairs filled in, unless they are given."""
+    """With its templates, languages' names and few-shot pairs filled in, unless they are given."""
     if data.random_examples:
         return prompt
     _check_use(prompt, data.task)
     if data.task != "translation":
         return prompt
     directions = {"templates": data.source_lang, "backward_templates": data.both_directions and data.target_lang}
-    changes: dict[str, Any] = {}
+    names = languages.names_of([data.source_lang, data.target_lang], prompt.language_names or {})
+    changes: dict[str, Any] = {"language_names": names}
     for key, source_lang in directions.items():
         if source_lang:
             templates = getattr(prompt, key)

@@ -1,6 +1,7 @@
 """The `inherit` key: a run's model is scored as it was trained."""
 
 from batchyard.data_tools.inputs import RUN_PREFIX, SAMPLE_PREFIX
+from batchyard.data_tools.rendering import language_names
 from batchyard.launch.compose.composer import Point
 from batchyard.launch.plan.inputs import find_run, root_of
 from batchyard.models.locate import as_trained
@@ -50,6 +51,7 @@ def _data(own: DataSpec, point: Point, run_id: str, trained: DataSpec) -> DataSp
 
 def _prompt(own: PromptSpec, point: Point, trained: PlannedSpec) -> PromptSpec:
     values = dict(trained.prompt)
+    values["language_names"] = language_names(trained.prompt, trained.data) | (own.language_names or {})
     # What was read for other settings is read again.
     other_language = point.get("data.source_lang", trained.data.source_lang) != trained.data.source_lang
     if other_language or "prompt.variants" in point:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from batchyard.data_tools.fingerprints import fingerprint
+from batchyard.data_tools.rendering import language_names
 from batchyard.launch.compose.composer import Composer, apply_values
 from batchyard.launch.compose.sweep import parse_words
 from batchyard.launch.job.manifest import submitted_from
@@ -37,6 +38,8 @@ def plan_resumption(runs: Sequence[Run], words: Sequence[str]) -> Plan:
     for run in runs:
         stored = load_spec(run.spec_file)
         tree = stored.model_dump(exclude=set(_PER_SUBMISSION)) | {"action": _todays_action(stored, composer)}
+        if stored.prompt.templates:
+            tree["prompt"]["language_names"] = language_names(stored.prompt, stored.data)
         if Path(stored.root) != run.root.dir:
             tree = _moved(tree, stored.root, run.root.dir) | {"root": str(run.root.dir)}
         tree |= {name: composer.compose(groups).get(name) for name in groups}
