@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 from batchyard.data_tools import findings, inputs, waiting
 from batchyard.data_tools.corpus import Corpus, content_key
+from batchyard.data_tools.directions import check_direction
 from batchyard.data_tools.examples import Example
 from batchyard.data_tools.fingerprints import fingerprint
+from batchyard.data_tools.readers import Reading
 from batchyard.data_tools.readers.arrow import is_saved_dataset
 from batchyard.spec.data import INPUT_KEYS, DataSpec, SourceSpec
 from batchyard.spec.errors import Problem, RunError, nearest
@@ -53,7 +55,10 @@ def _check(data_json: str, root: str, split: bool, format_version: int, remember
         numbers, warnings = found_once(key, corpus, remember, lambda found: [_summarize(found), corpus.warnings])
     except RunError as error:
         return None, (Problem("data", None, str(error), check="data"),)
-    return Summary(*numbers), tuple(Problem("data", None, text, check="data", level="warning") for text in warnings)
+    found = [Problem("data", None, text, check="data", level="warning") for text in warnings]
+    if format_version > 1 and corpus.data.task == "translation":
+        found += _check_directions(corpus.data, root, split)
+    return Summary(*numbers), tuple(found)
 
 
 def found_once(key: Any, corpus: Corpus, remember: bool, find: Callable[[Iterator[Example]], Any]) -> Any:
@@ -118,6 +123,13 @@ def _check_source(key: str, source: SourceSpec, data: DataSpec) -> Iterator[Prob
         yield Problem(f"{key}.columns", source.columns, "names one column twice")
     elif source.columns and len(source.columns) not in counts:
         yield Problem(f"{key}.columns", source.columns, f"data.task={data.task} takes {counts[0]} of them")
+
+
+def _check_directions(data: DataSpec, root: str, split: bool) -> Iterator[Problem]:
+    for key, source in _keyed_sources(data):
+        yield from check_direction(key, Reading(source, data, root, "train" if split else "test"))
+    if split and data.validation_source:
+        yield from check_direction("data.validation", Reading(data.validation_source, data, root, "validation"))
 
 
 def _check_splits(data: DataSpec) -> Iterator[Problem]:
