@@ -43,7 +43,8 @@ def sacrebleu(user, line):
 @pytest.mark.parametrize("references", ["one", "one two"])
 def test_scores_equal_the_sacrebleu_commands(cli, user, write, references):
     sentences = SENTENCES if references == "one" else corpora.ntrex_lines("ref.hrv")[:200]
-    write(ours=garbled(sentences, 0.3, 0), one=sentences, two=garbled(sentences, 0.2, 1))
+    # The command takes a gap for a reference of no words.
+    write(ours=garbled(sentences, 0.3, 0), one=sentences, two=[one or "x" for one in garbled(sentences, 0.2, 1)])
     ours = json.loads(cli("score", "ours", *references.split(), "--json").stdout)
     theirs = sacrebleu(user, f"{references} -i ours -m bleu chrf ter")
     theirs.append(sacrebleu(user, f"{references} -i ours -m chrf --chrf-word-order 2"))
@@ -76,7 +77,7 @@ def test_the_other_scores_are_nltks_and_so_are_their_statistics():
     from batchyard.evaluation.metrics import measure
     from batchyard.evaluation.scores import score
 
-    streams = [garbled(SENTENCES, 0.3, 0), SENTENCES, garbled(SENTENCES, 0.2, 1)]
+    streams = [garbled(SENTENCES, 0.3, 0), SENTENCES, [one or "x" for one in garbled(SENTENCES, 0.2, 1)]]
     words, *references = ([Tokenizer13a()(sentence).split() for sentence in stream] for stream in streams)
     theirs = {"gleu": (gleu_score.corpus_gleu, 100), "nist": (nist_score.corpus_nist, 1)}
     for name, (function, scale) in (theirs | {"ribes": (ribes_score.corpus_ribes, 100)}).items():
