@@ -1,7 +1,11 @@
 """Score existing translations against one or more references."""
 
 import argparse
+import functools
 import json
+import sys
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from batchyard.cli import scoring
@@ -13,10 +17,11 @@ _DEFAULT_METRICS = ("bleu", "chrf", "chrf++", "ter")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("hypotheses", metavar="HYPOTHESES", help="the translations, one a line")
+    parser.add_argument("hypotheses", metavar="HYPOTHESES", help="the translations, one a line; - is standard input")
     parser.add_argument("references", metavar="REFERENCE", nargs="+", help="a file for each reference translation")
+    parser.add_argument("--num-refs", type=int, metavar="N", help="how many references a line has, between tabs")
     parser.add_argument("--baseline", metavar="FILE", help="other translations, to test the difference against")
-    parser.add_argument("--lang", default="", help="the target language, which matters to BLEU for zh, ja and ko")
+    parser.add_argument("--lang", default="", help="the target language, if the references do not show its script")
     parser.add_argument("--encoding", help="of the files that are not UTF-8")
     scoring.add_metrics_option(parser, ",".join(_DEFAULT_METRICS))
     add_shared(parser, "json")
@@ -26,37 +31,56 @@ def run(options: argparse.Namespace) -> int:
     metrics = scoring.chosen_metrics(options.metrics, _DEFAULT_METRICS)
     from batchyard.evaluation import scores
 
-    names = [options.hypotheses, *options.references, *([options.baseline] if options.baseline else [])]
-    hypotheses, *others = _read(names, options.lang, options.encoding)
+    systems, references = _read(options)
     if options.baseline:
-        found = scores.compare(others[-1], hypotheses, others[:-1], metrics, options.lang)
+        found = scores.compare(systems[1], systems[0], references, metrics, options.lang)
     else:
-        found = scores.score(hypotheses, others, metrics, options.lang)
+        found = scores.score(systems[0], references, metrics, options.lang)
     if options.json:
-        print(json.dumps({"examples": len(hypotheses), **found}))
+        print(json.dumps({"examples": len(systems[0]), **found}))
     else:
         scoring.print_scores(found, metrics)
     return 0
 
 
-def _read(names: list[str], language: str, encoding: str | None) -> list[tuple[str, ...]]:
+def _read(options: argparse.Namespace) -> tuple[list[Sequence[str]], list[Sequence[str]]]:
+    """The sentences of each system, the baseline last, and those of each reference translation."""
     from batchyard.data_tools.readers import Reading, text
+    from batchyard.evaluation.references import split_at_tabs
     from batchyard.spec.data import DataSpec, SourceSpec
 
-    def reworded(message: object) -> str:
-        return str(message).replace("data.encoding", "--encoding")
-
     try:
-        source = SourceSpec(encoding=encoding)
+        source = SourceSpec(encoding=options.encoding)
     except ValueError:
-        raise Refused(Problem("--encoding", encoding, "is not an encoding", "One is windows-1250.")) from None
-    reading = Reading(source, DataSpec(target_lang=language) if language else DataSpec(), "")
-    try:
-        rows = list(text.aligned([Path(name) for name in names], reading))
-    except RunError as error:
-        raise Refused(Problem("", None, reworded(error))) from None
-    streams = list(zip(*rows, strict=True))
-    if not streams or not any(streams[1]):
-        raise Refused(Problem(names[1], None, "has no sentences"))
+        raise Refused(Problem("--encoding", options.encoding, "is not an encoding", "One is windows-1250.")) from None
+    reading = Reading(source, DataSpec(target_lang=options.lang) if options.lang else DataSpec(), "")
+    names = [options.hypotheses, *options.references, *([options.baseline] if options.baseline else [])]
+    with tempfile.TemporaryDirectory() as folder:
+        paths = {name: _as_file(name, Path(folder, f"pipe-{place}-")) for place, name in enumerate(set(names))}
+
+        def reworded(message: object) -> str:
+            worded = str(message).replace("data.encoding", "--encoding")
+            return functools.reduce(lambda worded, name: worded.replace(str(paths[name]), name), paths, worded)
+
+        try:
+            rows = list(text.aligned([paths[name] for name in names], reading))
+            if not any(any(row[1 : 1 + len(options.references)]) for row in rows):
+                raise Refused(Problem(names[1], None, "has no sentences"))
+            streams = dict(zip(names, zip(*rows, strict=True), strict=True))
+            references = [
+                stream
+                for name in options.references
+                for stream in split_at_tabs(streams[name], paths[name], options.num_refs, reading)
+            ]
+        except RunError as error:
+            raise Refused(Problem("", None, reworded(error))) from None
     print_problems(Problem("", None, reworded(warning), level="warning") for warning in reading.warnings)
-    return streams
+    return [streams[name] for name in (options.hypotheses, options.baseline) if name], references
+
+
+def _as_file(name: str, spare: Path) -> Path:
+    """Save what comes from standard input or a pipe, since the files are read more than once."""
+    if name != "-" and not Path(name).is_fifo():
+        return Path(name)
+    spare.write_bytes(sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes())
+    return spare

@@ -1,0 +1,27 @@
+"""Several reference translations in one file, between tabs, as sacreBLEU's `--num-refs` reads them."""
+
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+
+from batchyard.data_tools.readers import Reading, text
+from batchyard.spec.errors import RunError
+
+
+def split_at_tabs(sentences: Sequence[str], path: Path, count: int | None, reading: Reading) -> list[Sequence[str]]:
+    """Give a stream for each reference translation in the file. With no `count`, most lines must have a tab."""
+    if count == 1 or not (count is not None or any("\t" in sentence for sentence in sentences)):
+        return [sentences]
+    # Unlike the sentences, the lines still have the tabs of a gap at either end.
+    widths = [line.count("\t") + 1 for line in text.lines(path, reading) if line.strip()]
+    most, with_tabs = max(widths, default=1), len(widths) - widths.count(1)
+    if count is None:
+        if 2 * with_tabs <= len(widths):
+            fix = f"If they separate references, add --num-refs {most}."
+            reading.warn(f"{path} has tabs in {with_tabs:,} of {len(widths):,} lines, which are read as spaces. {fix}")
+            return [sentences]
+        reading.warn(f"{path} is read as {most} references between tabs. If it is one, add --num-refs 1.")
+    elif not 1 < count <= most:
+        raise RunError(f"--num-refs is {count}, and the lines of {path} have up to {most} between tabs. Leave it out.")
+    rows = (sentence.split("\t", (count or most) - 1) for sentence in sentences)
+    return list(itertools.zip_longest(*([cell.strip() for cell in row] for row in rows), fillvalue=""))
