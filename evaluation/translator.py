@@ -19,7 +19,12 @@ from batchyard.models.shape import positions_in
 from batchyard.spec.model import GenerationSpec
 
 _PLAIN_SETTINGS = {"batch_size", "seed", "max_new_tokens"}
+_AGAINST_REPEATS = {
+    "repetition_penalty": transformers.RepetitionPenaltyLogitsProcessor,
+    "no_repeat_ngram_size": transformers.NoRepeatNGramLogitsProcessor,
+}
 _LEARNED_POSITIONS = re.compile(r"\b(wpe|embed_positions|position_embeddings)\b")
+Prompts = Mapping[int, list[int]]
 
 
 class Translation(NamedTuple):
@@ -28,8 +33,13 @@ class Translation(NamedTuple):
     cut_short: bool
 
 
+def _lines_of(example: Example) -> int:
+    """Count the lines that a translation may have: those with text in its source, or in its reference if more."""
+    return max(1, *(len(re.findall(r"\S.*", side)) for side in (example.source, example.target)))
+
+
 class Translator:
-    """A translation ends at a special token, or at a line break, which is where a base model ends it."""
+    """Translates examples. A translation ends at a special token, or with its last line, where a base model ends it."""
 
     def __init__(
         self, model: Any, encoder: Encoder, generation: GenerationSpec, *, graphs: bool = False, overruns: bool = False
@@ -42,10 +52,9 @@ class Translator:
         self._positions = positions_in(model.config.to_dict()) if is_bound else None
         own_ends = model.generation_config.eos_token_id
         ends = {self._tokenizer.eos_token_id, *(own_ends if isinstance(own_ends, list) else [own_ends])} - {None}
-        self._ends, self._one_line = ends | special_tokens(self._tokenizer).keys(), encoder.task == "translation"
+        self._ends, self._is_reply = ends | special_tokens(self._tokenizer).keys(), encoder.task != "translation"
         pieces = self._tokenizer.batch_decode([[token] for token in range(len(self._tokenizer))])
-        self._line_breaks = [token for token, piece in enumerate(pieces) if self._one_line and "\n" in piece]
-        self._stops = self._ends.union(self._line_breaks)
+        self._line_breaks = [token for token, piece in enumerate(pieces) if "\n" in piece and not self._is_reply]
         self.is_plain = generation.model_dump(exclude_defaults=True).keys() <= _PLAIN_SETTINGS
 
     def translate(self, examples: Mapping[int, Example]) -> Iterator[tuple[int, Translation]]:
@@ -54,55 +63,69 @@ class Translator:
         lengths = self._encoder.side_lengths(list(examples.values()))
         limits = {index: self._limit(prompts[index], *sides) for index, sides in zip(examples, lengths, strict=True)}
         yield from ((index, Translation("", True)) for index, limit in limits.items() if limit < 1)
-        if not (prompts := {index: prompt for index, prompt in prompts.items() if limits[index] > 0}):
-            return
-        if self.is_plain and not why_unsuited(self._model):
-            results = decode_greedily(
-                self._model,
-                prompts,
-                slots=self._generation.batch_size,
-                max_new_tokens=limits,
-                ends=self._stops,
-                never_first=self._line_breaks,
-                graphs=self._graphs,
-            )
-        else:
-            results = self._generate(prompts, limits)
-        for index, tokens in results:
-            kept = list(itertools.takewhile(lambda token: token not in self._ends, tokens))
-            text = self._tokenizer.decode(kept, skip_special_tokens=True)
-            text = (text.partition("\n")[0] if self._one_line else text).strip()
-            for closing in self._closings:
-                text = text.removesuffix(closing).rstrip()
-            yield index, Translation(text, self._stops.isdisjoint(tokens))
+        lines = {index: _lines_of(example) for index, example in examples.items() if limits[index] > 0}
+        # No one token ends a translation of several lines, so those run on and are cut afterwards.
+        for is_one_line, stops in ((True, self._ends.union(self._line_breaks)), (False, self._ends)):
+            if part := {index: prompts[index] for index, count in lines.items() if (count == 1) == is_one_line}:
+                for index, tokens in self._decode(part, limits, stops):
+                    text, has_all_lines = self._read(tokens, lines[index])
+                    yield index, Translation(text, cut_short=stops.isdisjoint(tokens) and not has_all_lines)
+
+    def _decode(self, prompts: Prompts, limits: Mapping[int, int], stops: set[int]) -> Iterator[tuple[int, list[int]]]:
+        if not self.is_plain or why_unsuited(self._model):
+            return self._generate(prompts, limits, stops)
+        return decode_greedily(
+            self._model,
+            prompts,
+            slots=self._generation.batch_size,
+            max_new_tokens=limits,
+            ends=stops,
+            never_first=self._line_breaks,
+            graphs=self._graphs,
+        )
+
+    def _read(self, tokens: list[int], lines: int) -> tuple[str, bool]:
+        """The text of up to so many lines, and whether the last of them was ended."""
+        kept = list(itertools.takewhile(lambda token: token not in self._ends, tokens))
+        text = self._tokenizer.decode(kept, skip_special_tokens=True)
+        # A first line counts even if it is blank, since decoding stops at its end.
+        whole_lines = None if self._is_reply else re.match(rf".*\n(?:\s*\S.*\n){{{lines - 1}}}", text)
+        text = (whole_lines[0] if whole_lines else text).strip()
+        for closing in self._closings:
+            text = text.removesuffix(closing).rstrip()
+        return text, bool(whole_lines)
 
     def _limit(self, prompt: list[int], source: int, reference: int) -> int:
         """Give the new tokens after which an output has run away."""
         generation = self._generation
         # Some scripts take many times the source's tokens, which the reference shows. A reply has no set length.
-        roomy = max(3 * source, 2 * reference) + (32 if self._one_line else 256)
+        roomy = max(3 * source, 2 * reference) + (256 if self._is_reply else 32)
         wanted = generation.max_new_tokens or roomy + (generation.min_new_tokens or 0)
         return int(min(wanted, (self._positions or math.inf) - len(prompt)))
 
-    def _generate(self, prompts: Mapping[int, list[int]], limits: Mapping[int, int]) -> Iterator[tuple[int, list[int]]]:
+    def _generate(
+        self, prompts: Prompts, limits: Mapping[int, int], stops: set[int]
+    ) -> Iterator[tuple[int, list[int]]]:
         waiting = iter(prompts)
         while batch := list(itertools.islice(waiting, self._generation.batch_size)):
             # A row that has ended runs on with the others, and must stay within the positions too.
             reach = max(len(prompts[index]) for index in batch) + max(limits[index] for index in batch)
             for part in [batch] if reach <= (self._positions or reach) else [[index] for index in batch]:
-                own = [limits[index] for index in part]
-                rows = self._generate_batch([prompts[index] for index in part], own, self._generation.seed + part[0])
+                own, seed = [limits[index] for index in part], self._generation.seed + part[0]
+                rows = self._generate_batch([prompts[index] for index in part], own, stops, seed)
                 yield from ((index, row[: limits[index]]) for index, row in zip(part, rows, strict=True))
 
-    def _generate_batch(self, prompts: list[list[int]], limits: list[int], seed: int) -> list[list[int]]:
+    def _generate_batch(
+        self, prompts: list[list[int]], limits: list[int], stops: set[int], seed: int
+    ) -> list[list[int]]:
         pad, device, width = self._tokenizer.eos_token_id, self._model.device, max(map(len, prompts))
         input_ids = torch.tensor([[pad] * (width - len(ids)) + ids for ids in prompts], device=device)
         mask = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=device)
-        stops, ends = torch.tensor(sorted(self._stops), device=device), width + torch.tensor(limits, device=device)
+        stop_ids, ends = torch.tensor(sorted(stops), device=device), width + torch.tensor(limits, device=device)
 
         def has_ended(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
             # Beam search has several rows for each prompt.
-            return torch.isin(ids[:, -1], stops) | (ends <= ids.shape[1]).repeat_interleave(len(ids) // len(ends))
+            return torch.isin(ids[:, -1], stop_ids) | (ends <= ids.shape[1]).repeat_interleave(len(ids) // len(ends))
 
         # Or training would draw the same dropout after every validation.
         forked = torch.random.fork_rng([device] if device.type == "cuda" else [])
@@ -113,16 +136,23 @@ class Translator:
                 input_ids=input_ids,
                 attention_mask=mask,
                 generation_config=config,
+                logits_processor=self._against_repeats(width),
                 stopping_criteria=[has_ended],
                 synced_gpus=False,
             )
         return output[:, width:].tolist()
 
+    def _against_repeats(self, prompt_width: int) -> list[Any]:
+        """Make the rules against repeats see only the output. `generate`'s own would forbid a name from the source."""
+        rules = [rule(value) for name, rule in _AGAINST_REPEATS.items() if (value := getattr(self._generation, name))]
+        processors = transformers.LogitsProcessorList(rules)
+        return [lambda input_ids, scores: processors(input_ids[:, prompt_width:], scores)] if rules else []
+
     @contextlib.contextmanager
     def _own_settings(self, max_new_tokens: int) -> Iterator[Any]:
         """The model's settings, such as a chat model's sampling, would fill in what the spec leaves out."""
         config = transformers.GenerationConfig(
-            **self._generation.model_dump(exclude=_PLAIN_SETTINGS, exclude_none=True),
+            **self._generation.model_dump(exclude={*_PLAIN_SETTINGS, *_AGAINST_REPEATS}, exclude_none=True),
             max_new_tokens=max_new_tokens,
             # Beam search's work grows with the number of these, so the other stops are a criterion.
             eos_token_id=self._tokenizer.eos_token_id,

@@ -1,3 +1,4 @@
+import itertools
 import math
 import shutil
 import signal
@@ -129,6 +130,41 @@ def test_a_runaway_ends_at_a_limit_that_follows_its_source_and_the_positions(tra
     assert [len(found[index].text) for index in range(5)] == [38, 272, 112, 9, 0]
     assert all(translation.cut_short for translation in found.values())
     assert [len(one.text) for _, one in sorted(translate(pairs[:3], **settings).items())] == [38, 272, 112]
+
+
+def make_it_say(translate, text):
+    """After any prompt, the model prefers the text's next token. It knows its place by the passes so far."""
+    import torch
+
+    tokenizer, passes = translate.tokenizer, itertools.count()
+    said = [*tokenizer(text, add_special_tokens=False).input_ids, tokenizer.eos_token_id]
+
+    def prefer(head, inputs, logits):
+        wanted = torch.arange(logits.shape[-1]) == said[min(next(passes), len(said) - 1)]
+        return torch.where(wanted, 100.0, 60.0).expand_as(logits).clone()
+
+    translate.model.lm_head.register_forward_hook(prefer)
+
+
+@pytest.mark.parametrize(
+    ("pair", "said", "kept"),
+    [
+        (("a", "a"), "x\ny", "x"),
+        (("a\nb", "a\nb"), "x\ny", "x\ny"),
+        (("a", "a\nb"), "x\n\ny\n\nz", "x\n\ny"),
+        (("a\nb\nc", "a"), "x\ny\nz\nz", "x\ny\nz"),
+    ],
+)
+def test_a_translation_has_up_to_as_many_lines_as_its_pair(translate, pair, said, kept):
+    make_it_say(translate, said)
+    assert translate([pair], **BY_GENERATE) == {0: (kept, False)}
+
+
+@pytest.mark.parametrize("setting", [{"no_repeat_ngram_size": 2}, {"repetition_penalty": 2}])
+def test_only_what_the_output_repeats_is_a_repeat(translate, setting):
+    make_it_say(translate, "#$%#$")
+    text = translate([("#$%", "")], **setting)[0].text
+    assert text.startswith("#$%") and text != "#$%#$"
 
 
 def test_a_model_that_overflows_is_not_scored(cli, tmp_path, tiny_model):
