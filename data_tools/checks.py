@@ -12,6 +12,7 @@ from batchyard.data_tools.corpus import Corpus, content_key
 from batchyard.data_tools.directions import check_direction
 from batchyard.data_tools.examples import Example
 from batchyard.data_tools.fingerprints import fingerprint
+from batchyard.data_tools.mixture import Mixture
 from batchyard.data_tools.readers import Reading
 from batchyard.data_tools.readers.arrow import is_saved_dataset
 from batchyard.spec.data import INPUT_KEYS, DataSpec, SourceSpec
@@ -19,13 +20,17 @@ from batchyard.spec.errors import Problem, RunError, nearest
 from batchyard.spec.spec import PlannedSpec
 
 _WORTH_REMEMBERING_EXAMPLES, _WORTH_REMEMBERING_SECONDS = 50_000, 10
+_MOST_SAMPLES = 200
 
 
 class Summary(NamedTuple):
     # Those that are not held out.
     examples: int
     held_out: int
+    # Running text aside, which is cut into blocks.
     longest_bytes: int
+    # The first example of each source and each shape of conversation.
+    samples: tuple[Example, ...] = ()
 
 
 Verdict = tuple[Summary | None, tuple[Problem, ...]]
@@ -52,13 +57,26 @@ def _check(data_json: str, root: str, split: bool, format_version: int, remember
     corpus = Corpus(data, root, split, format_version)
     key = ["summary", split, content_key(data, fingerprint(data, root), format_version)]
     try:
-        numbers, warnings = found_once(key, corpus, remember, lambda found: [_summarize(found), corpus.warnings])
+        counts, samples, warnings = found_once(key, corpus, remember, lambda found: _summarize(found, corpus))
     except RunError as error:
         return None, (Problem("data", None, str(error), check="data"),)
     found = [Problem("data", None, text, check="data", level="warning") for text in warnings]
-    if format_version > 1 and corpus.data.task == "translation":
-        found += _check_directions(corpus.data, root, split)
-    return Summary(*numbers), tuple(found)
+    found += _check_directions(corpus, split) if format_version > 1 else ()
+    # As JSON they have lists for tuples.
+    examples = (Example(*fields) for fields in samples)
+    shaped = tuple(example._replace(messages=tuple(map(tuple, example.messages))) for example in examples)  # type: ignore[arg-type]
+    return Summary(*counts, samples=shaped), tuple(found)  # type: ignore[misc]
+
+
+def describe_sources(spec: PlannedSpec, summary: Summary | None) -> Iterator[Problem]:
+    """Say what each source was taken for, with its first example."""
+    for name, part in Mixture(spec.data).parts.items() if summary else ():
+        if summary and (first := next((one for one in summary.samples if one.origin == name), None)):
+            languages = f" from {part.source_lang} to {part.target_lang}" * (part.task == "translation")
+            sides = (side if len(side) <= 60 else f"{side[:59]}…" for side in (first.source, first.target) if side)
+            where = " and ".join(Path(one).name for one in part.inputs)
+            reason = f"{where} is read as {part.task}{languages}: {' → '.join(map(repr, sides))}"
+            yield Problem("", None, reason, level="note")
 
 
 def found_once(key: Any, corpus: Corpus, remember: bool, find: Callable[[Iterator[Example]], Any]) -> Any:
@@ -74,12 +92,22 @@ def found_once(key: Any, corpus: Corpus, remember: bool, find: Callable[[Iterato
     return found
 
 
-def _summarize(examples: Iterator[Example]) -> Summary:
-    counts, longest = [0, 0], 0
+def _summarize(examples: Iterator[Example], corpus: Corpus) -> list[Any]:
+    counts, longest, samples = [0, 0], 0, dict[Any, Example]()
     for example in examples:
         counts[example.held_out] += 1
-        longest = max(longest, example.size)
-    return Summary(counts[False], counts[True], longest)
+        longest = max(longest, example.size) if example.source else longest
+        shape = (example.origin, _shape(example)) if example.messages else example.origin
+        if shape not in samples and (len(samples) < _MOST_SAMPLES or not example.messages):
+            samples[shape] = example if example.source else example._replace(target=example.target[:100])
+    return [[counts[False], counts[True], longest], list(samples.values()), corpus.warnings]
+
+
+def _shape(example: Example) -> Any:
+    """Give what a chat template may trip over: which role follows which, and what the turns hold."""
+    messages, tools = example.conversation()
+    turns = [(one["role"], "</think>" in one["content"], *one) for one in messages]
+    return turns[0], turns[-1], frozenset(itertools.pairwise(turns)), bool(tools)
 
 
 def _keyed_sources(data: DataSpec) -> Iterator[tuple[str, SourceSpec]]:
@@ -90,16 +118,17 @@ def _keyed_sources(data: DataSpec) -> Iterator[tuple[str, SourceSpec]]:
 def _check_keys(data: DataSpec, split: bool) -> Iterator[Problem]:
     if data.sources and data.inputs:
         yield Problem("data.sources", None, "is given beside data.path or data.source", "List every input in it.")
-    for key, source in _keyed_sources(data):
-        yield from _check_source(key, source, data)
+    parts = Mixture(data).parts.values()
+    for (key, source), part in zip(_keyed_sources(data), parts, strict=False):
+        yield from _check_source(key, source, part)
     names = inputs.source_names(data)
     if twice := next((name for name in names if names.count(name) > 1), None):
         yield Problem("data.sources", None, f"two of them are called {twice}", "Give each a name.")
     if split and len({source.weight is None for source in data.all_sources}) > 1:
         yield Problem("data.sources", None, "only some have a weight", "Give each its share of the mixture, or none.")
-    if data.task == "translation" and data.source_lang == data.target_lang:
-        fix = "Set data.source_lang and data.target_lang to the two languages."
-        yield Problem("data.target_lang", data.target_lang, "is also the source language", fix, "languages")
+    if not split and data.task != "text" and any(part.task == "text" for part in parts):
+        fix = "Evaluate it with experiment=text-eval."
+        yield Problem("data.sources", None, "running text has no translations to score with the others", fix)
     if data.both_directions and data.task not in ("translation", "auto"):
         yield Problem("data.both_directions", "true", f"needs translation pairs, and data.task is {data.task}")
     if data.max_length_ratio and data.task == "text":
@@ -118,6 +147,9 @@ def _check_source(key: str, source: SourceSpec, data: DataSpec) -> Iterator[Prob
     elif data.task in ("text", "chat") and source.source:
         reason = f"line-aligned files are pairs, and data.task is {data.task}"
         yield Problem(f"{key}.source", source.source, reason, f"Give the file as {key}.path.")
+    if data.task == "translation" and data.source_lang == data.target_lang:
+        fix = f"Set {key}.source_lang and {key}.target_lang to the two languages."
+        yield Problem(f"{key}.target_lang", data.target_lang, "is also the source language", fix, "languages")
     counts = {"text": (1,), "completion": (2,)}.get(data.task, (1, 2))
     if source.columns and len(set(source.columns)) != len(source.columns):
         yield Problem(f"{key}.columns", source.columns, "names one column twice")
@@ -125,10 +157,12 @@ def _check_source(key: str, source: SourceSpec, data: DataSpec) -> Iterator[Prob
         yield Problem(f"{key}.columns", source.columns, f"data.task={data.task} takes {counts[0]} of them")
 
 
-def _check_directions(data: DataSpec, root: str, split: bool) -> Iterator[Problem]:
-    for key, source in _keyed_sources(data):
-        yield from check_direction(key, Reading(source, data, root, "train" if split else "test"))
-    if split and data.validation_source:
+def _check_directions(corpus: Corpus, split: bool) -> Iterator[Problem]:
+    data, root = corpus.data, corpus.root
+    for (key, source), part in zip(_keyed_sources(data), corpus.mixture.parts.values(), strict=True):
+        if part.task == "translation":
+            yield from check_direction(key, Reading(source, part, root, "train" if split else "test"))
+    if split and data.validation_source and data.task == "translation":
         yield from check_direction("data.validation", Reading(data.validation_source, data, root, "validation"))
 
 

@@ -1,6 +1,5 @@
 """The examples of a spec as a stream: read, filtered, split, mixed, and in each direction."""
 
-import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Iterator
@@ -11,7 +10,9 @@ from batchyard.data_tools.examples import Example
 from batchyard.data_tools.excluding import excluded_sentences
 from batchyard.data_tools.fingerprints import fingerprint
 from batchyard.data_tools.holding_out import Format1Split, SentenceSplit, key_of
-from batchyard.data_tools.readers import Reading, read_examples, task_of
+from batchyard.data_tools.locate import with_tasks
+from batchyard.data_tools.mixture import Mixture
+from batchyard.data_tools.readers import Reading, read_examples
 from batchyard.spec.data import INPUT_KEYS, DataSpec, SourceSpec
 from batchyard.spec.errors import RunError
 from batchyard.spec.spec import FORMAT_VERSION, PlannedSpec
@@ -27,7 +28,8 @@ class Corpus:
     """
 
     def __init__(self, data: DataSpec, root: str, split: bool, format_version: int = FORMAT_VERSION) -> None:
-        self.data = data.model_copy(update={"task": task_of(data, root)})
+        self.data = with_tasks(data, root)
+        self.mixture = Mixture(self.data)
         self.root, self.split, self._format_version = root, split, format_version
         self._split_class = Format1Split if format_version == 1 else SentenceSplit
         self.dropped = Counter[str]()
@@ -46,21 +48,21 @@ class Corpus:
             return
         for example in self._training_data() if self.split else self._test_sets():
             yield example
-            if self.data.both_directions:
+            if self.data.both_directions and self.mixture.task_of(example) == "translation":
                 yield Example(example.target, example.source, True, (), example.held_out, example.origin)
         if self._position:
             self._position[1].fraction = lambda: 1.0
 
     def _test_sets(self) -> Iterator[Example]:
-        for index, origin in enumerate(self._names):
+        for index in range(len(self._names)):
             seen = set[int]()
             for example in self._read_source(index, "test"):
                 if not (self.data.deduplicate and self._is_duplicate(key_of(example), seen)):
-                    yield example._replace(origin=origin)
+                    yield example
 
     def _training_data(self) -> Iterator[Example]:
         source = self.data.validation_source
-        validation = list(self._usable(self._reading(source, "validation"))) if source else []
+        validation = list(self._usable(self._reading(source, "", "validation"))) if source else []
         # For each source, whether each of its usable examples is trained on.
         trained = [bytearray() for _ in self._names]
         yield from self._first_round(trained, validation)
@@ -71,30 +73,30 @@ class Corpus:
         yield from (example._replace(held_out=True) for example in validation)
 
     def _first_round(self, trained: list[bytearray], validation: list[Example]) -> Iterator[Example]:
-        share, task = self.data.validation if isinstance(self.data.validation, float) else 0.0, self.data.task
+        share, task_of = self.data.validation if isinstance(self.data.validation, float) else 0.0, self.mixture.task_of
         excluded, sources = excluded_sentences(self.data, self.root), range(len(trained))
         # A pass of its own, since an example's sentence may be held out by one that comes later.
         ahead = (found for index in sources for found in self._read_source(index, "train", counted=False))
-        allowed = (example for example in ahead if not excluded.found_in(example, task))
-        split = self._split_class(allowed if share or validation else iter(()), share, validation, task)
+        allowed = (example for example in ahead if not excluded.found_in(example, task_of(example)))
+        split = self._split_class(allowed if share or validation else iter(()), share, validation, task_of)
         seen, held_keys, deduplicate = set[int](), set(map(key_of, validation)), self.data.deduplicate
-        for index, origin in enumerate(self._names):
+        for index in sources:
             for example in self._read_source(index, "train"):
                 key, is_trained = key_of(example), False
                 if deduplicate and self._is_duplicate(key, seen):
                     pass
-                elif excluded.found_in(example, task):
+                elif excluded.found_in(example, task_of(example)):
                     self.dropped[_EXCLUDED] += 1
                 elif key in held_keys:
                     self.dropped["repeating a held-out example"] += 1
                 elif split.holds_out(key):
                     held_keys.add(key)
-                    yield example._replace(held_out=True, origin=origin)
+                    yield example._replace(held_out=True)
                 elif split.gives_away(example):
                     self.dropped[_SHARING] += 1
                 else:
                     is_trained = True
-                    yield example._replace(origin=origin) if origin else example
+                    yield example
                 trained[index].append(is_trained)
         if share and not held_keys:
             self.warnings.append("Nothing is held out, as each example shares a sentence with most others.")
@@ -123,7 +125,7 @@ class Corpus:
             if wanted >= _MANY_REPEATS * count:
                 self.warnings.append(f"To meet its weight, {name} is repeated {wanted / count:,.0f} times an epoch.")
             for missing in range(wanted - count, 0, -count):
-                again = itertools.compress(self._usable(self._uncounted(source)), flags)
+                again = itertools.compress(self._usable(self._uncounted(source, name)), flags)
                 for number, example in enumerate(again):
                     # A last, partial round is spread evenly over the source.
                     if (number + 1) * missing // count > number * missing // count:
@@ -136,22 +138,29 @@ class Corpus:
         seen.add(key)
         return False
 
-    def _reading(self, source: SourceSpec, purpose: str) -> Reading:
-        return dataclasses.replace(
-            self._uncounted(source), purpose=purpose, dropped=self.dropped, warnings=self.warnings
-        )
+    def _reading(self, source: SourceSpec, origin: str, purpose: str) -> Reading:
+        reading = self._uncounted(source, origin)
+        reading.purpose, reading.dropped, reading.warnings = purpose, self.dropped, self.warnings
+        return reading
 
-    def _uncounted(self, source: SourceSpec) -> Reading:
-        return Reading(source, self.data, self.root, format_version=self._format_version)
+    def _uncounted(self, source: SourceSpec, origin: str) -> Reading:
+        return Reading(source, self.mixture.data_of(origin), self.root, format_version=self._format_version)
 
     def _read_source(self, index: int, purpose: str, *, counted: bool = True) -> Iterator[Example]:
-        source = self.data.all_sources[index]
-        self._position = (index, self._reading(source, purpose) if counted else self._uncounted(source))
-        return itertools.islice(self._usable(self._position[1]), self.data.max_examples)
+        source, origin = self.data.all_sources[index], self._names[index]
+        self._position = (index, self._reading(source, origin, purpose) if counted else self._uncounted(source, origin))
+        examples = itertools.islice(self._usable(self._position[1]), self.data.max_examples)
+        return (example._replace(origin=origin) for example in examples) if origin else examples
 
     def _usable(self, reading: Reading) -> Iterator[Example]:
-        needs_source, ratio, found = self.data.task != "text", self.data.max_length_ratio, False
+        needs_source, ratio = reading.data.task != "text", reading.data.max_length_ratio
         ratio = None if reading.purpose == "validation" else ratio
+        # A run may have held out nothing of a small source.
+        found = (
+            len(self._names) > 1
+            and str(reading.source.path).startswith(inputs.RUN_PREFIX)
+            and bool(reading.source.subset)
+        )
         for example in read_examples(reading):
             source, target = len(example.source.strip()), len(example.target.strip())
             if not target or (needs_source and not source):
@@ -183,6 +192,9 @@ def without_places(data: DataSpec) -> dict[str, Any]:
     values = data.model_dump(mode="json", exclude_none=True, exclude=places | {"sources": {"__all__": set(INPUT_KEYS)}})
     for source, name in zip(values.get("sources", ()), inputs.source_names(data), strict=False):
         source["name"] = name
+        # Its templates and pairs stand for the files that they were read from.
+        for key in ("name", "language", "examples"):
+            source.get("prompt", {}).pop(key, None)
     return values
 
 

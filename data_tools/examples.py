@@ -1,6 +1,7 @@
 """What every reader makes of a file."""
 
-from typing import NamedTuple
+import json
+from typing import Any, NamedTuple
 
 
 class Example(NamedTuple):
@@ -15,9 +16,17 @@ class Example(NamedTuple):
     held_out: bool = False
     # The name of its source, where there are several.
     origin: str = ""
+    # As JSON: a conversation's tools, and what each turn has besides its role and content.
+    details: str = ""
 
     @property
     def size(self) -> int:
         """In bytes of UTF-8."""
         text = "".join(content for _, content in self.messages) if self.messages else self.source + self.target
-        return len(text.encode())
+        return len((text + self.details).encode())
+
+    def conversation(self) -> tuple[list[dict[str, Any]], list[Any] | None]:
+        """Give its messages and its tools, as a chat template takes them."""
+        details = json.loads(self.details) if self.details else {"turns": [{}] * len(self.messages), "tools": None}
+        turns = zip(self.messages, details["turns"], strict=True)
+        return [{"role": role, "content": content, **extras} for (role, content), extras in turns], details["tools"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from batchyard.data_tools.mixture import Mixture
 from batchyard.data_tools.readers import Reading, read_examples, task_of
 from batchyard.data_tools.sentences import Identifying, SentenceSearch, parts_of, plain
 from batchyard.spec.data import DataSpec, SourceSpec
@@ -10,16 +11,23 @@ from batchyard.spec.errors import RunError
 
 def excluded_sentences(data: DataSpec, root: str) -> SentenceSearch:
     texts = (text for source in data.excluded_sources for text in _texts_of(source, data, root))
-    return SentenceSearch(part for text in texts for part in (text, *parts_of(text)))
+    return SentenceSearch(dict.fromkeys(part for text in texts for part in (text, *parts_of(text))))
 
 
 def _texts_of(source: SourceSpec, data: DataSpec, root: str) -> list[str]:
-    """Read a test set as it presents itself, or else with the training data's columns and encoding."""
-    own = DataSpec(path=source.path, subset=source.subset, source_lang=data.source_lang, target_lang=data.target_lang)
-    try:
-        texts = list(_read(own, root))
-    except RunError:
-        texts = list(_read(own.model_copy(update={"columns": data.columns, "encoding": data.encoding}), root))
+    """Read a test set as it presents itself, and with each source's languages, columns and encoding."""
+    parts = (data, *Mixture(data).parts.values())
+    ways = [part.model_dump(include={"source_lang", "target_lang"}) for part in parts]
+    ways += [part.model_dump(include={"source_lang", "target_lang", "columns", "encoding"}) for part in parts]
+    texts, errors = list[str](), list[RunError]()
+    # Every way that works, as a table may have the languages of several sources.
+    for way in dict.fromkeys(DataSpec(path=source.path, subset=source.subset, **way).model_dump_json() for way in ways):
+        try:
+            texts += _read(DataSpec.model_validate_json(way), root)
+        except RunError as error:
+            errors.append(error)
+    if errors and not texts:
+        raise errors[0]
     if not texts:
         raise RunError(f"{source.path}, in data.exclude, has no sentences.")
     return texts
@@ -28,7 +36,7 @@ def _texts_of(source: SourceSpec, data: DataSpec, root: str) -> list[str]:
 def _read(data: DataSpec, root: str) -> Iterator[str]:
     data = data.model_copy(update={"task": task_of(data, root)})
     examples = list(read_examples(Reading(data.all_sources[0], data, root, "test")))
-    identifying = Identifying(data.task, examples)
+    identifying = Identifying(lambda example: data.task, examples)
     for example in examples:
         yield from identifying(example)
         if data.task == "text" and "\t" in example.target:

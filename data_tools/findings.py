@@ -10,7 +10,7 @@ from batchyard.runs import files
 from batchyard.runs.folder import Root
 
 # Part of every key. Raise it when a finding changes its form.
-_VERSION = 3
+_VERSION = 4
 
 
 def _file(key: Any, root: str) -> Path:

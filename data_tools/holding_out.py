@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from batchyard.data_tools.examples import Example
-from batchyard.data_tools.sentences import Identifying, SentenceSearch
+from batchyard.data_tools.sentences import Identifying, SentenceSearch, TaskOf
 
 # Of a corpus of up to this many examples, the share is met exactly.
 LOOK_AHEAD = 10_000
@@ -17,7 +17,7 @@ _MANY_TRANSLATIONS = 20
 def key_of(example: Example) -> int:
     """The same for a pair in either direction. It has no seed, so that all runs are validated on the same examples."""
     if example.messages:
-        return _hash(repr(example.messages))
+        return _hash(repr(example.messages) + example.details)
     source, target = example.source, example.target
     return _hash(f"{source}\0{target}" if source < target else f"{target}\0{source}")
 
@@ -29,9 +29,11 @@ def _hash(text: str) -> int:
 class SentenceSplit:
     """Chooses a share of a corpus to hold out, and finds the other examples that share a sentence with those."""
 
-    def __init__(self, examples: Iterator[Example], share: float, validation: Sequence[Example], task: str) -> None:
+    def __init__(
+        self, examples: Iterator[Example], share: float, validation: Sequence[Example], task_of: TaskOf
+    ) -> None:
         first = list(itertools.islice(examples, LOOK_AHEAD + 1))
-        self._task, self._identifying = task, Identifying(task, (*first, *validation))
+        self._task_of, self._identifying = task_of, Identifying(task_of, (*first, *validation))
         self._keys = set[int]()
         if share and len(first) > LOOK_AHEAD:
             chosen = self._by_chance(first, examples, share)
@@ -43,7 +45,7 @@ class SentenceSplit:
         return key in self._keys
 
     def gives_away(self, example: Example) -> bool:
-        return bool(self._search.found_in(example, self._task))
+        return bool(self._search.found_in(example, self._task_of(example)))
 
     def _texts_of(self, chosen: Iterator[Example]) -> Iterator[str]:
         for example in chosen:
@@ -88,7 +90,9 @@ class SentenceSplit:
 class Format1Split:
     """The split that runs of format 1 began with, by a hash of the whole pair. They resume and are checked with it."""
 
-    def __init__(self, examples: Iterator[Example], share: float, validation: Sequence[Example], task: str) -> None:
+    def __init__(
+        self, examples: Iterator[Example], share: float, validation: Sequence[Example], task_of: TaskOf
+    ) -> None:
         first = list(itertools.islice(examples, LOOK_AHEAD + 1 if share else 0))
         keys, self._highest = sorted(set(map(key_of, first))), -1
         if len(first) > LOOK_AHEAD:

@@ -34,6 +34,10 @@ def all_inputs(data: DataSpec) -> tuple[str, ...]:
     return tuple(name for source in data.read_sources for name in source.inputs)
 
 
+def is_held_out_by(data: DataSpec, run_id: str) -> bool:
+    return all(source.path == RUN_PREFIX + run_id for source in data.all_sources)
+
+
 def file_of(name: str, root: str) -> Path:
     if name.startswith(RUN_PREFIX):
         return Root(Path(root)).run(name.removeprefix(RUN_PREFIX)).validation_file

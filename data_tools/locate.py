@@ -4,12 +4,17 @@ import functools
 from collections.abc import Callable
 
 from batchyard.data_tools import inputs
+from batchyard.data_tools.mixture import Mixture
 from batchyard.data_tools.readers import task_of
 from batchyard.runs.folder import Root
 from batchyard.spec import keys
 from batchyard.spec.data import INPUT_KEYS, DataSpec, Input
+from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.paths import absolute
 from batchyard.spec.spec import Spec
+
+# That of a mixture is the first of these that it has.
+_MAIN_TASKS = ("translation", "chat", "completion", "text")
 
 
 def locate_data(spec: Spec, root: Root) -> DataSpec:
@@ -23,7 +28,36 @@ def locate_data(spec: Spec, root: Root) -> DataSpec:
         return str(absolute(name)) if inputs.is_path(name) else name
 
     data = data if data.random_examples else with_places(data, located)
-    return data.model_copy(update={"task": _task_of(data.model_dump_json(exclude={"max_length"}), str(root.dir))})
+    found = _with_tasks_once(data, str(root.dir))
+    if spec.format_version > 1:
+        _refuse_unlike_sources(data, str(root.dir))
+    tasks = zip(data.sources or (), found.sources or (), strict=True)
+    sources = [source.model_copy(update={"task": other.task}) for source, other in tasks]
+    return data.model_copy(update={"task": found.task, "sources": sources or None})
+
+
+def with_tasks(data: DataSpec, root: str) -> DataSpec:
+    """Give the data with no task left at `auto`. A source names its own where that is not the data's."""
+    tasks = [task_of(part, root) for part in Mixture(data).parts.values()]
+    if not data.sources or len(tasks) != len(data.sources):
+        return data.model_copy(update={"task": tasks[0]})
+    main = data.task if data.task in tasks else min(tasks, key=_MAIN_TASKS.index)
+    own = (None if task == main else task for task in tasks)
+    sources = [source.model_copy(update={"task": task}) for source, task in zip(data.sources, own, strict=True)]
+    return data.model_copy(update={"task": main, "sources": sources})
+
+
+def _refuse_unlike_sources(data: DataSpec, root: str) -> None:
+    """Conversations of two turns can be read as pairs. Beside real pairs, that is seldom meant."""
+    if data.task != "translation" or len(data.sources or ()) < 2:
+        return
+    auto = data.model_copy(update={"task": "auto"})
+    found = _with_tasks_once(auto, root)
+    for index, (source, read) in enumerate(zip(data.sources or (), found.sources or (), strict=True)):
+        if found.task == "translation" and read.task and not source.task:
+            reason = f"holds {read.task} data, and would be learned as translation"
+            fix = f"Give this source task: {read.task}, or task: translation if that is meant."
+            raise Refused(Problem(f"data.sources.{index}", source.path, reason, fix))
 
 
 def with_places(data: DataSpec, change: Callable[[str], str]) -> DataSpec:
@@ -41,6 +75,11 @@ def with_places(data: DataSpec, change: Callable[[str], str]) -> DataSpec:
     return data.model_copy(update=changes)
 
 
+def _with_tasks_once(data: DataSpec, root: str) -> DataSpec:
+    """A sweep's points share the look into the files."""
+    return _with_tasks(data.model_dump_json(exclude={"max_length"}), root)
+
+
 @functools.lru_cache(maxsize=64)
-def _task_of(data_json: str, root: str) -> str:
-    return task_of(DataSpec.model_validate_json(data_json), root)
+def _with_tasks(data_json: str, root: str) -> DataSpec:
+    return with_tasks(DataSpec.model_validate_json(data_json), root)

@@ -12,6 +12,7 @@ from typing import Any
 from batchyard.data_tools import inputs, languages, waiting
 from batchyard.data_tools.corpus import Corpus
 from batchyard.data_tools.holding_out import LOOK_AHEAD
+from batchyard.data_tools.mixture import Mixture
 from batchyard.spec.data import DataSpec, PromptSpec
 from batchyard.spec.errors import Problem, Refused, RunError, nearest
 from batchyard.spec.yaml_files import read_yaml
@@ -21,8 +22,49 @@ SHIPPED_DIR = Path(__file__).parents[1] / "prompts"
 _SHOT_POOL = 1000
 
 
+def resolve_sources(prompt: PromptSpec, data: DataSpec, root: str) -> DataSpec:
+    """Give mixed data with each source's own prompt filled in."""
+    if not data.is_mixed or data.random_examples:
+        return data
+    sources, parts = [], Mixture(data).parts.items()
+    for source, (origin, part) in zip(data.sources or (), parts, strict=False):
+        own = {key: getattr(source.prompt, key) for key in (source.prompt.model_fields_set if source.prompt else ())}
+        shared = _shared_with(part, prompt, own)
+        resolved = _resolve(shared.model_copy(update=own), part, root, data, origin)
+        sources.append(source.model_copy(update={"prompt": resolved}))
+    # Two sources of one name are for the checks to refuse.
+    return data.model_copy(update={"sources": sources}) if len(sources) == len(data.sources or ()) else data
+
+
+def _shared_with(part: DataSpec, prompt: PromptSpec, own: dict[str, Any]) -> PromptSpec:
+    """Give the top-level prompt without the keys that are meant for other kinds of source."""
+    unset: dict[str, Any] = {}
+    if own.keys() & {"name", "language"} or part.task != "translation":
+        unset |= {"templates": None, "backward_templates": None}
+    if part.task != "translation":
+        unset |= {"shots": 0, "examples": None, "shot_pairs": None}
+    if part.task == "text":
+        unset |= {"chat_template": False}
+    if part.task != "chat" and not (unset | own).get("chat_template", prompt.chat_template):
+        unset |= {"system": None}
+    return prompt.model_copy(update=unset)
+
+
 def resolve(prompt: PromptSpec, data: DataSpec, root: str) -> PromptSpec:
-    """With its templates, languages' names and few-shot pairs filled in, unless they are given."""
+    """Give the top-level prompt filled in. In mixed data it serves only the validation files."""
+    if not data.is_mixed:
+        return _resolve(prompt, data, root, data, None)
+    parts = Mixture(data).parts
+    _check_use(prompt.model_copy(update={"system": None}) if "chat" in Mixture(data).tasks else prompt, data.task)
+    if not data.validation_inputs:
+        return prompt
+    own = (data.task, data.source_lang, data.target_lang)
+    alike = (name for name, part in parts.items() if (part.task, part.source_lang, part.target_lang) == own)
+    return _resolve(_shared_with(data, prompt, {}), data, root, data, next(alike, ""))
+
+
+def _resolve(prompt: PromptSpec, data: DataSpec, root: str, whole: DataSpec, origin: str | None) -> PromptSpec:
+    """Fill in the templates, the languages' names, and few-shot pairs from that origin in the whole data."""
     if data.random_examples:
         return prompt
     _check_use(prompt, data.task)
@@ -37,7 +79,7 @@ def resolve(prompt: PromptSpec, data: DataSpec, root: str) -> PromptSpec:
             templates = _read_templates(prompt.name, prompt.language, source_lang) if templates is None else templates
             changes[key] = _checked(prompt, templates[:1] if prompt.variants == "first" else templates)
     if prompt.shots and prompt.shot_pairs is None:
-        changes["shot_pairs"] = _draw_shots(prompt, data, root)
+        changes["shot_pairs"] = _draw_shots(prompt, data, root, whole, origin)
     return prompt.model_copy(update=changes)
 
 
@@ -80,16 +122,21 @@ def _checked(prompt: PromptSpec, templates: list[str]) -> list[str]:
     return templates
 
 
-def _draw_shots(prompt: PromptSpec, data: DataSpec, root: str) -> list[tuple[str, str]] | None:
+def _draw_shots(
+    prompt: PromptSpec, data: DataSpec, root: str, whole: DataSpec, origin: str | None
+) -> list[tuple[str, str]] | None:
     if prompt.examples:
         name = (
             str(Path(prompt.examples).expanduser().absolute()) if inputs.is_path(prompt.examples) else prompt.examples
         )
-        data = DataSpec(
-            task="translation", path=name, source_lang=data.source_lang, target_lang=data.target_lang, validation=0
+        origin, whole = (
+            None,
+            DataSpec(
+                task="translation", path=name, source_lang=data.source_lang, target_lang=data.target_lang, validation=0
+            ),
         )
     try:
-        pool = _pool(data.model_dump_json(), root)
+        pool = _pool(whole.model_dump_json(), root, origin)
     except (RunError, OSError) as error:
         if prompt.examples:
             raise Refused(Problem("prompt.examples", prompt.examples, str(error))) from None
@@ -102,11 +149,12 @@ def _draw_shots(prompt: PromptSpec, data: DataSpec, root: str) -> list[tuple[str
 
 
 @functools.lru_cache(maxsize=4)
-def _pool(data_json: str, root: str) -> list[tuple[str, str]]:
+def _pool(data_json: str, root: str, origin: str | None) -> list[tuple[str, str]]:
     data = DataSpec.model_validate_json(data_json)
     # Enough to be split as the whole is, which is then not read.
     first = min(data.max_examples or LOOK_AHEAD + 1, LOOK_AHEAD + 1)
     corpus = Corpus(data.model_copy(update={"max_examples": first}), root, split=True)
-    pairs = ((found.source, found.target) for found in corpus if not (found.held_out or found.backward))
+    own = (found for found in corpus if origin in (None, found.origin))
+    pairs = ((found.source, found.target) for found in own if not (found.held_out or found.backward))
     with waiting.shown("Drawing few-shot pairs", lambda: corpus.fraction_read):
         return list(dict.fromkeys(itertools.islice(pairs, _SHOT_POOL)))

@@ -1,25 +1,15 @@
 """The text of an example: its prompt, and the completion that the model learns."""
 
-import datetime
-import functools
 import hashlib
 import re
-from collections.abc import Sequence
 from typing import Any
 
 from batchyard.data_tools import format_1_languages
+from batchyard.data_tools.chat import CUT, THINK_TAG, ChatTemplate, Message, Tools
 from batchyard.data_tools.examples import Example
 from batchyard.spec.data import DataSpec, PromptSpec
-from batchyard.spec.errors import RunError
 
-# Notes to the tokenizing step, which takes them out: no token may span a CUT, and a reply within a prompt is learned.
-MARK = "\ufdd0\ufdef"
-CUT, REPLY_BEGINS, REPLY_ENDS = f"{MARK}|", f"{MARK}(", f"{MARK})"
 _PLACEHOLDER = re.compile(r"\{(input|source_language|target_language)\}")
-# Llama 3's chat template writes today's date, which would make a prompt differ from one day to the next.
-_TODAY, _FIXED_DATE = re.compile(r"""strftime_now\((["'])(.*?)\1\)"""), datetime.date(2024, 7, 26)
-
-Turn = tuple[str, str]
 
 
 def special_tokens(tokenizer: Any) -> dict[int, str]:
@@ -39,17 +29,16 @@ class Renderer:
         self._language_names = language_names(prompt, data)
         names = sorted(filter(None, (*special_tokens(tokenizer).values(), tokenizer.unk_token)), key=len, reverse=True)
         self.special = re.compile("|".join(map(re.escape, names)) or "(?!)")
-        if (prompt.chat_template or data.task == "chat") and not tokenizer.chat_template:
-            raise RunError(
-                "the model has no chat template. Use an instruction-tuned one, or its tokenizer as model.tokenizer."
-            )
+        self.task, self.shots = data.task, {tuple(pair) for pair in prompt.shot_pairs or ()}
+        self._chat = ChatTemplate(tokenizer, self.special) if prompt.chat_template or data.task == "chat" else None
 
     def render(self, example: Example) -> tuple[str, str]:
         if self._data.task == "chat":
-            return self._as_chat([(role, self._as_text(content)) for role, content in example.messages])
+            messages, tools = example.conversation()
+            return self._as_chat([one | {"content": self._as_turn(one["content"])} for one in messages], tools)
         if self._data.task == "completion":
             # These are ready-made, so a special token in them is meant.
-            turns = [("user", example.source), ("assistant", example.target)]
+            turns = _exchange(example.source, example.target)
             return self._as_chat(turns) if self._prompt.chat_template else (example.source, example.target)
 
         before, _, after = self._template(example).partition("{output}")
@@ -59,8 +48,9 @@ class Renderer:
             for source, target in (*shots, (example.source, example.target))
         ]
         if self._prompt.chat_template:
-            turns = [turn for ask, answer in exchanges for turn in (("user", ask.rstrip()), ("assistant", answer))]
-            return self._as_chat(turns, learn_earlier_replies=False)
+            # The few-shot replies are only seen.
+            shown = [turn | {"weight": 0} for ask, answer in exchanges[:-1] for turn in _exchange(ask.rstrip(), answer)]
+            return self._as_chat([*shown, *_exchange(exchanges[-1][0].rstrip(), exchanges[-1][1])])
         bos, text = self._tokenizer.bos_token or "", ""
         for ask, answer in exchanges[:-1]:
             text += f"{ask.removeprefix(bos) if text else ask}{answer}\n\n"
@@ -96,39 +86,16 @@ class Renderer:
         """A `</s>` in a sentence is four characters, and not the end token."""
         return self.special.sub(lambda match: match[0][0] + CUT + match[0][1:], sentence)
 
-    def _as_chat(self, turns: Sequence[Turn], *, learn_earlier_replies: bool = True) -> tuple[str, str]:
-        *earlier, last = turns
-        if learn_earlier_replies:
-            earlier = [
-                (role, REPLY_BEGINS + content.strip() + REPLY_ENDS if role == "assistant" else content)
-                for role, content in earlier
-            ]
-        if self._prompt.system and turns[0][0] != "system":
-            earlier.insert(0, ("system", self._prompt.system))
-        opening, whole = self._apply(earlier, asks=True), self._apply([*earlier, last], asks=False)
-        reply_at = len(opening) if whole.startswith(opening) else whole.rfind(last[1].strip())
-        if reply_at < 0:
-            raise RunError("the model's chat template changes a reply, so that what to learn cannot be told.")
-        # What follows the token that ends the turn is never generated.
-        completion = whole[reply_at:]
-        end = self.special.search(completion, completion.find(last[1].strip()) + len(last[1].strip()))
-        return opening, completion[: end.end()] if end else completion.rstrip()
+    def _as_turn(self, content: str) -> str:
+        """Like `_as_text`, but think tags keep their meaning."""
+        return "".join(part if THINK_TAG.fullmatch(part) else self._as_text(part) for part in THINK_TAG.split(content))
 
-    @functools.cached_property
-    def _chat_template(self) -> str:
-        return _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[2])), self._tokenizer.get_chat_template())
+    def _as_chat(self, messages: list[Message], tools: Tools = None) -> tuple[str, str]:
+        assert self._chat
+        if self._prompt.system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self._prompt.system}, *messages]
+        return self._chat.render(messages, tools)
 
-    def _apply(self, turns: Sequence[Turn], *, asks: bool) -> str:
-        from jinja2 import TemplateError
 
-        try:
-            return self._tokenizer.apply_chat_template(
-                [{"role": role, "content": content} for role, content in turns],
-                tokenize=False,
-                add_generation_prompt=asks,
-                enable_thinking=False,
-                chat_template=self._chat_template,
-            )
-        except TemplateError as error:
-            roles = ", ".join(role for role, _ in turns)
-            raise RunError(f"the model's chat template refuses the turns {roles}: {error}") from None
+def _exchange(ask: str, reply: str) -> list[Message]:
+    return [{"role": "user", "content": ask}, {"role": "assistant", "content": reply}]

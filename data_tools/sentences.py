@@ -4,7 +4,7 @@ import itertools
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from batchyard.data_tools.examples import Example
 
@@ -13,6 +13,8 @@ _SHORTEST_INSIDE = 20
 # Each takes most of a kilobyte, so further ones are only compared with whole texts.
 _MOST_INSIDE = 200_000
 _SENTENCE_END = re.compile(r"[.!?…。！？](?:[\"'”“»«)]? |(?<=[。！？])(?=.))")
+
+TaskOf = Callable[[Example], str]
 
 
 def plain(text: str) -> str:
@@ -40,16 +42,16 @@ class Identifying:
     A label or a stock reply is right for many prompts, so it identifies none. `sample` shows which those are.
     """
 
-    def __init__(self, task: str, sample: Iterable[Example]) -> None:
-        self._has_replies = task in ("completion", "chat")
-        distinct = {tuple(self._exchange(example)) for example in sample} if self._has_replies else set()
+    def __init__(self, task_of: TaskOf, sample: Iterable[Example]) -> None:
+        self._task_of = task_of
+        distinct = {tuple(self._exchange(example)) for example in sample if self._has_replies(example)}
         prompts = Counter(texts[0] for texts in distinct)
         replies = Counter(reply for texts in distinct for reply in set(texts[1:]))
         self._stock = {text for text, count in prompts.items() if count > max(3, len(distinct) / 2)}
         self._stock |= {text for text, count in replies.items() if count > 3}
 
     def __call__(self, example: Example) -> list[str]:
-        if not self._has_replies:
+        if not self._has_replies(example):
             return [plain(text) for text in (example.source, example.target) if text.strip()]
         prompt, *replies = self._exchange(example)
         texts = (prompt, *(reply for reply in replies if len(reply) >= _SHORTEST_INSIDE))
@@ -57,7 +59,12 @@ class Identifying:
 
     def first(self, example: Example) -> str | None:
         """Give the first of them, sparing the work on the others where that is possible."""
-        return next(iter(self(example)), None) if self._has_replies else plain(example.source or example.target)
+        return (
+            next(iter(self(example)), None) if self._has_replies(example) else plain(example.source or example.target)
+        )
+
+    def _has_replies(self, example: Example) -> bool:
+        return self._task_of(example) in ("completion", "chat")
 
     @staticmethod
     def _exchange(example: Example) -> list[str]:

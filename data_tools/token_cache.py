@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from batchyard.console.progress import ProgressDisplay
-from batchyard.data_tools import token_files
+from batchyard.data_tools import inputs, token_files
 from batchyard.data_tools.corpus import content_key, submitted_corpus
 from batchyard.data_tools.token_files import Manifest, StoredExamples, read_manifest
 from batchyard.data_tools.tokenizing import Encoder
@@ -25,18 +25,18 @@ _PROGRESS_AFTER_SECONDS = 1
 
 
 class TokenCache:
-    def __init__(self, spec: PlannedSpec, tokenizer: Any) -> None:
-        self._spec, self._tokenizer = spec, tokenizer
+    def __init__(self, spec: PlannedSpec, tokenizer: Any, positions: int | None = None) -> None:
+        self._spec, self._tokenizer, self._positions = spec, tokenizer, positions
         backend = getattr(tokenizer, "backend_tokenizer", None)
-        inputs = [
+        deciding = [
             token_files.VERSION,
             content_key(spec.data, spec.fingerprints["data"], spec.format_version),
-            spec.data.block_length if spec.data.task == "text" else spec.data.max_length,
+            spec.data.max_length or [spec.data.block_length, positions],
             spec.prompt.model_dump(exclude={"name", "language", "examples"}),
             backend.to_str() if backend else tokenizer.get_vocab(),
             [tokenizer("a")["input_ids"], tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.chat_template],
         ]
-        key = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:16]
+        key = hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:16]
         self.dir = Root(Path(spec.root)).cache_dir / f"tokens-{key}"
         self.held_out_file = self.dir / token_files.HELD_OUT_TEXTS
         self._stopped_dir = self.dir.with_name(f"{self.dir.name}-stopped")
@@ -45,6 +45,10 @@ class TokenCache:
         """Those to train on, and those held out."""
         trained, held_out = (StoredExamples(self.dir, part) for part in token_files.PARTS)
         return trained, held_out
+
+    def held_out_by_source(self) -> dict[str, Any]:
+        """Give the indices of each source's held-out examples, where there are several sources."""
+        return token_files.held_out_by_source(self.dir, inputs.source_names(self._spec.data))
 
     def fill(self, on_progress: Callable[[int], None] = lambda examples: None) -> Manifest:
         """Tokenize, unless that is done. Of several jobs one does it, and the others wait for it while it lives.
@@ -109,7 +113,7 @@ class TokenCache:
 
     def _write(self, folder: Path, on_progress: Callable[[int], None]) -> Manifest:
         corpus, began = submitted_corpus(self._spec, split=True), time.monotonic()
-        encoder = Encoder(self._tokenizer, self._spec.prompt, self._spec.data)
+        encoder = Encoder(self._tokenizer, self._spec.prompt, self._spec.data, self._positions)
         display = ProgressDisplay(live=bool(sys.__stderr__ and sys.__stderr__.isatty()))
 
         def show(done: int) -> None:

@@ -1,6 +1,7 @@
 """A folder of tokens: writing it so that a stop loses no work, and reading it through a memory map.
 
 PART.tokens holds int32 ids, bit-inverted where a token is not learned. PART.ends holds each example's int64 end.
+held-out.sources holds each held-out example's source as a uint16, where there are several.
 """
 
 import contextlib
@@ -14,16 +15,18 @@ import numpy as np
 
 from batchyard.data_tools.corpus import Corpus
 from batchyard.data_tools.examples import Example
+from batchyard.data_tools.mixture import Mixture
 from batchyard.data_tools.tokenizing import Encoder, Tokenized, TokenizedDataset, in_chunks
 from batchyard.runs import files
-from batchyard.spec.data import DataSpec
 from batchyard.spec.errors import Interrupted, RunError
 
 # Part of the cache's key. Raise it when any file here changes its form, or the same inputs come to give other tokens.
 VERSION = 1
 HELD_OUT_TEXTS, BOOKMARK, _MANIFEST = "held-out.jsonl", "bookmark.json", "manifest.json"
 PARTS = ("train", "held-out")
-_ARRAYS = [f"{part}.{kind}" for part in PARTS for kind in ("tokens", "ends")]
+_ENDS_SAMPLED = 2000
+_SOURCES = "held-out.sources"
+_ARRAYS = [*(f"{part}.{kind}" for part in PARTS for kind in ("tokens", "ends")), _SOURCES]
 
 
 class Manifest(TypedDict):
@@ -55,6 +58,10 @@ class StoredExamples(TokenizedDataset):
     def lengths(self, indices: np.ndarray) -> np.ndarray:
         return self._ends[indices] - np.where(indices > 0, self._ends[indices - 1], 0)
 
+    def last_tokens(self) -> set[int]:
+        """Give the tokens that examples end with, from a sample that is spread over them."""
+        return set(self._tokens[self._ends[:: len(self) // _ENDS_SAMPLED + 1] - 1].tolist())
+
     def __getitem__(self, index: Any) -> Any:
         stored = np.asarray(self._tokens[self._ends[index - 1] if index else 0 : self._ends[index]])
         return Tokenized(np.where(stored < 0, ~stored, stored), stored >= 0)
@@ -66,10 +73,18 @@ def read_manifest(folder: Path) -> Manifest | None:
     return manifest if manifest and manifest["sizes"] == _sizes(folder) else None
 
 
+def held_out_by_source(folder: Path, origins: list[str]) -> dict[str, np.ndarray]:
+    # Tokens of format 1 have no such file.
+    sources = np.fromfile(path, np.uint16) if (path := folder / _SOURCES).exists() else np.empty(0)
+    if len(sources) != len(StoredExamples(folder, "held-out")):
+        return {}
+    return {origins[number]: np.flatnonzero(sources == number) for number in np.unique(sources)}
+
+
 def write(folder: Path, corpus: Corpus, encoder: Encoder, on_progress: Callable[[int], None]) -> Manifest:
     """From the folder's bookmark, if it has one; an interruption leaves one. `on_progress` gets the examples done."""
     mark, read = _read_bookmark(folder) or _Bookmark(done=0, sizes=dict.fromkeys(_ARRAYS, 0), encoder=encoder.state), 0
-    encoder.state = mark["encoder"]
+    encoder.state, origins = mark["encoder"], list(corpus.mixture.parts)
     if mark["done"]:
         print(f"Going on after {mark['done']:,} examples.", flush=True)
     try:
@@ -77,19 +92,19 @@ def write(folder: Path, corpus: Corpus, encoder: Encoder, on_progress: Callable[
             texts = stack.enter_context((folder / HELD_OUT_TEXTS).open("w", encoding="utf-8"))
             arrays = {name: stack.enter_context((folder / name).open("ab")) for name in _ARRAYS}
             for name, array in arrays.items():
-                array.truncate(mark["sizes"][name])
+                array.truncate(mark["sizes"].get(name, 0))
                 array.seek(0, os.SEEK_END)
             # What is done is read again, since it decides what is held out and what is a duplicate.
             for chunk in in_chunks(corpus):
                 held_out = (example for example in chunk if example.held_out and not example.backward)
-                texts.write(files.as_json_lines(_as_record(example, corpus.data) for example in held_out))
+                texts.write(files.as_json_lines(_as_record(example, corpus.mixture) for example in held_out))
                 fresh, read = chunk[mark["done"] - read :], read + len(chunk)
                 if fresh:
-                    _append(arrays, encoder.encode_chunk(fresh))
+                    _append(arrays, encoder.encode_chunk(fresh), origins)
                     sizes = {name: array.tell() for name, array in arrays.items()}
                     mark = _Bookmark(done=read, sizes=sizes, encoder=encoder.state)
                 on_progress(mark["done"])
-            _append(arrays, encoder.last_blocks())
+            _append(arrays, encoder.last_blocks(), origins)
     except (Interrupted, KeyboardInterrupt):
         files.write_json(folder / BOOKMARK, mark)
         raise
@@ -102,13 +117,15 @@ def _read_bookmark(folder: Path) -> _Bookmark | None:
     return mark if mark and all(sizes.get(name, 0) >= size for name, size in mark["sizes"].items()) else None
 
 
-def _append(arrays: Mapping[str, IO[bytes]], encoded: Iterable[tuple[Example, Tokenized]]) -> None:
+def _append(arrays: Mapping[str, IO[bytes]], encoded: Iterable[tuple[Example, Tokenized]], origins: list[str]) -> None:
     totals = [arrays[f"{part}.tokens"].tell() // np.int32().itemsize for part in PARTS]
     for example, (ids, learned) in encoded:
         part = PARTS[example.held_out]
         totals[example.held_out] += len(ids)
         arrays[f"{part}.tokens"].write(np.where(learned, ids, ~ids).tobytes())
         arrays[f"{part}.ends"].write(totals[example.held_out].to_bytes(8, sys.byteorder))
+        if example.held_out and example.origin:
+            arrays[_SOURCES].write(origins.index(example.origin).to_bytes(2, sys.byteorder))
 
 
 def _write_manifest(folder: Path, dropped: dict[str, int], warnings: list[str]) -> Manifest:
@@ -133,11 +150,14 @@ def _sizes(folder: Path) -> dict[str, int]:
     return {name: (folder / name).stat().st_size for name in files.names_in(folder) if name != _MANIFEST}
 
 
-def _as_record(example: Example, data: DataSpec) -> dict[str, Any]:
+def _as_record(example: Example, mixture: Mixture) -> dict[str, Any]:
     """In a form that the readers take back."""
+    data = mixture.data_of(example.origin)
+    record: dict[str, Any] = {"set": example.origin} if example.origin else {}
     if data.task == "chat":
-        return {"messages": [{"role": role, "content": content} for role, content in example.messages]}
+        messages, tools = example.conversation()
+        return record | {"messages": messages} | ({"tools": tools} if tools else {})
     if data.task == "text":
-        return {"text": example.target}
+        return record | {"text": example.target}
     names = (data.source_lang, data.target_lang) if data.task == "translation" else ("prompt", "completion")
-    return {names[0]: example.source, names[1]: example.target}
+    return record | {names[0]: example.source, names[1]: example.target}

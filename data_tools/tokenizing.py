@@ -1,6 +1,7 @@
 """Turn examples into token ids, with the part that is learned marked."""
 
 import abc
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,8 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from batchyard.data_tools.chat import CUT, MARK, REPLY_BEGINS, REPLY_ENDS
 from batchyard.data_tools.examples import Example
-from batchyard.data_tools.rendering import CUT, MARK, REPLY_BEGINS, REPLY_ENDS, Renderer, special_tokens
+from batchyard.data_tools.mixture import Mixture
+from batchyard.data_tools.rendering import Renderer, special_tokens
 from batchyard.spec.data import DataSpec, PromptSpec
 
 _CHUNK_EXAMPLES, _CHUNK_CHARACTERS = 2048, 2_000_000
@@ -31,10 +34,15 @@ class TokenizedDataset(Sequence[Tokenized]):
 class Encoder:
     """`dropped` counts what `encode` leaves out. Nothing is ever cut short."""
 
-    def __init__(self, tokenizer: Any, prompt: PromptSpec, data: DataSpec) -> None:
-        self.tokenizer, self.renderer = tokenizer, Renderer(tokenizer, prompt, data)
-        self.task, self.dropped = data.task, Counter[str]()
-        self._data, self._shots = data, {tuple(pair) for pair in prompt.shot_pairs or ()}
+    def __init__(self, tokenizer: Any, prompt: PromptSpec, data: DataSpec, positions: int | None = None) -> None:
+        """`positions` limits an example's length where `data.max_length` does not."""
+        self.tokenizer, self.dropped, mixture = tokenizer, Counter[str](), Mixture(data)
+        origins = {*mixture.parts, *([""] if data.validation_inputs else [])}
+        self.renderers = {
+            name: Renderer(tokenizer, mixture.prompt_of(name, prompt), mixture.data_of(name)) for name in origins
+        }
+        self._data, self._limit = data, data.max_length or positions
+        self._closing = re.compile(rf"\s*(?:{next(iter(self.renderers.values())).special.pattern})")
         self._special = special_tokens(tokenizer).keys() | {tokenizer.eos_token_id}
         bos = tokenizer.bos_token_id
         self._bos = [bos] if bos is not None and tokenizer("a")["input_ids"][0] == bos else []
@@ -59,13 +67,13 @@ class Encoder:
         """A pair that the prompt itself shows could be copied from there."""
         for example in examples:
             pair = (example.target, example.source) if example.backward else (example.source, example.target)
-            if pair in self._shots:
+            if pair in self.renderers[example.origin].shots:
                 self.dropped["shown in the prompt as a few-shot example"] += 1
             else:
                 yield example
 
     def prompt_ids(self, examples: Sequence[Example]) -> list[list[int]]:
-        return [self._opened(ids) for ids in self._ids([self.renderer.render(example)[0] for example in examples])]
+        return [self._opened(ids) for ids in self._ids([self._render(example)[0] for example in examples])]
 
     def side_lengths(self, examples: Sequence[Example]) -> list[tuple[int, int]]:
         """Count the tokens of each example's source and target."""
@@ -79,22 +87,28 @@ class Encoder:
         yield from self.last_blocks()
 
     def encode_chunk(self, chunk: Sequence[Example]) -> Iterator[tuple[Example, Tokenized]]:
-        if self.task == "text":
-            yield from self._blocks(chunk)
-        elif chunk := list(self.without_shots(chunk)):
-            for example, tokens in zip(chunk, self._pairs(chunk), strict=True):
-                if self._data.max_length and len(tokens.ids) > self._data.max_length:
-                    self.dropped[f"longer than data.max_length={self._data.max_length}"] += 1
-                else:
-                    yield example, tokens
+        for origin, group in itertools.groupby(chunk, lambda example: example.origin):
+            if self.renderers[origin].task == "text":
+                yield from self._blocks(list(group))
+            elif examples := list(self.without_shots(group)):
+                for example, tokens in zip(examples, self._pairs(examples), strict=True):
+                    if not self._limit or len(tokens.ids) <= self._limit:
+                        yield example, tokens
+                    elif self._data.max_length:
+                        self.dropped[f"longer than data.max_length={self._limit}"] += 1
+                    else:
+                        self.dropped[f"longer than the model's {self._limit} positions"] += 1
 
     def last_blocks(self) -> Iterator[tuple[Example, Tokenized]]:
         rests, self._rests = self._rests, {}
         for (held_out, origin), rest in rests.items():
             yield from self._block(Example("", "", held_out=held_out, origin=origin), rest)
 
+    def _render(self, example: Example) -> tuple[str, str]:
+        return self.renderers[example.origin].render(example)
+
     def _pairs(self, examples: Sequence[Example]) -> Iterator[Tokenized]:
-        texts = [self.renderer.render(example) for example in examples]
+        texts = [self._render(example) for example in examples]
         prompts, wholes = self._ids([prompt for prompt, _ in texts]), self._ids(list(map("".join, texts)))
         for (prompt, completion), opening, whole in zip(texts, prompts, wholes, strict=True):
             # Where a token spans the boundary, training must still see the prompt's ids as generation does.
@@ -154,7 +168,7 @@ class Encoder:
                 if part in (REPLY_BEGINS, REPLY_ENDS):
                     in_reply, ended = part == REPLY_BEGINS, part == REPLY_ENDS
                     continue
-                closing = re.match(rf"\s*(?:{self.renderer.special.pattern})", part) if ended else None
+                closing = self._closing.match(part) if ended else None
                 plain += part
                 covered += [in_reply or index < (closing.end() if closing else 0) for index in range(len(part))]
                 ended = False

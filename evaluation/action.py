@@ -8,6 +8,7 @@ from typing import Any
 
 from batchyard.data_tools.corpus import submitted_corpus
 from batchyard.data_tools.examples import Example
+from batchyard.data_tools.mixture import Mixture
 from batchyard.data_tools.tokenizing import Encoder
 from batchyard.evaluation import perplexity
 from batchyard.evaluation.base_model import with_base_model
@@ -58,7 +59,7 @@ def evaluate(spec: PlannedSpec, context: Context, base: PlannedSpec | None = Non
         print(f"Left out: {count:,} {reason}.")
     seen = seen_in_training(spec, examples)
     for row in sets:
-        row["seen_in_training"] = seen.among(one for one in examples if _set_of(one, spec) == row["name"])
+        row["seen_in_training"] = seen.among(one for one in examples if _set_of(one, corpus.mixture) == row["name"])
     return _combined(sets, spec) | {"seen_in_training": seen.among(examples), "dropped": dict(dropped)}
 
 
@@ -78,8 +79,9 @@ def _translate_and_score(
     """A second model is the baseline. Its items are numbered on from the first's, and one model is loaded at a time."""
     if not examples:
         raise RunError("every test pair is shown in the prompt as a few-shot example. Name others as prompt.examples.")
-    count, prompts, loaded = len(examples), encoder.prompt_ids(examples), dict[int, Translator]()
-    names = [_set_of(example, spec) for example in examples]
+    count, prompts, loaded = len(examples), encoder.prompt_ids(examples), dict[int, Any]()
+    mixture = Mixture(spec.data)
+    names = [_set_of(example, mixture) for example in examples]
     sets = {name: [index for index, other in enumerate(names) if other == name] for name in dict.fromkeys(names)}
 
     def translate(indices: list[int]) -> Iterator[tuple[int, Translation]]:
@@ -88,9 +90,10 @@ def _translate_and_score(
             # A model's modules refer to each other, so its memory is not freed by itself.
             gc.collect()
             with context.busy("loading the model"):
-                overruns = "positions" in spec.skip_checks
-                loaded[number] = Translator(loaders[number](), encoder, spec.generation, graphs=True, overruns=overruns)
-        yield from loaded[number].translate({index: examples[index % count] for index in indices})
+                loaded[number] = loaders[number]()
+        origin, overruns = examples[indices[0] % count].origin, "positions" in spec.skip_checks
+        translator = Translator(loaded[number], encoder, spec.generation, origin=origin, graphs=True, overruns=overruns)
+        yield from translator.translate({index: examples[index % count] for index in indices})
 
     # The longest first: a lack of memory shows at once, and the last ones to finish are short.
     groups = [sorted(members, key=lambda index: -len(prompts[index])) for members in sets.values()]
@@ -115,7 +118,7 @@ def _translate_and_score(
         print(f"warning: {cut_short:,} translations had not ended at {limit}.")
 
     def scores_of(members: list[int]) -> dict[str, Any]:
-        language = spec.data.source_lang if examples[members[0]].backward else spec.data.target_lang
+        language = mixture.languages_of(examples[members[0]])[1]
         hypotheses, references = ([rows[index][side] for index in members] for side in ("hypothesis", "reference"))
         counts = {"examples": len(members), "cut_short": sum(translations[index].cut_short for index in members)}
         if baseline:
@@ -126,7 +129,6 @@ def _translate_and_score(
     return [{"name": name, **scores_of(members)} for name, members in sets.items()]
 
 
-def _set_of(example: Example, spec: PlannedSpec) -> str:
-    languages = (spec.data.source_lang, spec.data.target_lang)
-    direction = "-".join(languages[::-1] if example.backward else languages) if spec.data.both_directions else ""
+def _set_of(example: Example, mixture: Mixture) -> str:
+    direction = "-".join(mixture.languages_of(example)) if mixture.data_of(example.origin).both_directions else ""
     return " ".join(filter(None, (example.origin, direction)))

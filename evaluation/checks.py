@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 
-from batchyard.data_tools.checks import check_data
+from batchyard.data_tools.checks import check_data, describe_sources
 from batchyard.evaluation.fit import check_memory
 from batchyard.evaluation.overlap import check_overlap
 from batchyard.models.checks import check_installed, check_model
 from batchyard.models.lengths import Lengths
 from batchyard.models.positions import check_positions
+from batchyard.models.trial import check_tokenizer
 from batchyard.spec.errors import Problem
 from batchyard.spec.spec import PlannedSpec
 
@@ -23,6 +24,8 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
     yield from problems
     lengths = Lengths(spec, summary, split=False)
     yield from lengths.check()
+    yield from check_tokenizer(spec, summary)
+    yield from describe_sources(spec, summary)
     yield from check_memory(spec, lengths)
     yield from check_overlap(spec) if summary else ()
     if spec.data.task == "text":

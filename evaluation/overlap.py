@@ -14,7 +14,8 @@ from batchyard.data_tools.corpus import Corpus, content_key
 from batchyard.data_tools.examples import Example
 from batchyard.data_tools.fingerprints import fingerprint
 from batchyard.data_tools.locate import with_places
-from batchyard.data_tools.sentences import Identifying, SentenceSearch, parts_of
+from batchyard.data_tools.mixture import Mixture
+from batchyard.data_tools.sentences import Identifying, SentenceSearch, TaskOf, parts_of
 from batchyard.models.ancestry import ancestry
 from batchyard.runs.folder import Root, Run
 from batchyard.spec.data import DataSpec
@@ -64,7 +65,7 @@ class Seen:
 
 def seen_in_training(spec: PlannedSpec, examples: Sequence[Example]) -> Seen:
     """Find which of the spec's test examples its model has learned."""
-    return _find_seen(examples, spec.data.task, _learned_by(spec), remember=True)
+    return _find_seen(examples, Mixture(spec.data).task_of, _learned_by(spec), remember=True)
 
 
 def seen_in_validation(spec: PlannedSpec) -> dict[str, int | None]:
@@ -82,7 +83,7 @@ def seen_in_validation(spec: PlannedSpec) -> dict[str, int | None]:
 def check_overlap(spec: PlannedSpec, first: tuple[Run, PlannedSpec] | None = None) -> Iterator[Problem]:
     """Refuse a test set that was trained on. `first` is the run that will make the model, in the same job."""
     tested, is_held_out = spec, False
-    if first and spec.data.path == inputs.RUN_PREFIX + first[0].id:
+    if first and inputs.is_held_out_by(spec.data, first[0].id):
         tested, is_held_out = first[1], True
     return _check(tested, _learned_by(spec, first), is_held_out, "error")
 
@@ -123,10 +124,9 @@ def _count(
 
     def count(examples: Iterator[Example]) -> list[Any]:
         tests = [example for example in examples if example.held_out == is_held_out and not example.backward]
-        tests = [example._replace(origin="") for example in tests] if is_held_out else tests
-        found = _find_seen(tests, own.data.task, learned, remember=remember)
-        seen = Counter(example.origin for example in tests if example in found.examples)
-        return [seen, Counter(example.origin for example in tests), found.unknown]
+        found = _find_seen(tests, Mixture(own.data).task_of, learned, remember=remember)
+        seen = Counter("" if is_held_out else example.origin for example in tests if example in found.examples)
+        return [seen, Counter("" if is_held_out else example.origin for example in tests), found.unknown]
 
     key = ["seen", is_held_out, own.key, [(run.run_id, run.key, run.is_here) for run in learned]]
     return tuple(found_once(key, own.corpus(split=is_held_out), remember, count))
@@ -140,7 +140,7 @@ def _learned_by(spec: PlannedSpec, first: tuple[Run, PlannedSpec] | None = None)
         if trained is None or not (trained.data.random_examples or "data" in trained.fingerprints):
             learned.append(_Learned(run.id, str(run.root.dir)))
             continue
-        is_own_split = inputs.all_inputs(spec.data)[:1] == (inputs.RUN_PREFIX + run.id,) and not spec.data.sources
+        is_own_split = inputs.is_held_out_by(spec.data, run.id)
         is_clean = trained.data.random_examples or (is_own_split and trained.format_version > 1)
         if not is_clean and not trained.action.ignores("trainer"):
             learned.append(_as_learned(run.id, str(run.root.dir), trained))
@@ -159,12 +159,12 @@ def _as_learned(run_id: str, root: str, spec: PlannedSpec) -> _Learned:
     return _Learned(run_id, root, data_json, spec.fingerprints["data"], spec.format_version)
 
 
-def _find_seen(tests: Sequence[Example], task: str, learned: Sequence[_Learned], *, remember: bool) -> Seen:
+def _find_seen(tests: Sequence[Example], task_of: TaskOf, learned: Sequence[_Learned], *, remember: bool) -> Seen:
     if not learned:
         return Seen()
-    identifying = Identifying(task, tests)
+    identifying = Identifying(task_of, tests)
     # A reply that was learned for another prompt gives nothing away.
-    sought = {example: identifying(example)[: 2 if task == "translation" else 1] for example in tests}
+    sought = {example: identifying(example)[: 2 if task_of(example) == "translation" else 1] for example in tests}
     texts = sorted({part for own in sought.values() for text in own for part in (text, *parts_of(text))})
     numbers = {run.run_id: _search(texts, run, remember) for run in learned}
     found = {texts[number] for of_run in numbers.values() for number in of_run or ()}
@@ -184,9 +184,9 @@ def _search(texts: list[str], run: _Learned, remember: bool) -> list[int] | None
         return None
 
     def find(examples: Iterator[Example]) -> list[int]:
-        search = SentenceSearch(texts)
+        search, task_of = SentenceSearch(texts), Mixture(run.data).task_of
         trained = (example for example in examples if not (example.held_out or example.backward))
-        return sorted({number for example in trained for number in search.found_in(example, run.data.task)})
+        return sorted({number for example in trained for number in search.found_in(example, task_of(example))})
 
     try:
         found = found_once(key, run.corpus(split=True), False, find)

@@ -42,17 +42,24 @@ class Translator:
     """Translates examples. A translation ends at a special token, or with its last line, where a base model ends it."""
 
     def __init__(
-        self, model: Any, encoder: Encoder, generation: GenerationSpec, *, graphs: bool = False, overruns: bool = False
+        self,
+        model: Any,
+        encoder: Encoder,
+        generation: GenerationSpec,
+        *,
+        origin: str = "",
+        graphs: bool = False,
+        overruns: bool = False,
     ) -> None:
-        """`overruns` lets it go past the model's positions, unless they are a table."""
+        """It serves the examples of one origin. `overruns` lets it go past rotary positions."""
         self._graphs, self._encoder = graphs, encoder
         self._model, self._tokenizer, self._generation = model, encoder.tokenizer, generation
-        self._closings = encoder.renderer.closings()
+        self._closings = (renderer := encoder.renderers[origin]).closings()
         is_bound = not overruns or any(_LEARNED_POSITIONS.search(name) for name, _ in model.named_modules())
         self._positions = positions_in(model.config.to_dict()) if is_bound else None
         own_ends = model.generation_config.eos_token_id
         ends = {self._tokenizer.eos_token_id, *(own_ends if isinstance(own_ends, list) else [own_ends])} - {None}
-        self._ends, self._is_reply = ends | special_tokens(self._tokenizer).keys(), encoder.task != "translation"
+        self._ends, self._is_reply = ends | special_tokens(self._tokenizer).keys(), renderer.task != "translation"
         pieces = self._tokenizer.batch_decode([[token] for token in range(len(self._tokenizer))])
         self._line_breaks = [token for token, piece in enumerate(pieces) if "\n" in piece and not self._is_reply]
         self.is_plain = generation.model_dump(exclude_defaults=True).keys() <= _PLAIN_SETTINGS

@@ -1,7 +1,8 @@
 """The `training` and `finetuning` actions."""
 
 import shutil
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import transformers
 
 from batchyard.data_tools.random_tokens import RandomExamples
+from batchyard.data_tools.rendering import special_tokens
 from batchyard.data_tools.token_cache import TokenCache, counts, describe
 from batchyard.data_tools.tokenizing import TokenizedDataset
 from batchyard.evaluation.overlap import seen_in_validation
@@ -16,7 +18,7 @@ from batchyard.hpc_tech import devices
 from batchyard.models.attention import why_unsuited
 from batchyard.models.fusing import fuse
 from batchyard.models.kernels import drop_wrong_sdpa_kernels
-from batchyard.models.positions import with_max_length
+from batchyard.models.positions import usable_positions
 from batchyard.models.source import ModelSource
 from batchyard.runs.checkpoints import Checkpoints
 from batchyard.runs.context import Context
@@ -24,7 +26,7 @@ from batchyard.spec.spec import PlannedSpec
 from batchyard.training import resharding, trackers
 from batchyard.training.arguments import training_arguments
 from batchyard.training.micro_batch import settle_micro_batch
-from batchyard.training.model import trainable_model
+from batchyard.training.model import stop_where_replies_end, trainable_model
 from batchyard.training.recovery import RecoveringTrainer
 
 
@@ -36,6 +38,8 @@ class _Data:
     mean_length: float
     counts: dict[str, Any]
     tokenizer: Any = None
+    end_tokens: Sequence[int] = ()
+    held_out_by_source: dict[str, Any] = field(default_factory=dict)
 
 
 def train(spec: PlannedSpec, context: Context) -> dict[str, Any]:
@@ -56,6 +60,7 @@ def train(spec: PlannedSpec, context: Context) -> dict[str, Any]:
             spec, device, precision, checkpoints.staging_dir, recompute=choice.recompute, universal=universal
         )
         model = trainable_model(source, device, precision)
+        stop_where_replies_end(model, data.end_tokens)
         drop_wrong_sdpa_kernels(model.config, device, devices.DTYPES[precision])
         if not spec.trainer.torch_compile:
             fuse(model, device, devices.DTYPES[precision], partitioned=spec.deepspeed.stage == 3)
@@ -74,6 +79,7 @@ def train(spec: PlannedSpec, context: Context) -> dict[str, Any]:
             eval_dataset=data.held_out or None,
             processing_class=data.tokenizer,
         )
+        trainer.validator.by_source = data.held_out_by_source
         trainer.train(resume_from_checkpoint=resume_dir)
 
     metrics = {"steps": trainer.state.global_step, **data.counts, **trainer.recorder.summary()}
@@ -86,7 +92,7 @@ def train(spec: PlannedSpec, context: Context) -> dict[str, Any]:
 
 def _tokenized_data(source: ModelSource, context: Context) -> _Data:
     tokenizer = source.load_tokenizer()
-    cache, manifest = TokenCache(with_max_length(source.spec), tokenizer), None
+    cache, manifest = TokenCache(source.spec, tokenizer, usable_positions(source.spec)), None
     if context.rank == 0:
         with context.busy("tokenizing"):
             manifest = cache.fill()
@@ -97,7 +103,19 @@ def _tokenized_data(source: ModelSource, context: Context) -> _Data:
     mean_length = manifest["tokens"] / manifest["examples"]
     trained, held_out = cache.examples()
     scored = {"eval_tokens": int(held_out.lengths(np.arange(len(held_out))).sum())} if held_out else {}
-    return _Data(trained, held_out, manifest["longest"], mean_length, counts(manifest) | scored, tokenizer)
+    # A block of running text ends anywhere.
+    last = set() if source.spec.data.task == "text" else trained.last_tokens() - {tokenizer.bos_token_id}
+    ends = sorted(special_tokens(tokenizer).keys() & last)
+    return _Data(
+        trained,
+        held_out,
+        manifest["longest"],
+        mean_length,
+        counts(manifest) | scored,
+        tokenizer,
+        ends,
+        cache.held_out_by_source(),
+    )
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from batchyard.data_tools.checks import Summary, check_data
+from batchyard.data_tools.checks import Summary, check_data, describe_sources
 from batchyard.evaluation.overlap import check_validation_overlap
 from batchyard.models.checks import check_installed, check_model, model_folder
 from batchyard.models.lengths import Lengths
@@ -13,6 +13,7 @@ from batchyard.models.memory import matches_target
 from batchyard.models.positions import check_positions
 from batchyard.models.shape import read_tensors
 from batchyard.models.source import ModelSource
+from batchyard.models.trial import check_tokenizer
 from batchyard.spec.errors import Problem, nearest
 from batchyard.spec.spec import PlannedSpec
 from batchyard.training.deepspeed_checks import check_deepspeed
@@ -28,9 +29,13 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
         return
     summary, problems = check_data(spec, split=True)
     lengths = Lengths(spec, summary, split=True)
-    yield from check_positions(spec, "data.max_length", lengths.at_most if lengths.is_blocks else spec.data.max_length)
+    yield from check_positions(
+        spec, "data.max_length", spec.data.block_length if lengths.has_blocks else spec.data.max_length
+    )
     yield from problems
     yield from lengths.check()
+    yield from check_tokenizer(spec, summary)
+    yield from describe_sources(spec, summary)
     yield from check_validation_overlap(spec) if summary else ()
     yield from _check_batch(spec)
     yield from _check_schedule(spec)

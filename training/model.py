@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -40,6 +41,14 @@ def trainable_model(source: ModelSource, device: torch.device, precision: str) -
         if weight.requires_grad and own_masters:
             weight.data = weight.data.float()
     return model
+
+
+def stop_where_replies_end(model: Any, tokens: Sequence[int]) -> None:
+    """Have the saved model stop at the tokens that it is taught to end with, whoever generates with it."""
+    own = model.generation_config.eos_token_id
+    own = own if isinstance(own, list) else [] if own is None else [own]
+    if new := [token for token in tokens if token not in own]:
+        model.generation_config.eos_token_id = [*own, *new]
 
 
 def _with_new_adapter(model: Any, spec: PlannedSpec) -> Any:

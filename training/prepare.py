@@ -6,8 +6,9 @@ from typing import Any
 from batchyard.data_tools.checks import check_data
 from batchyard.models.ancestry import record_maker
 from batchyard.models.checks import check_installed, check_model
-from batchyard.models.positions import with_max_length
+from batchyard.models.positions import usable_positions
 from batchyard.models.source import ModelSource
+from batchyard.models.trial import check_tokenizer
 from batchyard.runs import files
 from batchyard.runs.context import Context
 from batchyard.spec.errors import Interrupted, Problem
@@ -30,7 +31,7 @@ def _tokenize(source: ModelSource, context: Context) -> dict[str, Any]:
             raise Interrupted
 
     context.begin("tokenizing")
-    manifest = TokenCache(with_max_length(source.spec), source.load_tokenizer()).fill(on_progress)
+    manifest = TokenCache(source.spec, source.load_tokenizer(), usable_positions(source.spec)).fill(on_progress)
     print(describe(manifest))
     return counts(manifest) | {"tokens": manifest["tokens"]}
 
@@ -72,7 +73,8 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
     if spec.data.random_examples:
         yield Problem("data.random_examples", spec.data.random_examples, "random tokens need no preparing")
     elif not spec.prepare.saves_model:
-        yield from check_data(spec, split=True)[1]
+        summary, problems = check_data(spec, split=True)
+        yield from (*problems, *check_tokenizer(spec, summary))
     if spec.prepare.quantize:
         yield from check_installed("qlora", "bitsandbytes")
     if spec.prepare.merge and (source := ModelSource(spec)).folder and not source.base:

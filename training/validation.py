@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
+import re
 import shutil
 import time
 from collections.abc import Iterator
@@ -13,6 +15,7 @@ import numpy as np
 import torch
 
 from batchyard.data_tools.examples import Example
+from batchyard.data_tools.mixture import Mixture
 from batchyard.data_tools.tokenizing import Encoder
 from batchyard.models.ancestry import record_maker
 from batchyard.runs import files
@@ -32,6 +35,8 @@ class Validator:
         self._latest: tuple[int, dict[str, float]] | None = None
         # How long the last validation took.
         self.seconds = 0.0
+        # The indices of each source's held-out examples.
+        self.by_source: dict[str, np.ndarray] = {}
 
     def record_baseline(self) -> None:
         scores = self._measure()
@@ -93,25 +98,33 @@ class Validator:
         model = trainer.model_wrapped if trainer.is_deepspeed_enabled else trainer.model
         model.eval()
         with torch.no_grad(), trainer.accelerator.autocast(), self._context.busy("validating"):
-            scores = {"eval_loss": self._loss(model)}
+            scores = self._losses(model)
             scores |= self._translation_scores() if self._spec.trainer.eval_translations else {}
         self.seconds = time.monotonic() - began
         return scores
 
-    def _loss(self, model: Any) -> float:
+    def _losses(self, model: Any) -> dict[str, float]:
         """Over tokens, unlike `Trainer.evaluate`, whose mean over batches depends on their size."""
+        sets = self.by_source or {"": np.arange(len(self._trainer.eval_dataset))}
+        sums = {name: self._summed_loss(model, indices) for name, indices in sets.items()}
+        loss, tokens = map(sum, zip(*sums.values(), strict=True))
+        # Trackers take only some characters in a name.
+        own = {"eval_loss_" + re.sub(r"[^\w.-]", "_", name): one / count for name, (one, count) in sums.items() if name}
+        return {"eval_loss": loss / tokens, **own}
+
+    def _summed_loss(self, model: Any, indices: np.ndarray) -> tuple[float, int]:
         trainer, context, limit = self._trainer, self._context, self._trainer.micro_batch
         if size := self._spec.trainer.per_device_eval_batch_size:
             limit = dataclasses.replace(limit, examples=size)
         total, tokens = torch.zeros((), dtype=torch.float64, device=trainer.args.device), 0
-        at_once, indices = _EXAMPLES_PER_RANK_AT_ONCE * context.world_size, np.arange(len(trainer.eval_dataset))
+        at_once = _EXAMPLES_PER_RANK_AT_ONCE * context.world_size
         with trainer.likelihood.active():
-            for start in indices[::at_once]:
+            for start in range(0, len(indices), at_once):
                 batches, learned = trainer.micro_batches(trainer.eval_dataset, indices[start : start + at_once], limit)
                 tokens += learned
                 for batch in batches:
                     total += trainer.likelihood.losses(model, batch).sum()
-        return float(sum(context.peers.gather(total.item())) / tokens)
+        return sum(context.peers.gather(total.item())), tokens
 
     def _translation_scores(self) -> dict[str, float]:
         from batchyard.evaluation.scores import score
@@ -120,20 +133,35 @@ class Validator:
         context, spec, pairs = self._context, self._spec, self._pairs
         encoder = Encoder(self._trainer.processing_class, spec.prompt, spec.data)
         mine = dict(list(enumerate(pairs))[context.rank :: context.world_size])
+        done: dict[int, Any] = {}
         with self._in_lockstep():
-            done = dict(Translator(self._trainer.model, encoder, spec.generation).translate(mine))
+            for origin in dict.fromkeys(pair.origin for pair in mine.values()):
+                own = {index: pair for index, pair in mine.items() if pair.origin == origin}
+                done |= Translator(self._trainer.model, encoder, spec.generation, origin=origin).translate(own)
         texts = {index: found.text for part in context.peers.gather(done) for index, found in part.items()}
         hypotheses, references = [texts[index] for index in range(len(pairs))], [[pair.target for pair in pairs]]
-        scores = score(hypotheses, references, spec.metrics, spec.data.target_lang, intervals=False)
+        scores = score(
+            hypotheses, references, spec.metrics, "" if spec.data.is_mixed else spec.data.target_lang, intervals=False
+        )
         return {f"eval_{name}": scores[name] for name in spec.metrics}
 
     @functools.cached_property
     def _pairs(self) -> list[Example]:
-        data, context = self._spec.data, self._context
-        rows = files.read_json_lines(context.run.validation_file) if context.rank == 0 else []
-        rows = context.peers.gather(rows[: self._spec.trainer.eval_translations])[0]
-        pairs = [Example(row[data.source_lang], row[data.target_lang]) for row in rows]
-        return pairs + [Example(pair.target, pair.source, backward=True) for pair in pairs if data.both_directions]
+        pairs = self._context.peers.gather(self._first_pairs() if self._context.rank == 0 else [])[0]
+        backward = [Example(pair.target, pair.source, backward=True, origin=pair.origin) for pair in pairs]
+        return pairs + backward * self._spec.data.both_directions
+
+    def _first_pairs(self) -> list[Example]:
+        """Take the sources' held-out pairs in turn."""
+        mixture, by_origin = Mixture(self._spec.data), dict[str, list[Example]]()
+        # Rows of format 1 name no source, and all of its sources are alike.
+        unnamed = "" if self._spec.data.validation_inputs else next(iter(mixture.parts))
+        for row in files.read_json_lines(self._context.run.validation_file):
+            if (data := mixture.data_of(origin := row.get("set", unnamed))).task == "translation":
+                pair = Example(row[data.source_lang], row[data.target_lang], origin=origin)
+                by_origin.setdefault(origin, []).append(pair)
+        in_turn = (pair for row in itertools.zip_longest(*by_origin.values()) for pair in row if pair)
+        return list(itertools.islice(in_turn, self._spec.trainer.eval_translations))
 
     @contextlib.contextmanager
     def _in_lockstep(self) -> Iterator[None]:

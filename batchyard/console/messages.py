@@ -8,8 +8,8 @@ from pathlib import Path
 
 from batchyard.spec.errors import Problem, Refused, has_error
 
-_LABELS = {"error": ("error", 31), "warning": ("warning", 33), "unchecked": ("not checked", 2)}
-_MOST_PER_KEY = 4
+_LABELS = {"error": ("error", 31), "warning": ("warning", 33), "unchecked": ("not checked", 2), "note": ("note", 2)}
+_MOST_PER_KEY, _MOST_NOTES = 4, 20
 STOPPING = "\nStopping after this step, with its work saved. Press Ctrl-C again to stop at once."
 # Read now, because a rank that runs in this process puts its own Python first on the PATH.
 _IN_ACTIVE_ENVIRONMENT = Path(sys.executable).parent == Path(os.environ.get("PATH", "").split(os.pathsep)[0])
@@ -25,11 +25,11 @@ def print_problems(problems: Iterable[Problem], overrule: str = "skip_checks=[NA
         tag = f" [{problem.check}]" if problem.check else ""
         lines = groups.setdefault((problem.level == "error", problem.level, problem.check, problem.key), [])
         lines.append(f"{label} {problem}{tag}")
-    for (_, _, _, key), lines in sorted(groups.items(), key=lambda group: group[0][:2]):
-        distinct = list(dict.fromkeys(lines))
-        print(*distinct[:_MOST_PER_KEY], sep="\n", file=sys.stderr)
-        if len(distinct) > _MOST_PER_KEY:
-            print(f"  and {len(distinct) - _MOST_PER_KEY} more about {key or 'this'}", file=sys.stderr)
+    for (_, level, _, key), lines in sorted(groups.items(), key=lambda group: group[0][:2]):
+        distinct, most = list(dict.fromkeys(lines)), _MOST_NOTES if level == "note" else _MOST_PER_KEY
+        print(*distinct[:most], sep="\n", file=sys.stderr)
+        if len(distinct) > most:
+            print(f"  and {len(distinct) - most} more about {key or 'this'}", file=sys.stderr)
     if any(is_error and check for is_error, _, check, _ in groups):
         print(f"To overrule a check, add {overrule} with its name from the brackets.", file=sys.stderr)
 

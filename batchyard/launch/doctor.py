@@ -69,8 +69,8 @@ def _topic(problem: Problem) -> str:
 
 def _told(topic: str, problems: list[Problem], otherwise: str, *, was_tried: bool = True) -> Iterator[Finding]:
     """The problems, and unless one is more than a warning, what holds otherwise."""
-    yield from (Finding(topic, problem.level, str(problem)) for problem in problems)
-    if all(problem.level == "warning" for problem in problems):
+    yield from (Finding(topic, problem.level, str(problem)) for problem in problems if problem.level != "note")
+    if all(problem.level in ("warning", "note") for problem in problems):
         yield Finding(topic, "ok" if was_tried else "unchecked", otherwise)
 
 

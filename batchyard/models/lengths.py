@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import importlib.util
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -10,9 +11,10 @@ from typing import NamedTuple
 from batchyard.data_tools.checks import Summary, found_once
 from batchyard.data_tools.corpus import Corpus, content_key
 from batchyard.data_tools.examples import Example
+from batchyard.data_tools.mixture import Mixture
 from batchyard.models.checks import model_shape
-from batchyard.models.source import ModelSource, tokenizer_folder
-from batchyard.spec.data import DataSpec
+from batchyard.models.source import tokenizer_files
+from batchyard.spec.data import DataSpec, PromptSpec
 from batchyard.spec.errors import Problem
 from batchyard.spec.spec import PlannedSpec
 
@@ -31,26 +33,29 @@ class Lengths:
 
     def __init__(self, spec: PlannedSpec, summary: Summary | None, *, split: bool) -> None:
         self._spec, self._summary, self._split = spec, summary, split
-        self.is_blocks = spec.data.task == "text" or bool(spec.data.random_examples)
+        mixture = Mixture(spec.data)
+        self.is_blocks = mixture.tasks == {"text"} or bool(spec.data.random_examples)
+        self.has_blocks = self.is_blocks or "text" in mixture.tasks
         shape = model_shape(spec)
         self._positions = shape.positions if shape and "positions" not in spec.skip_checks else None
         self._limit = (spec.data.max_length if split else None) or self._positions
-        prompt, shots = spec.prompt, spec.prompt.shot_pairs or []
-        template = max((*(prompt.templates or [""]), *(prompt.backward_templates or ())), key=len)
-        template = template.replace("{input}", "").replace("{output}", "").replace("_language}", "").replace("{", "")
-        self._wrapping = " ".join([prompt.system or "", template, *(" ".join([template, *pair]) for pair in shots)])
-        self._turns = (2 * len(shots) + 3) * prompt.chat_template
+        wrappings = (_wrapping_of(mixture.prompt_of(name, spec.prompt)) for name in mixture.parts)
+        self._wrapping, self._turns = max(wrappings, key=lambda found: len(found[0]))
 
     @property
     def at_most(self) -> int:
         """Bound the longest by its bytes, since no token is shorter than one."""
         if self.is_blocks or not self._summary:
             return self._spec.data.block_length
-        return min(self._bytes, self._limit or self._bytes)
+        return max(self._block, min(self._bytes, self._limit or self._bytes))
 
     @property
     def longest(self) -> int:
-        return self.at_most if self.is_blocks or not self._summary else self._measured.longest
+        return self.at_most if self.is_blocks or not self._summary else max(self._block, self._measured.longest)
+
+    @property
+    def _block(self) -> int:
+        return self._spec.data.block_length * self.has_blocks
 
     def check(self) -> Iterator[Problem]:
         """Count the examples that are too long: training leaves them out, and an evaluation cannot score them."""
@@ -75,15 +80,24 @@ class Lengths:
 
     @property
     def _measured(self) -> Measured:
-        spec, source = self._spec, ModelSource(self._spec)
-        folders = (tokenizer_folder(spec),) if spec.model.tokenizer else (source.folder, source.weights_folder)
-        file = next((path for folder in folders if folder and (path := folder / "tokenizer.json").is_file()), None)
-        if file is None or not importlib.util.find_spec("tokenizers"):
+        spec, folder = self._spec, tokenizer_files(self._spec)
+        if not (folder and (file := folder / "tokenizer.json").is_file() and importlib.util.find_spec("tokenizers")):
             # Few tokenizers make as much as a token of every two bytes.
             return Measured(min(self._bytes // 2, self.at_most), 0)
         data = (spec.data.model_dump_json(exclude={"max_length"}), spec.fingerprints["data"], spec.format_version)
         counting = (file, self._wrapping, self._turns, self._limit)
         return _measure(*data, spec.root, self._split, not spec.dry_run, *counting)
+
+
+def _wrapping_of(prompt: PromptSpec) -> tuple[str, int]:
+    """Give about the text that a prompt puts around an example, and the turns of a chat template that it takes."""
+    template, shots = (
+        max((*(prompt.templates or [""]), *(prompt.backward_templates or ())), key=len),
+        prompt.shot_pairs or [],
+    )
+    template = re.sub(r"\{input}|\{output}|_language}|\{", "", template)
+    text = " ".join([prompt.system or "", template, *(" ".join([template, *pair]) for pair in shots)])
+    return text, (2 * len(shots) + 3) * prompt.chat_template
 
 
 @functools.lru_cache(maxsize=64)
@@ -109,8 +123,9 @@ def _measure(
         wrapped, longest, too_long = len(tokenizer.encode(wrapping.strip())) + 1, 1, 0
         for example in examples:
             around = wrapped + _TOKENS_A_TURN * (len(example.messages) or turns)
-            if example.size + around > longest:
+            if example.source and example.size + around > longest:
                 texts = [text for _, text in example.messages] or [example.source, example.target]
+                texts += [example.details] if example.details else []
                 length = around + len(tokenizer.encode(" ".join(texts), add_special_tokens=False))
                 if limit and length > limit:
                     too_long += 1

@@ -17,10 +17,10 @@ def check_positions(spec: PlannedSpec, key: str, tokens: int | None) -> Iterator
         yield Problem(key, tokens, f"the model has {shape.positions} positions", "Lower it.", "positions")
 
 
-def with_max_length(spec: PlannedSpec) -> PlannedSpec:
-    """Give the spec with an unset `data.max_length` at the model's positions. Running text keeps its blocks."""
-    if spec.data.max_length or spec.data.task == "text" or "positions" in spec.skip_checks:
-        return spec
+def usable_positions(spec: PlannedSpec) -> int | None:
+    """Give the most tokens that an example may have, in a worker. None where nothing limits them."""
+    if "positions" in spec.skip_checks:
+        return None
     source = ModelSource(spec)
     if folder := source.weights_folder:
         config = files.read_json(folder / "config.json")
@@ -29,4 +29,4 @@ def with_max_length(spec: PlannedSpec) -> PlannedSpec:
 
         name, revision = source.weights
         config = transformers.PretrainedConfig.get_config_dict(name, revision=revision)[0]
-    return spec.model_copy(update={"data": spec.data.model_copy(update={"max_length": positions_in(config or {})})})
+    return positions_in(config or {})

@@ -156,6 +156,16 @@ class ModelSource:
         return tokenizer
 
 
+def tokenizer_files(spec: PlannedSpec) -> Path | None:
+    """Give the folder that the run's tokenizer loads from, if it is on this machine."""
+    if spec.model.tokenizer or not spec.model.name:
+        return tokenizer_folder(spec) if spec.model.tokenizer else None
+    source = ModelSource(spec)
+    return next(
+        (folder for folder in (source.folder, source.weights_folder) if folder and locate.has_tokenizer(folder)), None
+    )
+
+
 def tokenizer_commit(spec: PlannedSpec) -> str | None:
     """Of `model.tokenizer`, if it is on the Hub."""
     return pinned if locate.is_commit(pinned := spec.fingerprints.get("tokenizer")) else None

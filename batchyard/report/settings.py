@@ -45,6 +45,11 @@ def settings_of(spec: PlannedSpec) -> Settings:
     tree["primus"].pop("content", None)
     # These follow from the languages, and runs of format 1 have none.
     del tree["prompt"]["language_names"]
+    for source in tree["data"]["sources"] or ():
+        # Planning has filled in all of it, which no table has room for.
+        source["prompt"] = source["prompt"] and source["prompt"]["name"]
+        for key in [key for key, value in source.items() if value is None]:
+            del source[key]
     implied = {"peft.method", *(f"deepspeed.config.zero_optimization.{key}" for key in _IN_STRATEGY)}
     settings |= {key: value for key, value in keys.leaves(tree) if key not in implied}
     return {key: value for key, value in settings.items() if value is not None}
@@ -62,6 +67,8 @@ def with_training(settings: Settings, root: Root) -> Settings:
             theirs |= {f"trained.{key}": theirs[key] for key in ("model.name", "data.path") if key in theirs}
             if own.get("data.path") == f"run:{run.id}":
                 del own["data.path"]
+            elif {source.get("path") for source in own.get("data.sources", ())} == {f"run:{run.id}"}:
+                del own["data.sources"]
             return {key: value for key, value in theirs.items() if _section(key) in _OF_TRAINING} | own
     return own
 

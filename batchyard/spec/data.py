@@ -3,7 +3,7 @@
 import codecs
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from batchyard.spec.section import Count, Fraction, Number, Positive, Section, Text, Whole
 
@@ -17,6 +17,37 @@ def _check_encoding(name: str) -> str:
     except LookupError:
         raise ValueError("is not an encoding; some are utf-8, windows-1250 and iso-8859-2") from None
     return codecs.lookup(name).name
+
+
+def _by_name(prompt: Any) -> Any:
+    return {"name": prompt} if isinstance(prompt, str) else prompt
+
+
+class PromptSpec(Section):
+    name: Text = "translate"
+    """A file in `prompts/`, or a path."""
+    language: Text = "en"
+    """That of the instruction."""
+    templates: list[str] | None = None
+    """Read from `name` when the run is planned, unless given."""
+    backward_templates: list[str] | None = None
+    """The same for the other direction."""
+    language_names: dict[str, Text] | None = None
+    """What the templates call each language, by its tag. Looked up when the run is planned, unless given."""
+    variants: Literal["random", "first"] = "random"
+    """Of several templates, draw one for each example or take the first."""
+    seed: Whole = 0
+    """Draws the variants and the shots."""
+    shots: Whole = 0
+    """How many solved pairs come first."""
+    examples: Text | None = None
+    """The file that they are drawn from. Unset, they are taken out of the data."""
+    shot_pairs: list[tuple[str, str]] | None = None
+    """The pairs themselves. Drawn when the run is planned, unless given."""
+    chat_template: bool = False
+    """Put the prompt into the model's own chat template."""
+    system: Text | None = None
+    """A system turn, where a conversation has none."""
 
 
 class Input(Section):
@@ -49,6 +80,18 @@ class SourceSpec(Input):
     """In messages and results."""
     weight: Positive | None = None
     """Its share of the training examples, relative to the other sources."""
+    task: Task | None = None
+    """Unset, that of `data`; under `auto`, what its own columns say."""
+    source_lang: Text | None = None
+    """Unset, that of `data`."""
+    target_lang: Text | None = None
+    """The same."""
+    prompt: Annotated[PromptSpec | None, BeforeValidator(_by_name)] = None
+    """The keys in which its prompt differs, or only a prompt's name."""
+
+    @property
+    def is_own_kind(self) -> bool:
+        return bool(self.task or self.source_lang or self.target_lang or self.prompt)
 
 
 class DataSpec(Input):
@@ -92,6 +135,11 @@ class DataSpec(Input):
         return [SourceSpec(**shared | source.model_dump(exclude_none=True)) for source in self.sources]
 
     @property
+    def is_mixed(self) -> bool:
+        """Whether some source has a task, a language or a prompt of its own."""
+        return any(source.is_own_kind for source in self.sources or ())
+
+    @property
     def validation_inputs(self) -> tuple[str, ...]:
         if isinstance(self.validation, list):
             return tuple(self.validation)
@@ -114,30 +162,3 @@ class DataSpec(Input):
         """All that is read: the sources, the validation files and what is excluded."""
         found = (*self.all_sources, self.validation_source, *self.excluded_sources)
         return [] if self.random_examples else [source for source in found if source]
-
-
-class PromptSpec(Section):
-    name: Text = "translate"
-    """A file in `prompts/`, or a path."""
-    language: Text = "en"
-    """That of the instruction."""
-    templates: list[str] | None = None
-    """Read from `name` when the run is planned, unless given."""
-    backward_templates: list[str] | None = None
-    """The same for the other direction."""
-    language_names: dict[str, Text] | None = None
-    """What the templates call each language, by its tag. Looked up when the run is planned, unless given."""
-    variants: Literal["random", "first"] = "random"
-    """Of several templates, draw one for each example or take the first."""
-    seed: Whole = 0
-    """Draws the variants and the shots."""
-    shots: Whole = 0
-    """How many solved pairs come first."""
-    examples: Text | None = None
-    """The file that they are drawn from. Unset, they are taken out of the data."""
-    shot_pairs: list[tuple[str, str]] | None = None
-    """The pairs themselves. Drawn when the run is planned, unless given."""
-    chat_template: bool = False
-    """Put the prompt into the model's own chat template."""
-    system: Text | None = None
-    """A system turn, where a conversation has none."""

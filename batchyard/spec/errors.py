@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-Level = Literal["error", "warning", "unchecked"]
+Level = Literal["error", "warning", "unchecked", "note"]
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,18 @@
 """Which of a record's columns make an example, and of what kind."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from batchyard.data_tools import format_1_languages
 from batchyard.data_tools.examples import Example
+from batchyard.data_tools.inputs import RUN_PREFIX
 from batchyard.data_tools.languages import code_of, labels_for
+from batchyard.data_tools.readers import conversations
+from batchyard.data_tools.readers.conversations import text_of
 from batchyard.data_tools.readers.reading import Reading, Records
 from batchyard.spec.data import Task
 from batchyard.spec.errors import RunError
 
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 # A translation memory's first units may lack a language, so the columns are looked for in this many records.
 _PATIENCE = 1000
 # Not wholly empty, so that it is counted and not taken for a blank row.
@@ -22,11 +24,13 @@ class Choice(NamedTuple):
     names: tuple[str, ...]
 
 
+_ALPACA = ("instruction", "output")
 _OTHER_KINDS = [
     Choice("completion", ("prompt", "completion")),
     Choice("chat", ("messages",)),
     Choice("chat", ("conversations",)),
     Choice("text", ("text",)),
+    Choice("chat", _ALPACA),
 ]
 # The other kinds of record that serve a task which is given.
 _ALSO_READ = {"translation": ("completion", "chat"), "completion": ("translation",), "chat": ("completion",)}
@@ -105,6 +109,9 @@ def examples(records: Records, where: str, reading: Reading) -> Iterator[Example
     """A record that lacks one side gives an example with that side empty, for the corpus to count."""
     choices: dict[tuple[str, ...], Choice | None] = {}
     complete, seen = False, dict[str, None]()
+    # What a run held out of each source is a subset of its file.
+    subset = reading.source.subset if where.startswith(RUN_PREFIX) else None
+    records = ((number, record) for number, record in records if record.get("set") == subset) if subset else records
     for count, (number, record) in enumerate(flattened(records)):
         if (names := tuple(record)) not in choices:
             choices[names] = choose(names, reading)
@@ -112,7 +119,9 @@ def examples(records: Records, where: str, reading: Reading) -> Iterator[Example
         if choice := choices[names]:
             complete = True
             try:
-                yield _example([record[name] for name in choice.names], choice.task)
+                yield _example(record, choice)
+            except conversations.LeftOut as reason:
+                reading.dropped[str(reason)] += 1
             except ValueError as error:
                 raise RunError(f"{where}, record {number}, {error}.") from None
         elif has_a_side(names, reading) and (complete or count < _PATIENCE):
@@ -123,43 +132,27 @@ def examples(records: Records, where: str, reading: Reading) -> Iterator[Example
         raise not_found(where, seen, reading)
 
 
-def _example(cells: Sequence[Any], task: Task) -> Example:
+def _example(record: dict[str, Any], choice: Choice) -> Example:
+    task, cells = choice.task, [record[name] for name in choice.names]
     if task == "text":
-        return Example("", _text(cells[0]).strip())
-    if len(cells) == 2 and not isinstance(cells[0], list):
-        source, target = _text(cells[0]), _text(cells[1])
-        if task == "translation":
-            return Example(source.strip(), target.strip())
+        return Example("", text_of(cells[0]).strip())
+    if tuple(name.strip().lower() for name in choice.names) == _ALPACA:
+        turns = list(conversations.alpaca_turns(cells[0], cells[1], record))
+    elif len(cells) == 1 or isinstance(cells[0], list):
+        turns = [turn for cell in cells if cell is not None for turn in (cell if isinstance(cell, list) else [cell])]
+    elif task == "translation":
+        return Example(text_of(cells[0]).strip(), text_of(cells[1]).strip())
+    elif task == "chat":
+        turns = [{"role": "user", "content": cells[0]}, {"role": "assistant", "content": cells[1]}]
+    elif text_of(record.get("system")).strip():
+        raise ValueError("has a system turn, which needs a chat template. Set data.task=chat")
+    else:
         # The space between a prompt and its completion is the user's to choose.
-        return Example(source, target, messages=(("user", source), ("assistant", target)) if task == "chat" else ())
-    turns = tuple(turn for cell in cells for turn in _turns(cell))
-    last = dict(turns)
-    source, target = last.get("user", ""), last.get("assistant", "")
+        return Example(text_of(cells[0]), text_of(cells[1]))
+    found = conversations.example_of(turns, {name: value for name, value in record.items() if name not in choice.names})
     if task == "chat":
-        return Example(source, target, messages=turns)
-    if len(turns) > len(last.keys() & {"user", "assistant"}):
-        roles = ", ".join(role for role, _ in turns[:6])
+        return found
+    if found.details or [role for role, _ in found.messages] not in ([], ["assistant"], ["user", "assistant"]):
+        roles = ", ".join(role for role, _ in found.messages[:6]) + ", with tools or reasoning" * bool(found.details)
         raise ValueError(f"has the turns {roles}, and a pair is one user's and one assistant's. Set data.task=chat")
-    return Example(source.strip(), target.strip())
-
-
-def _text(cell: Any) -> str:
-    if isinstance(cell, str):
-        return cell
-    if cell is None:
-        return ""
-    if type(cell) in (int, float):
-        # pandas writes NaN for an empty cell.
-        return str(cell) if cell == cell else ""
-    raise ValueError(f"has {str(cell)[:40]} where text should be. Name the columns with text as data.columns")
-
-
-def _turns(cell: Any) -> Iterator[tuple[str, str]]:
-    for turn in cell if isinstance(cell, list) else [] if cell is None else [cell]:
-        role = turn.get("role", turn.get("from")) if isinstance(turn, dict) else None
-        if not isinstance(role, str):
-            raise ValueError(f'has {str(turn)[:40]!r} where a message should be: {{"role": ..., "content": ...}}')
-        if turn.get("tool_calls"):
-            raise ValueError("has tool calls, which are not read. Write them into the turn's content")
-        role = role.strip().lower()
-        yield _ROLES.get(role, role), _text(turn.get("content", turn.get("value")))
+    return Example(found.source.strip(), found.target.strip())

@@ -117,7 +117,7 @@ def test_a_large_corpus_is_checked_once_and_a_dry_run_writes_nothing(user, table
     monkeypatch.setattr(fingerprints, "_WORTH_REMEMBERING_BYTES", 10)
     word = f"data.path={(path := table('a.tsv', numbered(20)))}"
     first = checks.check_data(spec_of(word, "dry_run=true"), split=True)
-    assert (first, user.root.exists()) == (((19, 1, 6), ()), False)
+    assert (first[0][:3], first[1], user.root.exists()) == ((19, 1, 6), (), False)
     assert checks.check_data(spec_of(word), split=True) == first
     with monkeypatch.context() as patch:
         patch.delattr(corpus, "read_examples")
@@ -143,7 +143,7 @@ def test_a_split_of_a_plain_file_is_refused(table, spec_of):
 
 def test_random_examples_need_no_file(spec_of):
     spec = spec_of("data.path=absent.tsv", "data.random_examples=7")
-    assert checks.check_data(spec, split=True) == ((7, 0, 0), ())
+    assert checks.check_data(spec, split=True) == ((7, 0, 0, ()), ())
 
 
 def test_the_manuals_mixture(user, spec_of):

@@ -158,7 +158,7 @@ REFUSED = {
     "strings.json": ('["a"]', "record 1, is not a JSON object"),
     "nested.jsonl": ('{"en": {"a": 1}, "hr": "b"}', "record 1, has .* where text should be"),
     "half.jsonl": ('{"en": "\\ud83d", "hr": "b"}', "half of an escaped character"),
-    "long-chat.jsonl": (json.dumps({"messages": [{"role": "user", "content": "a"}] * 3}), "Set data.task=chat"),
+    "long-chat.jsonl": (json.dumps({"messages": [{"role": "assistant", "content": "a"}] * 3}), "Set data.task=chat"),
     "deep.json": ('{"a":' * 101 + "1" + "}" * 101, "deeper than the limit of 100"),
     "deeper.json": ("[" * 100_000, "deeper than the limit of 100"),
     "deep.tmx": ("<a>" * 101, "deeper than the limit of 100"),

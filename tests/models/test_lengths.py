@@ -31,7 +31,7 @@ def test_what_is_too_long_is_counted_before_the_queue(cli, training):
 @pytest.mark.slow
 def test_every_example_that_fits_the_positions_is_kept(run_here, training):
     metrics = result(run_here(*training, "trainer.max_steps=1"))
-    assert (metrics["examples"], metrics["dropped"]) == (39, {"longer than data.max_length=1024": 1})
+    assert (metrics["examples"], metrics["dropped"]) == (39, {"longer than the model's 1024 positions": 1})
 
 
 def test_an_example_too_long_for_the_memory_is_refused_with_a_length_that_fits(user, cli, training):

@@ -9,6 +9,7 @@ from typing import Any
 from batchyard.cli import scoring
 from batchyard.cli.arguments import add_shared
 from batchyard.console.messages import warn
+from batchyard.data_tools.mixture import Mixture
 from batchyard.launch.control.select import select_runs
 from batchyard.runs import files
 from batchyard.runs.folder import Root, Run
@@ -61,14 +62,16 @@ def _compare(baseline: Run, other: Run, metrics: Sequence[str]) -> Iterator[dict
     theirs, ours = (files.read_json_lines(each.predictions_file) for each in (baseline, other))
     _refuse_other_tests(theirs, ours, f"{baseline.id} and {other.id}")
     data, claim = load_spec(other.spec_file).data, other.latest_claim()
+    parts = Mixture(data).parts
     about = {"baseline": baseline.id, "run": other.id, "point": claim["point"] if claim else ""}
     for name in dict.fromkeys(row.get("set", "") for row in ours):
         members = [index for index, row in enumerate(ours) if row.get("set", "") == name]
         before, after = ([rows[index]["hypothesis"] for index in members] for rows in (theirs, ours))
         references = [[ours[index]["reference"] for index in members]]
-        is_backward = data.both_directions and name.endswith(f"-{data.source_lang}")
+        part = next((part for origin, part in parts.items() if f"{name} ".startswith(f"{origin} ")), data)
+        is_backward = part.both_directions and name.endswith(f"{part.target_lang}-{part.source_lang}")
         found = scores.compare(
-            before, after, references, metrics, data.source_lang if is_backward else data.target_lang
+            before, after, references, metrics, part.source_lang if is_backward else part.target_lang
         )
         counts = _caveats(other, name) | {f"{key}_baseline": count for key, count in _caveats(baseline, name).items()}
         yield about | {"set": name, "examples": len(members)} | found | counts

@@ -23,7 +23,7 @@ def run(options: argparse.Namespace) -> int:
     from batchyard.console.messages import print_problems
     from batchyard.data_tools.corpus import Corpus
     from batchyard.data_tools.tokenizing import Encoder
-    from batchyard.models.positions import with_max_length
+    from batchyard.models.positions import usable_positions
     from batchyard.models.source import ModelSource
 
     if options.limit < 0:
@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
     spec, problems = _checked_spec(settings_of(options))
     print_problems(problems)
     try:
-        encoder = Encoder(ModelSource(spec).open().load_tokenizer(), spec.prompt, with_max_length(spec).data)
+        encoder = Encoder(ModelSource(spec).open().load_tokenizer(), spec.prompt, spec.data, usable_positions(spec))
         corpus = Corpus(spec.data, spec.root, split=spec.action.name != "evaluation")
         encoded = encoder.encode(example for example in corpus if not example.held_out)
         rows = (_row(*entry, encoder) for entry in itertools.islice(encoded, options.limit or None))
@@ -77,7 +77,7 @@ def _row(example: Any, tokens: Any, encoder: Any) -> dict[str, Any]:
     ids = tokens.ids.tolist()
     labels = [token if learned else _IGNORED_LABEL for token, learned in zip(ids, tokens.learned, strict=True)]
     # A block of running text holds several documents, or a part of one.
-    target = encoder.tokenizer.decode(ids) if encoder.task == "text" else example.target
+    target = encoder.tokenizer.decode(ids) if encoder.renderers[example.origin].task == "text" else example.target
     return {"source": example.source, "target": target, "input_ids": ids, "labels": labels}
 
 

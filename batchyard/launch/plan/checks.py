@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from batchyard.data_tools.inputs import RUN_PREFIX
+from batchyard.data_tools.inputs import is_held_out_by
 from batchyard.hpc_tech.rules import check_site
 from batchyard.hpc_tech.secrets import telltale_values
 from batchyard.hpc_tech.storage import check_root
@@ -87,7 +87,7 @@ def _check_follow_up(spec: PlannedSpec, first_id: str, first: PlannedSpec) -> It
     if not spec.action.ignores("trainer") or "data" not in spec.action.reads:
         return
     yield from check_overlap(spec, (Root(Path(first.root)).run(first_id), first))
-    if spec.data.path == RUN_PREFIX + first_id and (found := check_data(first, split=True)[0]) and not found.held_out:
+    if is_held_out_by(spec.data, first_id) and (found := check_data(first, split=True)[0]) and not found.held_out:
         yield Problem("then", first.then, "would find no held-out pairs", "Give files as data.validation.")
 
 

@@ -1,11 +1,12 @@
 """The `inherit` key: a run's model is scored as it was trained."""
 
 from batchyard.data_tools.inputs import RUN_PREFIX, SAMPLE_PREFIX
+from batchyard.data_tools.mixture import Mixture
 from batchyard.data_tools.rendering import language_names
 from batchyard.launch.compose.composer import Point
 from batchyard.launch.plan.inputs import find_run, root_of
 from batchyard.models.locate import as_trained
-from batchyard.spec.data import DataSpec, PromptSpec
+from batchyard.spec.data import DataSpec, PromptSpec, SourceSpec
 from batchyard.spec.spec import PlannedSpec, Spec
 from batchyard.spec.storage import load_spec
 
@@ -34,11 +35,38 @@ def inherit_from(spec: Spec, point: Point, run_id: str, trained: PlannedSpec) ->
     run_id, trained = as_trained(run_id, trained, root_of(spec))
     if trained.data.task != "translation" or spec.data.task == "text":
         return spec
-    data, prompt = spec.data, spec.prompt
+    data, prompt, mixture = spec.data, spec.prompt, Mixture(trained.data)
+    pairs = {
+        name: (part, mixture.prompt_of(name, trained.prompt))
+        for name, part in mixture.parts.items()
+        if part.task == "translation"
+    }
+
+    def nearest_pair(source_lang: object, target_lang: object) -> tuple[DataSpec, PromptSpec]:
+        """Give the trained source in these languages, or else the first."""
+        return min(
+            pairs.values(), key=lambda one: (one[0].target_lang != target_lang, one[0].source_lang != source_lang)
+        )
+
+    main = nearest_pair(point.get("data.source_lang"), point.get("data.target_lang", trained.data.target_lang))
     if "data" in spec.inherit and "data" not in point:
-        data = _data(data, point, run_id, trained.data)
+        data = _data(data, point, run_id, main[0])
+    # Validation files belong to no source, and format 1 did not record which held out what.
+    is_by_source = len(mixture.parts) > 1 and trained.format_version > 1 and not trained.data.validation_inputs
+    if is_by_source and data.path == RUN_PREFIX + run_id and not (data.subset or data.sources):
+        own = {name: part.model_dump(include={"source_lang", "target_lang"}) for name, (part, _) in pairs.items()}
+        sources = [SourceSpec(path=data.path, name=name, subset=name, **own[name]) for name in pairs]
+        data = data.model_copy(update={"path": None, "sources": sources})
     if "prompt" in spec.inherit and not point.keys() & {"prompt", "prompt.name", "prompt.language", "prompt.templates"}:
-        prompt = _prompt(prompt, point, trained)
+        prompt = _prompt(prompt, point, *main)
+        if data.is_mixed:
+            sources = list(data.sources or ())
+            for index, part in enumerate(Mixture(data).parts.values()):
+                like = pairs.get(part.subset or "") or nearest_pair(part.source_lang, part.target_lang)
+                languages = {"data.source_lang": part.source_lang, "data.target_lang": part.target_lang}
+                inherited = _prompt(spec.prompt, {**point, **languages}, *like) if part.task == "translation" else None
+                sources[index] = sources[index].model_copy(update={"prompt": sources[index].prompt or inherited})
+            data = data.model_copy(update={"sources": sources})
     return spec.model_copy(update={"data": data, "prompt": prompt})
 
 
@@ -49,13 +77,15 @@ def _data(own: DataSpec, point: Point, run_id: str, trained: DataSpec) -> DataSp
     return own.model_copy(update={name: value for name, value in values.items() if f"data.{name}" not in point})
 
 
-def _prompt(own: PromptSpec, point: Point, trained: PlannedSpec) -> PromptSpec:
-    values = dict(trained.prompt)
-    values["language_names"] = language_names(trained.prompt, trained.data) | (own.language_names or {})
+def _prompt(own: PromptSpec, point: Point, data: DataSpec, trained: PromptSpec) -> PromptSpec:
+    values = dict(trained)
+    values["language_names"] = language_names(trained, data) | (own.language_names or {})
     # What was read for other settings is read again.
-    other_language = point.get("data.source_lang", trained.data.source_lang) != trained.data.source_lang
-    if other_language or "prompt.variants" in point:
+    other_source, other_target = (
+        point.get(f"data.{key}", getattr(data, key)) != getattr(data, key) for key in ("source_lang", "target_lang")
+    )
+    if other_source or "prompt.variants" in point:
         values["templates"] = values["backward_templates"] = None
-    if other_language or point.keys() & {"prompt.shots", "prompt.examples"}:
+    if other_source or other_target or point.keys() & {"prompt.shots", "prompt.examples"}:
         values["shot_pairs"] = None
     return own.model_copy(update={name: value for name, value in values.items() if f"prompt.{name}" not in point})

@@ -49,6 +49,11 @@ def locate(spec: Spec, problems: list[Problem]) -> keys.Tree:
             located[name] = readers[name]()
         except Refused as refusal:
             problems += refusal.problems
+    if "data" in located and "prompt" in located:
+        try:
+            located["data"] = prompts.resolve_sources(spec.prompt, located["data"], str(root.dir))
+        except Refused as refusal:
+            problems += refusal.problems
     if "data" in located:
         located["fingerprints"]["data"] = fingerprint(located["data"], str(root.dir), remember=not spec.dry_run)
     if "model" in located:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from batchyard.data_tools.inputs import RUN_PREFIX
+from batchyard.data_tools.inputs import is_held_out_by
 from batchyard.hpc_tech.placement import place
 from batchyard.launch.compose.composer import Composer, Point
 from batchyard.launch.compose.overrides import Typed
@@ -185,7 +185,7 @@ class Planner:
         if (valid := self._validated(keys.without(own, "model.name"), problems)) is None:
             return None
         valid = inherit_from(valid, values, first.id, first.spec)
-        if valid.data.path == RUN_PREFIX + first.id and not first.spec.data.validation:
+        if is_held_out_by(valid.data, first.id) and not first.spec.data.validation:
             fix = "Give data.validation, or an experiment with its own test set."
             raise Refused(Problem("then", first.spec.then, "would find no held-out pairs", fix))
         if valid.sweep.grid or valid.sweep.rows:

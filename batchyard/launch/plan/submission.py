@@ -76,7 +76,7 @@ def prepare(plan: Plan, overruled: Sequence[str] = ()) -> Submission:
         problems = [_left_to_the_site(problem) for problem in problems]
     problems = [problem for problem in problems if problem.level != "unchecked" or spec.dry_run]
     if has_error(problems):
-        raise Refused(*problems)
+        raise Refused(*(problem for problem in problems if problem.level != "note"))
     return Submission(plan.runs, jobs, earlier, problems, on_site)
 
 

@@ -21,9 +21,16 @@ from batchyard.spec.spec import Spec
 from batchyard.spec.validation import validate
 
 # Small files that planning reads into the spec. They go with each submission, as the code does.
-SETTINGS_KEYS = ("prompt.name", "deepspeed.file", "sweep.rows", "primus.config")
+SETTINGS_KEYS = (
+    "prompt.name",
+    "data.sources.prompt",
+    "data.sources.prompt.name",
+    "deepspeed.file",
+    "sweep.rows",
+    "primus.config",
+)
 _INPUT_KEY = re.compile(
-    r"model\.(name|tokenizer)|prompt\.examples|serving\.prompts|primus\.path|cluster\.software\.container\.image"
+    r"model\.(name|tokenizer)|(data\.sources\.)?prompt\.examples|serving\.prompts|primus\.path|cluster\.software\.container\.image"
     r"|(data|data\.sources|dlrm)\.(path|source|target|validation|exclude)"
 )
 

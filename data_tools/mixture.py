@@ -1,0 +1,43 @@
+"""Each source of a spec's data with its own task, languages and prompt."""
+
+from batchyard.data_tools import inputs
+from batchyard.data_tools.examples import Example
+from batchyard.spec.data import DataSpec, Input, PromptSpec, SourceSpec
+
+
+class Mixture:
+    """Looks up how to treat an example by its origin. The validation files have none, and go by the top-level keys."""
+
+    def __init__(self, data: DataSpec) -> None:
+        self._data, names = data, inputs.source_names(data)
+        self.parts = {name: _alone(source, data) for name, source in zip(names, data.all_sources, strict=True)}
+        self._prompts = {name: source.prompt for name, source in zip(names, data.sources or (), strict=False)}
+
+    @property
+    def tasks(self) -> set[str]:
+        return {part.task for part in self.parts.values()}
+
+    def data_of(self, origin: str) -> DataSpec:
+        return self.parts.get(origin, self._data)
+
+    def task_of(self, example: Example) -> str:
+        return self.parts.get(example.origin, self._data).task
+
+    def prompt_of(self, origin: str, shared: PromptSpec) -> PromptSpec:
+        """Give a planned source's prompt."""
+        return self._prompts.get(origin) or shared
+
+    def languages_of(self, example: Example) -> tuple[str, str]:
+        """Give the languages that an example is translated from and into."""
+        data = self.data_of(example.origin)
+        return (data.target_lang, data.source_lang) if example.backward else (data.source_lang, data.target_lang)
+
+
+def _alone(source: SourceSpec, data: DataSpec) -> DataSpec:
+    """Give the data as if this source were all of it."""
+    own = source.model_dump(include={"task", "source_lang", "target_lang"}, exclude_none=True)
+    task = own.get("task", data.task)
+    # A key that is for pairs leaves the other sources alone.
+    own |= {"both_directions": False} if task not in ("translation", "auto") else {}
+    own |= {"max_length_ratio": None} if task == "text" else {}
+    return data.model_copy(update={key: getattr(source, key) for key in Input.model_fields} | own | {"sources": None})

@@ -1,0 +1,207 @@
+"""All that a conversation's record holds is learned, seen, counted or refused, under real chat templates."""
+
+import importlib.util
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from batchyard.data_tools.chat import REPLY_BEGINS, REPLY_ENDS
+from batchyard.data_tools.corpus import Corpus
+from batchyard.data_tools.rendering import Renderer
+from batchyard.data_tools.tokenizing import Encoder
+from batchyard.spec.data import DataSpec, PromptSpec
+from batchyard.spec.errors import RunError
+
+from support.tiny_model import write_tiny_model
+from support.user import read_rows, result
+
+TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+MARKERS = r"<[|｜][\w▁]+[|｜]>|<\w+_of_turn>|<turn\|>|<end_of_utterance>"
+TOOLS = [{"type": "function", "function": {"name": "bus_times", "description": "Lists buses.", "parameters": {}}}]
+CALL = {"function": {"name": "bus_times", "arguments": '{"line": 7}'}}
+
+
+def talk(*turns, **columns):
+    """The turns are the user's and the assistant's by turns, unless they are whole messages."""
+    roles = ("user", "assistant")
+    return columns | {
+        "messages": [
+            turn if isinstance(turn, dict) else {"role": roles[number % 2], "content": turn}
+            for number, turn in enumerate(turns)
+        ]
+    }
+
+
+def reply(content, **more):
+    return {"role": "assistant", "content": content, **more}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(*records):
+        (path := tmp_path / "a.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+        run.corpus = Corpus(DataSpec(path=str(path), validation=0), "", True)
+        return list(run.corpus)
+
+    return run
+
+
+@pytest.fixture
+def tokenizer_with(tiny_model):
+    from transformers import AutoTokenizer
+
+    def make(template):
+        tokenizer = AutoTokenizer.from_pretrained(tiny_model)
+        tokenizer.chat_template = template if "{" in template else (TEMPLATES / f"{template}.jinja").read_text()
+        tokenizer.add_tokens(sorted(set(re.findall(MARKERS, tokenizer.chat_template))), special_tokens=True)
+        return tokenizer
+
+    return make
+
+
+def test_other_forms_of_a_conversation_are_the_same_example(read):
+    plain = read(
+        talk({"role": "system", "content": "Be brief."}, {"role": "user", "content": "Add.\n\n1, 2"}, reply("3"))
+    )
+    parts = [{"type": "text", "text": "Add.\n\n"}, {"type": "text", "text": "1, 2"}]
+    for record in (
+        talk(parts, "3", system="Be brief."),
+        {"instruction": "Add.", "input": "1, 2", "output": 3, "system": "Be brief."},
+        talk("Add.\n\n1, 2", reply("3", weight=1, tool_calls=None), system="Be brief.", tools=""),
+    ):
+        assert read(record) == plain
+
+
+def test_a_conversation_that_ends_with_no_reply_to_learn_is_counted(read):
+    assert len(read(talk("a", "b"), talk("a", "b", "c"), talk("a", reply("b", weight=0)))) == 1
+    assert read.corpus.dropped == {"that do not end with a reply to learn": 2}
+
+
+@pytest.mark.parametrize(
+    ("record", "named"),
+    [
+        (talk("a", chosen="b", rejected="c"), "preference file"),
+        (talk([{"type": "image_url", "image_url": "x"}], "b"), "image_url"),
+        (talk({"role": "narrator", "content": "a"}, "b"), "narrator"),
+        (talk("a", reply("b", weight=0.5)), "weight 0.5"),
+        (talk({"role": "system", "content": "a"}, "b", system="c"), "another text"),
+        ({"prompt": "a", "completion": "b", "system": "c"}, "needs a chat template"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(read, record, named):
+    with pytest.raises(RunError, match=named):
+        read(record)
+
+
+LATE_SYSTEM = (
+    "{% for turn in messages %}{% if turn.role == 'user' %}<|user|>{% if loop.last %}{{ messages[0].content }}{% endif %}"
+    "{{ turn.content }}<|reply|>{% elif turn.role == 'assistant' %} {{ turn.content }}</s>{% endif %}{% endfor %}"
+)
+THOUGHT = "<think>\nWhy.\n</think>\n\n"
+CALLED = '<tool_call>\n{"name": "bus_times", "arguments": {"line": 7}}\n</tool_call><|im_end|>'
+CASES = [
+    ("smollm2", talk("a", reply("Wrong.", weight=0), "c", "Right."), "Wrong.", "Right.<|im_end|>"),
+    ("qwen3", talk("a", THOUGHT + "B.", "c", THOUGHT + "D."), "", f"B.<|im_end|>{THOUGHT}D.<|im_end|>"),
+    ("qwen3", talk("a", "<think>Why.</think>B."), "", f"{THOUGHT}B.<|im_end|>"),
+    ("qwen3", talk("a", reply("B.", reasoning_content="Why.")), "", f"{THOUGHT}B.<|im_end|>"),
+    ("qwen3", talk("a", "B.", tools=TOOLS), "Lists buses.", "B.<|im_end|>"),
+    ("qwen3", talk("a", reply("", tool_calls=[CALL])), "", CALLED),
+    (
+        "qwen3",
+        talk("a", reply(None, tool_calls=[CALL]), {"role": "tool", "content": "06:10"}, "D."),
+        "06:10",
+        f"{CALLED}D.<|im_end|>",
+    ),
+    ("olmo3_think", talk("a", "B."), "assistant\nB.", "B.</s>"),
+    ("gptoss", talk("a", "an"), "", "<|channel|>final<|message|>an<|return|>"),
+    (LATE_SYSTEM, talk("a", "B.", system="Brief."), "Brief.", " B.</s>"),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("template", "record", "seen", "learned"), CASES, ids=range(len(CASES)))
+def test_what_is_seen_and_what_is_learned(read, tokenizer_with, template, record, seen, learned):
+    tokenizer = tokenizer_with(template)
+    ((_, (ids, is_learned)),) = Encoder(tokenizer, PromptSpec(), DataSpec(task="chat")).encode(read(record))
+    assert tokenizer.decode(ids[is_learned]) == learned
+    assert seen in (text := tokenizer.decode(ids)) and text.count("<think>") == text.count("</think>") <= 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("record", [talk("a", "b", tools=TOOLS), talk("a", reply("b", reasoning_content="Because."))])
+def test_a_template_that_leaves_something_out_is_refused(read, tokenizer_with, record):
+    with pytest.raises(RunError, match="chat template leaves out"):
+        Renderer(tokenizer_with("smollm2"), PromptSpec(), DataSpec(task="chat")).render(*read(record))
+
+
+@pytest.mark.slow
+def test_every_reply_and_no_question_is_learned_under_each_of_trls_templates(read, tokenizer_with):
+    (example,) = read(talk("First question?", "First reply.", "Second question?", "Second reply."))
+    names = sorted(path.name.removesuffix("_training.jinja") for path in TEMPLATES.glob("*_training.jinja"))
+    wrong = {}
+    for name in names:
+        try:
+            prompt, completion = Renderer(tokenizer_with(name), PromptSpec(), DataSpec(task="chat")).render(example)
+        except RunError as error:
+            wrong[name] = str(error)
+            continue
+        if not (f"{REPLY_BEGINS}First reply.{REPLY_ENDS}" in prompt and "Second reply." in completion):
+            wrong[name] = (prompt, completion)
+        assert "question" not in completion and prompt.count("Second question?") == 1, name
+    # These are for images, and take content only in parts.
+    assert len(names) > 50 and all(re.match("idefics|llava|smolvlm", name) for name in wrong)
+
+
+def with_template(folder, name):
+    write_tiny_model(folder)
+    (folder / "chat_template.jinja").write_text((TEMPLATES / f"{name}.jinja").read_text())
+    return folder
+
+
+@pytest.mark.slow
+def test_what_the_template_or_the_embeddings_cannot_take_is_refused_before_the_queue(user, tiny_model):
+    user.write("a.jsonl", "".join(json.dumps(one) + "\n" for one in (talk("a", "b"), talk("c", "d", system="e"))))
+    words = ("action=training", "data.path=a.jsonl", "data.validation=0", "dry_run=true")
+    few = write_tiny_model(user.cwd / "few", vocab_size=300)
+    models = f"model.name={tiny_model},{with_template(user.cwd / 'gemma', 'gemma')},{few}"
+    said = user.run(*words, models, status=2).stderr
+    for reason in ("has no chat template", "refuses the turns system, user", "embeddings for only 300"):
+        assert reason in said
+
+
+@pytest.mark.slow
+def test_pairs_in_two_languages_chat_and_text_are_learned_and_scored_each_in_its_own_form(user, cli, run_here):
+    model = with_template(user.cwd / "model", "smollm2")
+    user.write("hr.tsv", "en\thr\n" + "".join(f"one {n}\tjedan {n}\n" for n in range(20)))
+    user.write("de.tsv", "en\tde\n" + "".join(f"two {n}\tzwei {n}\n" for n in range(20)))
+    user.write("chat.jsonl", "".join(json.dumps(talk(f"Ask {n}", f"Say {n}")) + "\n" for n in range(20)))
+    user.write("text.txt", "".join(f"Redak broj {n}.\n" for n in range(20)))
+    user.write("prompts/short.yaml", "en: {any: ['{target_language}? {input} = {output}']}")
+    sources = "[{path:hr.tsv},{path:de.tsv,target_lang:de,prompt:short},{path:chat.jsonl},{path:text.txt}]"
+    words = (f"model.name={model}", f"data.sources={sources}", "data.validation=0.3", "data.both_directions=true")
+    shown = cli("preview", *words, "--limit", "0").stdout
+    for form in ("English into Croatian.\\nEnglish: one", "German? two", "English? zwei", "user\\nAsk", "learns  'Redak"):
+        assert form in shown
+    assert "would be learned as translation" in cli("experiment=mt-train", *words, status=2).stderr
+    assert (
+        "de.tsv is read as translation from en to de: 'two 0' → 'zwei 0'"
+        in cli("action=training", *words, "dry_run=true").stderr
+    )
+
+    training = ("action=training", *words, "trainer.max_steps=2", "trainer.eval_translations=4")
+    training += ("generation.max_new_tokens=2", "trainer.global_batch_size=8")
+    run = run_here(*training)
+    two, scored = (Path(row["dir"]) for row in user.json(*training, "resources.ranks_per_node=2", "then=mt-eval"))
+    names = ["loss", "eval_loss", *(f"eval_loss_{name}" for name in ("hr", "de", "chat", "text"))]
+    assert [result(two)[name] for name in names] == pytest.approx([result(run)[name] for name in names], abs=1e-4)
+    assert [part["name"] for part in result(scored)["sets"]] == ["hr en-hr", "hr hr-en", "de en-de", "de de-en"]
+    assert {row["set"] for row in read_rows(scored / "predictions.jsonl") if "zwei" in row["source"]} == {"de de-en"}
+    assert (
+        "already completed"
+        in cli("experiment=mt-eval", f"model.name={two.name}", *training[-2:-1], "resources.ranks_per_node=2").stdout
+    )
+    user.write("test.tsv", "en\tde\nthree\tdrei\n")
+    tested = ("experiment=mt-eval", f"model.name={run.name}", "data.path=test.tsv", "data.target_lang=de")
+    assert "German? three" in cli("preview", *tested).stdout
