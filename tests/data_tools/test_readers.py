@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from batchyard.data_tools.corpus import Corpus
 from batchyard.data_tools.fingerprints import fingerprint
-from batchyard.data_tools.readers import arrow, text
+from batchyard.data_tools.readers import arrow, encodings
 from batchyard.data_tools.readers.reading import MAX_CHARACTERS
 from batchyard.spec.data import DataSpec
 from batchyard.spec.errors import RunError
@@ -100,7 +100,7 @@ SENTENCES = st.text(st.sampled_from('ač ,;"\\[]{}\u2028😀'), min_size=1, max_
 def test_nothing_depends_on_where_a_block_ends(tmp_path_factory, pairs, size):
     folder = tmp_path_factory.mktemp("blocks")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text, "_BLOCK", size)
+        patch.setattr(encodings, "_BLOCK", size)
         for name in ("aligned", "semicolons.csv", "flat.jsonl", "array.json", "one-line.json", "memory.tmx"):
             assert read(**corpora.write_text(folder, pairs, name, "utf-16")) == pairs, name
 
@@ -146,9 +146,8 @@ REFUSED = {
     "regions.tsv": ("en-US\ten-GB\thr\na\tb\tc\n", "has the columns en-US and en-GB"),
     "ragged.tsv": ("en\thr\n\na\tb\tc\n", "line 3, has 3 columns, and the table has 2"),
     "unclosed.csv": ('en,hr\na,b\n"c, d,e\nf,g\n', "line 3, is not valid CSV"),
-    "latin.tsv": ("en\thr\na\tšal\n".encode("iso-8859-2"), "'ąal' in windows-1250 and 'šal' in iso-8859-2"),
     "damaged.tsv": ("en\thr\na\tčćž\n".encode() + b"b\t\xe8\n", "line 3, is not UTF-8"),
-    "unmarked.tsv": ("en\thr\n".encode("utf-16le"), "NUL bytes.*utf-16le"),
+    "nul.tsv": ("en\thr\na\tb\0\n", "line 2, has NUL bytes"),
     "cut.tsv.gz": (gzip.compress(b"en\thr\na\tb\n")[:-9], "damaged or cut short"),
     "book.xlsx": (b"PK\x03\x04", "save the sheet as CSV"),
     "broken.jsonl": ('{"en": "a", "hr": "b"}\n{"en": "a\n', "line 2, is not valid JSON"),
@@ -190,14 +189,6 @@ def test_aligned_files_of_unequal_length_are_refused_also_past_the_examples_used
     with pytest.raises(RunError, match=r"a.en has 3 lines and .*a.hr has 2\."):
         read(source=source, target=file("a.hr", "x\ny\n"), max_examples=1)
     assert len(read(source=source, target=file("a.hr", "x\ny\nz\n\n\n"))) == 3
-
-
-def test_a_guessed_encoding_is_named_and_only_guessed_for_its_languages(file):
-    corpus = Corpus(DataSpec(path=file("a.tsv", "source\ttarget\na\tšč\n".encode("cp1250"))), "", False)
-    assert [example.target for example in corpus] == ["šč"]
-    assert "is read as Windows-1250" in corpus.warnings[0]
-    with pytest.raises(RunError, match="is not UTF-8"):
-        read(path=corpus.data.path, target_lang="fr")
 
 
 @pytest.mark.parametrize(("row", "warning"), [("a\tc\u030c", "NFC"), ('"a, b"\tc', "are kept as text")])
