@@ -1,5 +1,6 @@
 """Will the data load?"""
 
+import contextlib
 import functools
 import itertools
 import time
@@ -13,7 +14,7 @@ from batchyard.data_tools.directions import check_direction
 from batchyard.data_tools.examples import Example
 from batchyard.data_tools.fingerprints import fingerprint
 from batchyard.data_tools.mixture import Mixture
-from batchyard.data_tools.readers import Reading
+from batchyard.data_tools.readers import Reading, shards
 from batchyard.data_tools.readers.arrow import is_saved_dataset
 from batchyard.spec.data import INPUT_KEYS, DataSpec, SourceSpec
 from batchyard.spec.errors import Problem, RunError, nearest
@@ -168,9 +169,19 @@ def _check_directions(corpus: Corpus, split: bool) -> Iterator[Problem]:
 
 def _check_splits(data: DataSpec) -> Iterator[Problem]:
     for key, source in _keyed_sources(data):
-        if source.split and source.inputs and not (inputs.is_hub_id(name := source.inputs[0]) or Path(name).is_dir()):
-            fix = "Name a file that holds only that split, and leave this out."
-            yield Problem(f"{key}.split", source.split, f"{name} is a file, so all of it would be read", fix)
+        if source.split and source.inputs and not _may_have_splits(name := source.inputs[0]):
+            kind = "glob" if shards.is_glob(Path(name)) else "file"
+            fix = f"Name a {kind} that holds only that split, and leave this out."
+            yield Problem(f"{key}.split", source.split, f"{name} is a {kind}, so all of it would be read", fix)
+
+
+def _may_have_splits(name: str) -> bool:
+    if inputs.is_hub_id(name) or (path := Path(name)).is_dir():
+        return True
+    # A file that cannot be listed gets a refusal of its own.
+    with contextlib.suppress(RunError):
+        return not shards.is_glob(path) and shards.files_of(path) not in ([path], [])
+    return True
 
 
 def _check_files(data: DataSpec, root: str, split: bool) -> Iterator[Problem]:
@@ -179,8 +190,18 @@ def _check_files(data: DataSpec, root: str, split: bool) -> Iterator[Problem]:
     for key, name in (*named, *(("data.validation", name) for name in data.validation_inputs if split)):
         if name and not inputs.is_hub_id(name):
             path = inputs.file_of(name, root)
-            if not path.is_file() and not is_saved_dataset(path):
-                yield Problem(key, name, *_why_missing(name, path), check="data-files")
+            try:
+                if not (path.is_file() or is_saved_dataset(path) or _holds_files(path)):
+                    yield Problem(key, name, *_why_missing(name, path), check="data-files")
+            except RunError as error:
+                yield Problem(key, None, str(error), check="data-files")
+            except OSError as error:
+                yield Problem(key, name, f"cannot be read: {error.strerror}", check="data-files")
+
+
+def _holds_files(path: Path) -> bool:
+    """Whether the path is a folder, a glob or a place in an archive that has any."""
+    return (path.is_dir() or path != shards.anchor_of(path)) and bool(shards.files_of(path))
 
 
 def _why_missing(name: str, path: Path) -> tuple[str, str]:
@@ -191,8 +212,13 @@ def _why_missing(name: str, path: Path) -> tuple[str, str]:
     if path.name.replace(".", "").isdigit():
         return "no such file", "A share to hold out is a number below 1."
     if path.is_dir():
-        return "is a folder that save_to_disk did not write", "Name a file in it, or several as data.sources."
+        return "is a folder with no files", ""
     if path.exists():
         return "is not a plain file, and the data is read more than once", "Save it to a file."
+    if (anchor := shards.anchor_of(path)).is_file():
+        inside = [str(file.relative_to(anchor)) for file in shards.files_of(anchor) if file != anchor]
+        return f"no such file in {anchor.name}", nearest(str(path.relative_to(anchor)), inside)
+    if shards.is_glob(path):
+        return "matches no file", ""
     neighbours = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
     return "no such file", nearest(path.name, neighbours)

@@ -5,7 +5,7 @@ import hashlib
 from pathlib import Path
 
 from batchyard.data_tools import findings, inputs, waiting
-from batchyard.data_tools.readers import arrow, format_of
+from batchyard.data_tools.readers import arrow, format_of, selection, shards
 from batchyard.spec.data import DataSpec, SourceSpec
 from batchyard.spec.errors import RunError
 
@@ -25,22 +25,27 @@ def _hash_input(name: str, subset: str | None, root: str, remember: bool) -> str
     if name.startswith(inputs.RUN_PREFIX):
         return name
     try:
-        # The same bytes under another suffix are other examples.
-        paths = _files_of(name, subset, root)
-        return ",".join(_hash_file(path, _stamp(path), root, remember) + format_of(path) for path in paths)
+        files = _files_of(name, subset, root)
+        return ",".join(_hash_file(path, _stamp(path), root, remember) + role for path, role in files)
     except (OSError, RunError):
         return f"unreadable {name}"
 
 
-def _files_of(name: str, subset: str | None, root: str) -> list[Path]:
+def _files_of(name: str, subset: str | None, root: str) -> list[tuple[Path, str]]:
+    """Each file, with as much of its name as decides the examples: the same bytes under another suffix are others."""
     if inputs.is_hub_id(name):
         by_split = arrow.hub_dataset(name, subset).cache_files
-        return [Path(file["filename"]) for split in sorted(by_split) for file in by_split[split]]
+        files = [Path(file["filename"]) for split in sorted(by_split) for file in by_split[split]]
+        return [(file, format_of(file)) for file in files]
     path = inputs.file_of(name, root)
-    if not arrow.is_saved_dataset(path):
-        return [path]
-    # `datasets` leaves what it computes from a dataset in that dataset's folder.
-    return sorted(file for file in path.rglob("*.arrow") if not file.name.startswith("cache-"))
+    if arrow.is_saved_dataset(path):
+        # `datasets` leaves what it computes from a dataset in that dataset's folder.
+        return [(file, "") for file in sorted(path.rglob("*.arrow")) if not file.name.startswith("cache-")]
+    if not (anchor := shards.anchor_of(path)).is_dir():
+        return [(anchor, format_of(path) if path == anchor else f"/{path.relative_to(anchor)}")]
+    if not (files := [file for file in shards.on_disk(path) if not shards.is_note(file)]):
+        raise FileNotFoundError(path)
+    return [(file, shards.kind_of(file) + selection.split_of(file, path)) for file in files]
 
 
 def _stamp(path: Path) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ from batchyard.spec.data import DataSpec
 
 SAMPLES_DIR = Path(__file__).parent / "samples"
 SAMPLE_PREFIX, RUN_PREFIX = "sample:", "run:"
+WILDCARD = re.compile(r"[*?[]")
 _HUB_ID = re.compile(r"(?!data/|datasets/)[A-Za-z0-9][\w-]*/[A-Za-z0-9][\w.-]*", re.ASCII)
 _FILE_SUFFIX = re.compile(r"\.([a-z]{2,3}|jsonl?|ndjson|parquet|xlsx|bz2)$", re.I)
 
@@ -48,4 +49,12 @@ def source_names(data: DataSpec) -> list[str]:
     """What tells the sources apart in messages and results. A single source needs no name."""
     if len(sources := data.all_sources) == 1:
         return [""]
-    return [source.name or Path((*source.inputs, "")[0]).name.partition(".")[0] for source in sources]
+    return [source.name or _stem(Path((*source.inputs, "")[0])) for source in sources]
+
+
+def _stem(path: Path) -> str:
+    """`news` for `news.tsv`, and also for `news-*.tsv` and `news/*.tsv`."""
+    stem = path.name.partition(".")[0]
+    if not WILDCARD.search(stem) or ("*" not in stem and os.path.lexists(path)):
+        return stem
+    return WILDCARD.split(stem)[0].rstrip("-_") or _stem(path.parent)

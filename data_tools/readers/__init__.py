@@ -1,18 +1,30 @@
 """Read examples from users' files, each in the way that its format needs."""
 
-import re
+import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from batchyard.data_tools import inputs
 from batchyard.data_tools.examples import Example
-from batchyard.data_tools.readers import arrow, columns, json_files, macocu, tables, text, tmx
+from batchyard.data_tools.readers import (
+    aligned,
+    arrow,
+    columns,
+    compression,
+    json_files,
+    macocu,
+    selection,
+    tables,
+    text,
+    tmx,
+)
 from batchyard.data_tools.readers.reading import Reading, Records
 from batchyard.spec.data import DataSpec, Task
 from batchyard.spec.errors import RunError
 
 __all__ = ["Reading", "read_examples", "task_of"]
 
+Reader = Callable[[Reading], Records]
 _BY_SUFFIX: dict[str, Callable[[Path, Reading], Records]] = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), json_files.records),
     ".tmx": tmx.records,
@@ -21,20 +33,17 @@ _BY_SUFFIX: dict[str, Callable[[Path, Reading], Records]] = {
 
 
 def read_examples(reading: Reading) -> Iterator[Example]:
-    """In file order, empty ones included."""
-    source = reading.source
-    if source.top and not source.path:
-        raise RunError("data.top needs MaCoCu's scores, and line-aligned files have none. Leave it out.")
-    if not source.path:
-        paths = [inputs.file_of(name, reading.root) for name in source.inputs]
-        return (Example(one, other) for one, other in text.aligned(paths, reading))
-    if records := _reader_of(source.path, reading):
-        found = macocu.best(records, source.top, source.path, reading) if source.top else records(reading)
-        return columns.examples(found, source.path, reading)
-    if reading.data.task != "text":
-        fix = "Give line-aligned files as data.source and data.target, or set data.task=text for running text."
-        raise RunError(f"{source.path} is plain text, or a table without a header (see data.columns). {fix}")
-    return (Example("", line.strip()) for line in text.lines(inputs.file_of(source.path, reading.root), reading))
+    """Read a source's examples in file order, empty ones included."""
+    name, top = str(reading.source.path), reading.source.top
+    if sides := _sides(reading):
+        if top:
+            raise RunError("data.top needs MaCoCu's scores, and line-aligned files have none. Leave it out.")
+        yield from aligned.examples(*sides, reading)
+    elif top:
+        yield from columns.examples(macocu.best(_all_records, top, name, reading), name, reading)
+    else:
+        for where, reader in _readers(reading):
+            yield from columns.examples(reader(reading), where, reading) if reader else _documents(where, reading)
 
 
 def task_of(data: DataSpec, root: str) -> Task:
@@ -44,37 +53,81 @@ def task_of(data: DataSpec, root: str) -> Task:
     if data.random_examples:
         return "text"
     reading = Reading(data.all_sources[0], data, root)
-    if not (name := reading.source.path):
-        return "translation"
     try:
-        records = _reader_of(name, reading)
-        return (columns.task_of(records(reading), reading) or "translation") if records else "text"
+        if _sides(reading):
+            return "translation"
+        _, reader = next(_readers(reading), ("", None))
+        return (columns.task_of(reader(reading), reading) or "translation") if reader else "text"
     except RunError:
         return "translation"
 
 
 def format_of(path: Path) -> str:
     """The suffix that chooses a file's reader; empty where its content does."""
-    suffix = Path(re.sub(r"\.(gz|bz2|xz)$", "", path.name.lower())).suffix
+    suffix = Path(compression.SUFFIX.sub("", path.name.lower())).suffix
     return suffix if suffix in (*_BY_SUFFIX, ".tsv", ".csv") else ""
 
 
-def _reader_of(name: str, reading: Reading) -> Callable[[Reading], Records] | None:
-    """None for plain text."""
-    if inputs.is_hub_id(name):
-        return lambda reading: arrow.dataset_records(arrow.hub_dataset(name, reading.source.subset), name, reading)
+def _is_dataset(name: str, reading: Reading) -> bool:
+    return inputs.is_hub_id(name) or arrow.is_saved_dataset(inputs.file_of(name, reading.root))
+
+
+def _sides(reading: Reading) -> tuple[list[Path], list[Path]] | None:
+    """The source's and the target's files, if the data is line-aligned."""
+    if not (name := reading.source.path):
+        sources, targets = (selection.files_to_read(name, reading) for name in reading.source.inputs)
+        for files, side in zip((sources, targets), reading.source.inputs, strict=True):
+            selection.refuse_mixed(files, inputs.file_of(side, reading.root))
+        return sources, targets
+    if _is_dataset(name, reading):
+        return None
+    return selection.sides(selection.files_to_read(name, reading), inputs.file_of(name, reading.root), reading)
+
+
+def _readers(reading: Reading) -> Iterator[tuple[str, Reader | None]]:
+    """The name and the reader of each shard. Running text has no reader."""
+    name = str(reading.source.path)
     path = inputs.file_of(name, reading.root)
-    if path.is_dir():
-        return lambda reading: arrow.dataset_records(arrow.saved_dataset(path), name, reading)
+    if _is_dataset(name, reading):
+        dataset = (
+            arrow.hub_dataset(name, reading.source.subset) if inputs.is_hub_id(name) else arrow.saved_dataset(path)
+        )
+        yield name, functools.partial(arrow.dataset_records, dataset, name)
+    elif (files := selection.files_to_read(name, reading)) == [path]:
+        yield name, _reader_of(path, reading)
+    else:
+        selection.refuse_mixed(files, path)
+        for file in reading.each(files):
+            # Tools that write in parallel leave empty shards.
+            with reading.open(file) as content:
+                is_empty = not content.read(64).strip() and not content.read(1)
+            if not is_empty:
+                yield str(file), _reader_of(file, reading)
+
+
+def _all_records(reading: Reading) -> Records:
+    for _, reader in _readers(reading):
+        yield from reader(reading) if reader else ()
+
+
+def _documents(name: str, reading: Reading) -> Iterator[Example]:
+    if reading.data.task != "text":
+        fix = "Give line-aligned files as data.source and data.target, or set data.task=text for running text."
+        raise RunError(f"{name} is plain text, or a table without a header (see data.columns). {fix}")
+    return (Example("", line.strip()) for line in text.lines(inputs.file_of(name, reading.root), reading))
+
+
+def _reader_of(path: Path, reading: Reading) -> Reader | None:
+    """None for plain text."""
     suffix = format_of(path)
     if suffix in _BY_SUFFIX:
-        return lambda reading: _BY_SUFFIX[suffix](path, reading)
+        return functools.partial(_BY_SUFFIX[suffix], path)
     # MaCoCu and spreadsheets call their tables .txt, but a comma in running text makes no table.
     is_table = suffix in (".tsv", ".csv") or bool(reading.source.columns or reading.source.top)
     delimiters = ",;\t|" if suffix == ".csv" else "\t,;|" if is_table or reading.data.task == "translation" else "\t"
     header = tables.find_header(path, reading, delimiters)
     if header and (is_table or len(header.names) > 1):
-        return lambda reading: tables.records(path, header, reading)
+        return functools.partial(tables.records, path, header)
     if is_table:
         raise tables.no_header(path, reading)
     return None

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from batchyard.data_tools.readers import hub_subsets
-from batchyard.data_tools.readers.reading import Reading, Records
+from batchyard.data_tools.readers.reading import SPLITS, Reading, Records
 from batchyard.spec.errors import RunError, nearest
 
 _BATCH = 1024
-_SPLITS = {"train": ("train",), "validation": ("validation", "valid", "dev"), "test": ("test", "devtest")}
 
 
 def _library(name: str, needed_for: object) -> Any:
@@ -28,7 +27,7 @@ def _first_line(error: Exception) -> str:
 
 def _records(batches: Iterable[Any], total: int, reading: Reading) -> Records:
     count = 0
-    reading.fraction = lambda: count / max(total, 1)
+    reading.follow(lambda: count / max(total, 1))
     for batch in batches:
         yield from enumerate(batch.to_pylist(), count + 1)
         count += batch.num_rows
@@ -106,7 +105,7 @@ def _from_snapshot(datasets: Any, name: str, subset: str | None) -> Any:
 def dataset_records(dataset: Any, name: str, reading: Reading) -> Records:
     if isinstance(dataset, dict):
         given = reading.source.split
-        usual = (*_SPLITS[reading.purpose], *(dataset if len(dataset) == 1 else ()))
+        usual = (*SPLITS[reading.purpose], *(dataset if len(dataset) == 1 else ()))
         split = given or next((split for split in usual if split in dataset), reading.purpose)
         if split not in dataset:
             raise RunError(f"{name} has no split called {split}. Set data.split. {nearest(split, map(str, dataset))}")

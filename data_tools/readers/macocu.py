@@ -28,12 +28,12 @@ def best(records: Callable[[Reading], Records], top: int, where: str, reading: R
     if not spelt.keys() >= set(_SCORES):
         raise RunError(f"data.top needs MaCoCu's columns {' and '.join(_SCORES)}, which {where} lacks. Leave it out.")
     names = [spelt[name] for name in _SCORES]
-    scored = ((_score(record, names), -number) for number, record in records(ranking))
+    scored = ((_score(record, names), -place) for place, (_, record) in enumerate(records(ranking)))
     lowest = min(heapq.nlargest(top, (rank for rank in scored if rank[0] is not None)), default=(0.0, 0))
-    for number, record in records(reading):
+    for place, (number, record) in enumerate(records(reading)):
         if (score := _score(record, names)) is None:
             reading.dropped["without a score for data.top"] += 1
-        elif (score, -number) < lowest:
+        elif (score, -place) < lowest:
             reading.dropped[f"below the best {top:,} (data.top)"] += 1
         else:
             yield number, record

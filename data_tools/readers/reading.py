@@ -1,26 +1,38 @@
 """One pass over one source, and the limits that hold for every format."""
 
-import bz2
 import contextlib
-import gzip
-import lzma
-import zlib
+from codecs import BOM_UTF8
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
+from batchyard.data_tools.readers import archives, compression, shards
 from batchyard.spec.data import DataSpec, SourceSpec
 from batchyard.spec.errors import RunError
 from batchyard.spec.spec import FORMAT_VERSION
 
 MAX_CHARACTERS = 20_000_000
 MAX_DEPTH = 100
+# The names of the split that serves each purpose.
+SPLITS = {
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "dev", "val"),
+    "test": ("test", "devtest"),
+}
 # A record's number in its file, and its cells by column.
 Records = Iterator[tuple[int, dict[str, Any]]]
-_COMPRESSED: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open}
-_COMPRESSED |= {b"BZh%d" % level: bz2.open for level in range(1, 10)}
+_Shard = TypeVar("_Shard")
+# By a file's first bytes.
+_NOT_DATA = {
+    b"version https://git-lfs.github.com/spec/": "a Git LFS pointer, not the data. Fetch that with `git lfs pull`",
+    b"\xd0\xcf\x11\xe0": "a workbook or a document. Save the sheet as CSV, or the text as plain text",
+    b"%PDF-": "a PDF. Save its text as plain text",
+    b"7z\xbc\xaf": "a 7z archive. Unpack it",
+    b"Rar!\x1a": "a RAR archive. Unpack it",
+    b"\x04\x22\x4d\x18": "compressed with LZ4. Unpack it",
+}
 
 
 @dataclass
@@ -36,28 +48,48 @@ class Reading:
     fraction: Callable[[], float] = lambda: 0.0
     # That of the run, which goes on with the examples that it began with.
     format_version: int = FORMAT_VERSION
+    # How many shards are done, and of how many.
+    _shards: tuple[int, int] = (0, 1)
+    _archives: archives.OpenArchives = field(default_factory=archives.OpenArchives)
 
     def warn(self, warning: str) -> None:
         if warning not in self.warnings:
             self.warnings.append(warning)
 
+    def each(self, parts: Sequence[_Shard]) -> Iterator[_Shard]:
+        """Go through the source's shards, so that `fraction` covers them all."""
+        for done, part in enumerate(parts):
+            self._shards = (done, len(parts))
+            yield part
+
+    def follow(self, fraction_of_shard: Callable[[], float]) -> None:
+        done, count = self._shards
+        self.fraction = lambda: (done + fraction_of_shard()) / count
+
     @contextlib.contextmanager
     def open(self, path: Path) -> Iterator[IO[bytes]]:
-        """Decompressed, whatever the file is called."""
+        """Open a file, also one inside an archive. It comes decompressed, whatever it is called."""
+        with compression.explained(path):
+            opened, size = self._stored(path)
+            with opened as raw, compression.decompressed(raw) as file:
+                self.follow(lambda: 1.0 if raw.closed or not size else raw.tell() / size)
+                _refuse_other_content(path, file.peek(512))
+                yield file
+
+    def _stored(self, path: Path) -> tuple[contextlib.AbstractContextManager[Any], int]:
+        anchor = shards.anchor_of(path)
+        if anchor != path and (member := (archives.members(anchor) or {}).get(path)):
+            return self._archives.open(anchor, member), archives.size_of(member)
         if path.is_fifo():
             raise RunError(f"{path} is a pipe, and the data is read more than once. Save it to a file.")
-        try:
-            with path.open("rb") as raw:
-                size, head = path.stat().st_size, raw.peek(8)
-                self.fraction = lambda: 1.0 if raw.closed or not size else raw.tell() / size
-                if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-                    raise RunError(f"{path} is a zip archive or a workbook. Unpack it, or save the sheet as CSV.")
-                unpack = next((unpack for magic, unpack in _COMPRESSED.items() if head.startswith(magic)), None)
-                yield unpack(raw) if unpack else raw
-        except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
-            raise RunError(f"{path} is damaged or cut short ({error}). Copy or download it again.") from None
-        except OSError as error:
-            raise RunError(f"{path} cannot be read: {error.strerror or error}.") from None
+        return path.open("rb"), path.stat().st_size
+
+
+def _refuse_other_content(path: Path, head: bytes) -> None:
+    if archives.begins_archive(head):
+        raise RunError(f"{path} is an archive or a workbook. Unpack it, or save the sheet as CSV.")
+    if what := next((what for magic, what in _NOT_DATA.items() if head.removeprefix(BOM_UTF8).startswith(magic)), None):
+        raise RunError(f"{path} is {what}.")
 
 
 def too_long(path: Path, line: int) -> RunError:

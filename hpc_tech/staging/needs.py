@@ -2,15 +2,19 @@
 
 import functools
 import importlib.metadata
+import os
 import re
 from collections.abc import Iterable
 
+from batchyard.spec.paths import absolute
 from batchyard.spec.spec import Spec
 
 # Only the machine that stages needs these.
 _FOR_STAGING = ("uv", "pip")
-# Any other name may be Parquet, a saved data set or one on the Hub.
-_PLAIN_DATA = re.compile(r"^(sample|run):|\.\w{2,5}$")
+# An archive may hold Parquet.
+_HOLDS_ARROW = re.compile(r"\.(parquet|arrow|zip|tar|t[gx]z|tbz2?)\b", re.I)
+# Any other name may be a data set on the Hub, or a folder that only the site has.
+_NAMES_FILES = re.compile(r"^(sample|run):|\.(\w{2,5}|ndjson|\w+xliff)$")
 
 
 @functools.cache
@@ -18,6 +22,13 @@ def _extras() -> set[str]:
     """Empty where batchyard runs as a snapshot, which has no metadata."""
     found = importlib.metadata.distributions(name="batchyard")
     return {extra for package in found for extra in package.metadata.get_all("Provides-Extra") or ()}
+
+
+def _may_need_arrow(name: str) -> bool:
+    """A folder on this machine is judged by its files."""
+    if not os.path.isdir(folder := absolute(name)):  # noqa: PTH112
+        return bool(_HOLDS_ARROW.search(name)) or not _NAMES_FILES.search(name)
+    return any(_HOLDS_ARROW.search(file) for _, _, files in os.walk(folder, followlinks=True) for file in files)
 
 
 def extras_for(spec: Spec) -> set[str]:
@@ -29,7 +40,7 @@ def extras_for(spec: Spec) -> set[str]:
         "train": "model" in reads,
         "deepspeed": "deepspeed" in reads and bool(spec.deepspeed.config or spec.deepspeed.file),
         "qlora": "model" in reads and (is_quantized or spec.trainer.needs_bitsandbytes),
-        "data": "data" in reads and not all(_PLAIN_DATA.search(path) for path in paths),
+        "data": "data" in reads and any(map(_may_need_arrow, paths)),
         "transformers-serve": name == "serving" and spec.serving.engine == "transformers" and not spec.serving.url,
     }
     named = {name, *spec.trainer.trackers}

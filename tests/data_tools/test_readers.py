@@ -149,7 +149,7 @@ REFUSED = {
     "damaged.tsv": ("en\thr\na\tčćž\n".encode() + b"b\t\xe8\n", "line 3, is not UTF-8"),
     "nul.tsv": ("en\thr\na\tb\0\n", "line 2, has NUL bytes"),
     "cut.tsv.gz": (gzip.compress(b"en\thr\na\tb\n")[:-9], "damaged or cut short"),
-    "book.xlsx": (b"PK\x03\x04", "save the sheet as CSV"),
+    "book.xls": (b"\xd0\xcf\x11\xe0", "Save the sheet as CSV"),
     "broken.jsonl": ('{"en": "a", "hr": "b"}\n{"en": "a\n', "line 2, is not valid JSON"),
     "cut.json": ('[{"en": "a", "hr": "b"}', "the file ends inside its array"),
     "other.jsonl": ('{"en": "a", "de": "b"}', "has the columns en, de; it needs text under en and hr"),

@@ -74,7 +74,7 @@ MISTAKES = {
     f"{TRAIN} data.source=two.txt data.target=three.txt": "has 2 lines",
     f"{TRAIN} data.path=pairs.tsv data.target_lang=de": "has the columns en, hr; it needs text under en and de",
     f"{TRAIN} data.path=pairs.tsv": "holds out all 1 examples",
-    f"{TRAIN} data.path=conf": "is a folder that save_to_disk did not write",
+    f"{TRAIN} data.path=conf": "holds files of several kinds",
     f"{TRAIN} data.path=pairs.tsv data.top=5": "needs MaCoCu's columns",
     f"{TRAIN} data.encoding=ansi": "is not an encoding",
     f"{TRAIN} data.columns=[en,en]": "names one column twice",

@@ -1,0 +1,33 @@
+"""Pairs from line-aligned files, each side of which may be in shards."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from batchyard.data_tools.examples import Example
+from batchyard.data_tools.readers import shards, text
+from batchyard.data_tools.readers.reading import Reading
+from batchyard.spec.errors import RunError
+
+
+def examples(sources: list[Path], targets: list[Path], reading: Reading) -> Iterator[Example]:
+    for paths in reading.each(_paired(shards.in_order(sources), shards.in_order(targets))):
+        for source, target in text.aligned(paths, reading):
+            yield Example(source, target)
+
+
+def _paired(sources: list[Path], targets: list[Path]) -> list[tuple[Path, Path]]:
+    fix = "Each source file needs its target file."
+    if len(sources) != len(targets):
+        counts = f"{len(sources):,} source files from {sources[0]} on, and {len(targets):,} target files"
+        raise RunError(f"there are {counts} from {targets[0]} on. {fix}")
+    pairs = list(zip(sources, targets, strict=True))
+    # Shards mostly have equally many lines, so that only their numbers show a missing one.
+    for source, target in pairs if len(pairs) > 1 else ():
+        if _numbers(source) != _numbers(target):
+            raise RunError(f"{source} would be paired with {target}, which is numbered otherwise. {fix}")
+    return pairs
+
+
+def _numbers(file: Path) -> list[int]:
+    return [int(number) for number in re.findall("(?<!bz)[0-9]+", file.name)]
