@@ -11,12 +11,18 @@ from batchyard.data_tools.readers import (
     arrow,
     columns,
     compression,
+    content,
     json_files,
     macocu,
+    po,
     selection,
+    sgm,
     tables,
+    tatoeba,
     text,
     tmx,
+    wmt_xml,
+    xliff,
 )
 from batchyard.data_tools.readers.reading import Reading, Records
 from batchyard.spec.data import DataSpec, Task
@@ -29,6 +35,15 @@ _BY_SUFFIX: dict[str, Callable[[Path, Reading], Records]] = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), json_files.records),
     ".tmx": tmx.records,
     ".parquet": arrow.parquet_records,
+}
+# For a file with any other suffix, by how it begins.
+_BY_CONTENT: dict[str, Callable[[Path, Reading], Records]] = {
+    content.XLIFF: xliff.records,
+    content.TMX: tmx.records,
+    content.WMT_XML: wmt_xml.records,
+    content.SGM: sgm.records,
+    content.PO: po.records,
+    content.JSON: json_files.records,
 }
 
 
@@ -122,12 +137,18 @@ def _reader_of(path: Path, reading: Reading) -> Reader | None:
     suffix = format_of(path)
     if suffix in _BY_SUFFIX:
         return functools.partial(_BY_SUFFIX[suffix], path)
+    start = content.start_of(path, reading)
+    if found := next((records for form, records in _BY_CONTENT.items() if content.is_in(form, start)), None):
+        return functools.partial(found, path)
+    if not reading.source.columns and (reader := tatoeba.reader(path, start)):
+        return reader
     # MaCoCu and spreadsheets call their tables .txt, but a comma in running text makes no table.
     is_table = suffix in (".tsv", ".csv") or bool(reading.source.columns or reading.source.top)
     delimiters = ",;\t|" if suffix == ".csv" else "\t,;|" if is_table or reading.data.task == "translation" else "\t"
     header = tables.find_header(path, reading, delimiters)
     if header and (is_table or len(header.names) > 1):
         return functools.partial(tables.records, path, header)
+    content.refuse_markup(path, start, is_running_text=not is_table)
     if is_table:
         raise tables.no_header(path, reading)
     return None

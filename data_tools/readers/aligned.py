@@ -1,19 +1,33 @@
 """Pairs from line-aligned files, each side of which may be in shards."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from batchyard.data_tools.examples import Example
-from batchyard.data_tools.readers import shards, text
+from batchyard.data_tools.readers import content, sgm, shards, text
 from batchyard.data_tools.readers.reading import Reading
 from batchyard.spec.errors import RunError
 
 
 def examples(sources: list[Path], targets: list[Path], reading: Reading) -> Iterator[Example]:
     for paths in reading.each(_paired(shards.in_order(sources), shards.in_order(targets))):
-        for source, target in text.aligned(paths, reading):
+        for source, target in rows(paths, reading):
             yield Example(source, target)
+
+
+def rows(paths: Sequence[Path], reading: Reading) -> Iterator[list[str]]:
+    """The sentences that belong together, from files of lines or in SGM."""
+    starts = {path: content.start_of(path, reading) for path in paths}
+    in_sgm = {path for path, start in starts.items() if content.is_in(content.SGM, start)}
+    if len(in_sgm) == len(starts):
+        return sgm.aligned(paths, reading)
+    for path in paths:
+        if any(content.is_in(form, starts[path]) for form in (content.XLIFF, content.TMX, content.WMT_XML, content.PO)):
+            raise RunError(f"{path} is not plain lines, and has both languages. Give it as data.path.")
+        if path not in in_sgm:
+            content.refuse_markup(path, starts[path])
+    return text.aligned(paths, reading, dict.fromkeys(in_sgm, sgm.sentences))
 
 
 def _paired(sources: list[Path], targets: list[Path]) -> list[tuple[Path, Path]]:

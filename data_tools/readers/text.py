@@ -1,13 +1,14 @@
 """Text as lines, and line-aligned files as rows."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from batchyard.data_tools.readers import encodings
 from batchyard.data_tools.readers.reading import MAX_CHARACTERS, Reading, too_long
 from batchyard.spec.errors import RunError
 
+Lines = Callable[[Path, Reading], Iterator[str]]
 # A caron or an acute after a letter that has a form with it.
 _LOOSE_ACCENT = re.compile("[\u030c\u0301](?<=[cszCSZ].)")
 _TO_NFC = "It is read as it is; convert it to Unicode's NFC."
@@ -54,21 +55,26 @@ def lines(path: Path, reading: Reading) -> Iterator[str]:
         yield "".join(unfinished)
 
 
-def _count_lines(path: Path, reading: Reading) -> tuple[int, int]:
+def _count_lines(found: Iterator[str]) -> tuple[int, int]:
     """All lines, and those up to the last that has text."""
     count = with_text = 0
-    for count, line in enumerate(lines(path, reading), 1):
+    for count, line in enumerate(found, 1):
         if line and not line.isspace():
             with_text = count
     return count, with_text
 
 
-def aligned(paths: Sequence[Path], reading: Reading) -> Iterator[list[str]]:
-    """Counted first, so that files of unequal length are refused also where only their start is used."""
-    counts, with_text = zip(*(_count_lines(path, reading) for path in paths), strict=True)
+def aligned(paths: Sequence[Path], reading: Reading, readers: Mapping[Path, Lines] = {}) -> Iterator[list[str]]:
+    """The files' lines side by side. `readers` are for those whose sentences are not plain lines."""
+
+    def sides() -> list[Iterator[str]]:
+        return [readers.get(path, lines)(path, reading) for path in paths]
+
+    # Counted first, so that files of unequal length are refused also where only their start is used.
+    counts, with_text = zip(*map(_count_lines, sides()), strict=True)
     if max(with_text) > min(counts):
         other = next(index for index, count in enumerate(counts) if count != counts[0])
         found = f"{paths[0]} has {counts[0]} lines and {paths[other]} has {counts[other]}"
         raise RunError(f"{found}. Aligned files must be equally long.")
-    for row in zip(*(lines(path, reading) for path in paths), strict=False):
+    for row in zip(*sides(), strict=False):
         yield [line.strip() for line in row]

@@ -1,4 +1,7 @@
-"""Translation memories in TMX: each unit is a record, with a column for each language."""
+"""Translation memories in TMX: each unit is a record, with a column for each language.
+
+They hold millions of units, and the trees of `xml_files` would make their check half again as slow.
+"""
 
 from pathlib import Path
 from xml.parsers import expat

@@ -1,0 +1,31 @@
+"""What the formats share whose records each say which two languages they are in."""
+
+import functools
+from pathlib import Path
+
+from batchyard.data_tools.languages import code_of
+from batchyard.data_tools.readers import columns
+from batchyard.data_tools.readers.reading import Reading, Records
+
+OTHER_LANGUAGES = "in other languages"
+
+
+def other_language(known: str, reading: Reading) -> str:
+    """The language of a side that the file does not name."""
+    source, target = reading.data.source_lang, reading.data.target_lang
+    return source if code_of(known) == code_of(target) else target
+
+
+def in_wanted_languages(records: Records, path: Path, reading: Reading) -> Records:
+    """Leave out and count the records of other language pairs. A file that has only such is refused."""
+    is_wanted = functools.cache(lambda names: columns.choose(names, reading) is not None)
+    found, others = False, dict[str, None]()
+    for number, record in records:
+        if is_wanted(tuple(record)):
+            found = True
+            yield number, record
+        else:
+            others |= dict.fromkeys(record)
+            reading.dropped[OTHER_LANGUAGES] += 1
+    if others and not found:
+        raise columns.not_found(str(path), others, reading)
