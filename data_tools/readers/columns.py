@@ -80,6 +80,11 @@ def wanted(names: tuple[str, ...], reading: Reading) -> tuple[str, ...]:
     return choice.names if (choice := choose(names, reading)) else ()
 
 
+def labels(reading: Reading) -> set[str]:
+    """Every name under which a column is looked for."""
+    return {label for choice in _candidates_of(reading) for label in choice.names}
+
+
 def has_a_side(names: tuple[str, ...], reading: Reading) -> bool:
     return any(_matches(label, names, reading) for choice in _candidates_of(reading) for label in choice.names)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from batchyard.data_tools.readers import columns, text
+from batchyard.data_tools.readers import columns, second_headers, text
 from batchyard.data_tools.readers.reading import MAX_CHARACTERS, Reading, Records
 from batchyard.spec.errors import RunError
 
@@ -107,15 +107,28 @@ def _rows_with_quotes(body: Iterator[str], first: int, path: Path, header: Heade
 def records(path: Path, header: Header, reading: Reading) -> Records:
     names = header.names[: max((index for index, name in enumerate(header.names, 1) if name.strip()), default=0)]
     width = len(names)
-    if twice := [name for name in columns.wanted(tuple(names), reading) if names.count(name) > 1]:
+    wanted = columns.wanted(tuple(names), reading) if header.line else ()
+    if twice := [name for name in wanted if names.count(name) > 1]:
         raise RunError(f"{path} has two columns called {twice[0]}. Rename one.")
+    headers, first = second_headers.SecondHeaders(names, wanted, reading), names.index(wanted[0]) if wanted else 0
     for number, row in _rows(path, header, reading):
         if not (row and row[0].strip()) and not "".join(row).strip():
             continue
-        if len(row) < width or "".join(row[len(header.names) :]).strip():
+        is_ragged = len(row) < width or "".join(row[len(header.names) :]).strip()
+        if wanted and (is_ragged or len(row[first]) <= second_headers.LONGEST_NAME) and headers.may_be_one(row):
+            if not is_ragged and headers.is_same(row):
+                reading.dropped["repeating the header"] += 1
+                continue
+            if headers.is_one(row):
+                raise _second_header(path, number, row, header)
+        if is_ragged:
             cause = "A sentence may hold the delimiter or a line break; mend that line."
             raise RunError(f"{path}, line {number}, has {len(row)} columns, and the table has {width}. {cause}")
-        if header.line and row == header.names:
-            reading.dropped["repeating the header"] += 1
-        else:
-            yield number, dict(zip(names, row, strict=False))
+        yield number, dict(zip(names, row, strict=False))
+
+
+def _second_header(path: Path, number: int, row: list[str], header: Header) -> RunError:
+    one, other = (", ".join(cell.strip()[:40] for cell in cells[:8]) for cells in (header.names, row))
+    found = f"{path}, line {number}, is another header ({other}) than line {header.line} ({one})"
+    fix = "If tables were joined, give their folder or data.sources instead. If it has no header, number its columns"
+    return RunError(f"{found}. {fix}, as in data.columns=[3,4].")
