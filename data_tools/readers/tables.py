@@ -3,7 +3,7 @@
 import csv
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from batchyard.spec.errors import RunError
 
 _HEADER_WITHIN_LINES = 30
 _SAMPLE_LINES = 2000
+_SEPARATOR = re.compile(r'"?sep=([,;\t|:~ ])"?[,;\t ]*', re.I)
 # Each with the number of its first line.
 Rows = Iterator[tuple[int, list[str]]]
 
@@ -26,18 +27,38 @@ class Header(NamedTuple):
 
 
 def find_header(path: Path, reading: Reading, delimiters: str) -> Header | None:
-    """The first line that names the wanted columns."""
-    head = list(itertools.islice(text.lines(path, reading), _HEADER_WITHIN_LINES))
-    if columns.are_numbers(reading):
-        first = next((line for line in head if line.strip()), "")
-        delimiter = "\t" if "\t" in first else max(delimiters, key=lambda mark: sum(mark in line for line in head))
-        width = len(first.split(delimiter) if delimiter == "\t" else _cells(first, delimiter))
-        return Header(0, [str(number + 1) for number in range(width)], delimiter)
+    """The first line that names the wanted columns, or the numbers of a table that has no such line."""
+    if not columns.are_numbers(reading):
+        return first_line_with(lambda names: bool(columns.choose(tuple(names), reading)), path, reading, delimiters)
+    head, delimiters = _head(path, reading, delimiters)
+    first = next((line for line in head if line.strip()), "")
+    delimiter = "\t" if "\t" in first else max(delimiters, key=lambda mark: sum(mark in line for line in head))
+    width = len(first.split(delimiter) if delimiter == "\t" else _cells(first, delimiter))
+    return Header(0, [str(number + 1) for number in range(width)], delimiter)
+
+
+def first_line_with(are_names: Callable[[list[str]], bool], path: Path, reading: Reading, marks: str) -> Header | None:
+    """The first line whose cells are names, when it is split at one of the marks. What is above it is a title."""
+    head, marks = _head(path, reading, marks)
     for number, line in enumerate(head, 1):
-        for delimiter in sorted(delimiters, key=line.count, reverse=True):
-            if columns.choose(tuple(names := _cells(line, delimiter)), reading):
+        for delimiter in sorted(marks, key=line.count, reverse=True):
+            if are_names(names := _cells(line, delimiter)):
                 return Header(number, names, delimiter, line.startswith('"'))
     return None
+
+
+def _lines(path: Path, reading: Reading) -> Iterator[str]:
+    """The table's lines, with Excel's `sep=` line as an empty one."""
+    lines = text.lines(path, reading)
+    first = ["" if _SEPARATOR.fullmatch(line) else line for line in itertools.islice(lines, 1)]
+    return itertools.chain(first, lines)
+
+
+def _head(path: Path, reading: Reading, delimiters: str) -> tuple[list[str], str]:
+    """The first lines, and the delimiters that they may have."""
+    head = list(itertools.islice(text.lines(path, reading), _HEADER_WITHIN_LINES))
+    declared = _SEPARATOR.fullmatch(head[0]) if head else None
+    return (["", *head[1:]], declared[1]) if declared else (head, delimiters)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -45,12 +66,12 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def no_header(path: Path, reading: Reading) -> RunError:
-    head = [line for line in itertools.islice(text.lines(path, reading), _HEADER_WITHIN_LINES) if line.strip()]
+    head = [line for line in itertools.islice(_lines(path, reading), _HEADER_WITHIN_LINES) if line.strip()]
     if not head:
         return RunError(f"{path}: no examples found.")
     delimiter = max("\t,;", key=lambda mark: sum(mark in line for line in head))
-    rows = [_cells(line, delimiter) for line in head]
-    names = max(rows, key=lambda row: (columns.has_a_side(tuple(row), reading), len(row) > 1))
+    cells = [_cells(line, delimiter) for line in head]
+    names = max(cells, key=lambda row: (columns.has_a_side(tuple(row), reading), len(row) > 1))
     missing = columns.not_found(str(path), names, reading)
     return RunError(f"{missing} If it has no header, number them: data.columns=[1,2].")
 
@@ -75,8 +96,9 @@ def _is_quoted(sample: list[str], path: Path, header: Header, reading: Reading) 
     return False
 
 
-def _rows(path: Path, header: Header, reading: Reading) -> Rows:
-    body = text.lines(path, reading)
+def rows(path: Path, header: Header, reading: Reading) -> Rows:
+    """The cells of each row below the header."""
+    body = _lines(path, reading)
     if titles := sum(bool(line.strip(" \t,;")) for line in list(itertools.islice(body, header.line))[:-1]):
         reading.dropped["above the header"] += titles
     # Up to the first quote, it does not matter whether the table is quoted.
@@ -94,11 +116,11 @@ def _rows_with_quotes(body: Iterator[str], first: int, path: Path, header: Heade
         yield from enumerate((line.split(header.delimiter) for line in body), first)
         return
     csv.field_size_limit(MAX_CHARACTERS)
-    rows = csv.reader((line + "\n" for line in body), delimiter=header.delimiter, strict=True, skipinitialspace=True)
+    parsed = csv.reader((line + "\n" for line in body), delimiter=header.delimiter, strict=True, skipinitialspace=True)
     try:
-        for row in rows:
+        for row in parsed:
             yield number, row
-            number = first + rows.line_num
+            number = first + parsed.line_num
     except csv.Error as error:
         fix = "A cell that holds a quote must be in quotes, with its own quotes doubled."
         raise RunError(f"{path}, line {number}, is not valid CSV: {error}. {fix}") from None
@@ -111,7 +133,7 @@ def records(path: Path, header: Header, reading: Reading) -> Records:
     if twice := [name for name in wanted if names.count(name) > 1]:
         raise RunError(f"{path} has two columns called {twice[0]}. Rename one.")
     headers, first = second_headers.SecondHeaders(names, wanted, reading), names.index(wanted[0]) if wanted else 0
-    for number, row in _rows(path, header, reading):
+    for number, row in rows(path, header, reading):
         if not (row and row[0].strip()) and not "".join(row).strip():
             continue
         is_ragged = len(row) < width or "".join(row[len(header.names) :]).strip()

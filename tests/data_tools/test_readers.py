@@ -123,6 +123,7 @@ READABLE = {
     "lines.json": ('{"en": null}\n\n{"en": 2019, "hr": "š"}\n', {}, [("2019", "š")]),
     "bars.csv": ('en|hr\n"Yes" or "no"|š\n', {}, [('"Yes" or "no"', "š")]),
     "wordy.tsv": ("a, b, c, d\ten\thr\n\ta\tš\n", {}, ONE),
+    "excel.csv": ("sep=;\na, b, c;š\n", {"columns": [1, 2]}, [("a, b, c", "š")]),
     "counting.csv": ("1,2\n", {"columns": [1, 2]}, [("1", "2")]),
     "pandas.json": ('{"en": {"0": "a"}, "hr": {"0": "š"}}', {}, ONE),
     "semicolons.txt": ("English (UK);Hrv Latn\na;š", {}, ONE),

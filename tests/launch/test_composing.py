@@ -122,12 +122,27 @@ def test_each_experiment_keeps_its_grid(planned, user):
         "trainer.seed,peft\n1,lora\n2,\n",
         "\ufeff trainer.seed ;peft;\r\n\r\n1; lora;\r\n;;\r\n2;;\r\n",
         "trainer.seed\tpeft\n1\tlora\n2\n",
+        'sep=;\n"trainer.seed";"peft"\n1;lora\n2;\n',
+        "Seeds, and data, for June\n\ntrainer.seed;peft\n1;lora\ntrainer.seed;peft\n2;\n",
     ],
 )
 def test_rows_from_a_table(planned, user, table):
     user.write("rows.csv", table)
     specs = planned(*ECHO, "sweep.rows=rows.csv")
     assert (values(specs, "trainer.seed"), values(specs, "peft.method")) == ([1, 2], ["lora", "none"])
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ("My seeds\ntrainer.sed\n1\n", "Did you mean trainer.seed?"),
+        ("1,2\n3,4\n", "has no header of keys"),
+        ("env.A,env.B\n1,2\nenv.B,env.A\n3,4\n", "line 3 is another header"),
+    ],
+)
+def test_a_bad_table_of_rows_is_refused_for_its_cause(cli, user, table, message):
+    user.write("rows.csv", table)
+    assert message in cli(*ECHO, "sweep.rows=rows.csv", "dry_run=true", status=2).stderr
 
 
 def test_rows_in_an_experiment_are_crossed_with_the_command_line(planned, user):

@@ -1,15 +1,18 @@
 """`sweep.rows`: points that are not a product, from a list, a YAML file or a table."""
 
-import csv
 import itertools
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from batchyard.console.messages import warn
+from batchyard.data_tools.readers import Reading, tables
 from batchyard.launch.compose.composer import Point
 from batchyard.launch.compose.overrides import parse_value, takes_text
 from batchyard.spec import keys
-from batchyard.spec.errors import Problem, Refused
+from batchyard.spec.data import DataSpec, SourceSpec
+from batchyard.spec.errors import Problem, Refused, RunError
 from batchyard.spec.paths import absolute
 from batchyard.spec.yaml_files import read_yaml
 
@@ -28,27 +31,48 @@ def read_rows(rows: Any, groups: Mapping[str, list[str]]) -> list[Point]:
     return [dict(keys.leaves(row)) for row in table]
 
 
+def _has_keys(cells: list[str]) -> bool:
+    """Whether half of the cells are keys. A misspelt one among them gets its own message later."""
+    names = [name for cell in cells if (name := cell.strip())]
+    return bool(names) and 2 * sum(bool(keys.types_of(name)) and " " not in name for name in names) >= len(names)
+
+
+def _looks_like_keys(cells: list[str]) -> bool:
+    return any(cells) and all(re.fullmatch(r"([a-z][\w.]*|\w+\.[A-Za-z][\w.]*)?", cell.strip()) for cell in cells)
+
+
 def _read_lines(path: Path) -> list[tuple[int, list[str]]]:
-    """The number and cells of each line that is not blank, as any spreadsheet writes them."""
+    """The number and cells of the header and of each row that is not blank, read as a table of data is."""
+    reading = Reading(SourceSpec(), DataSpec(), "")
     try:
-        raw = path.read_bytes()
-        lines = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").splitlines(keepends=True)
-        first = next((line for line in lines if line.strip()), "")
-        reader = csv.reader(lines, delimiter=max(",;\t", key=first.count), skipinitialspace=True, strict=True)
-        return [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
-    except OSError as error:
-        raise Refused(Problem("sweep.rows", path, f"cannot be read: {error.strerror}")) from None
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise Refused(Problem("sweep.rows", path, f"is not a CSV file in UTF-8 ({error})")) from None
+        found = (tables.first_line_with(test, path, reading, ",;\t|") for test in (_has_keys, _looks_like_keys))
+        if not (header := next(filter(None, found), None)):
+            fix = "Begin it with a line such as: trainer.seed,trainer.learning_rate"
+            raise Refused(Problem("sweep.rows", path, "has no header of keys", fix))
+        # Unlike a sentence, a value has quotes only where they are meant as quoting.
+        lines = [(header.line, header.names), *tables.rows(path, header._replace(quoted=True), reading)]
+    except RunError as error:
+        raise Refused(Problem("sweep.rows", None, _reworded(str(error)))) from None
+    for warning in reading.warnings:
+        warn(_reworded(warning))
+    return [(line, [cell.strip() for cell in row]) for line, row in lines if "".join(row).strip()]
+
+
+def _reworded(message: str) -> str:
+    return re.sub(r"set data\.encoding[=\w-]*", "save it as UTF-8", message)
 
 
 def _read_table(path: Path, groups: Mapping[str, list[str]]) -> list[Point]:
     """The header holds keys, and an empty cell leaves its key alone."""
     table = _read_lines(path)
-    header, rows = table[0][1] if table else [], list[Point]()
+    header, rows = table[0][1], list[Point]()
     if any(key and header.count(key) > 1 for key in header):
         raise Refused(Problem("sweep.rows", path, "its header names a key twice"))
     for line, cells in table[1:]:
+        if (named := [*filter(None, cells)]) and named == [*filter(None, header)]:
+            continue
+        if any("." in cell and cell in header for cell in cells):
+            raise Refused(Problem("sweep.rows", path, f"line {line} is another header", "Keep one, with all the keys."))
         row = {}
         for key, cell in itertools.zip_longest(header, cells, fillvalue=""):
             if not cell:
