@@ -12,6 +12,7 @@ from batchyard.spec.errors import Problem, Refused
 
 SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 SafeDumper: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+Kinds = Callable[[str], set[Any]]
 
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
@@ -35,27 +36,38 @@ class _Loader(SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _with_text(node: yaml.Node, key: str, is_text: Callable[[str], bool]) -> yaml.Node:
-    """A copy, since an alias may put one number under keys of both kinds."""
+def _as_meant(node: yaml.Node, key: str, kinds_of: Kinds) -> yaml.Node:
+    """Copy a node, read by what its keys hold. It is copied since an alias may put it under keys of several kinds."""
     node = copy.copy(node)
     if isinstance(node, yaml.MappingNode):
+        inner = [(name, item, key if name.value == "<<" else f"{key}.{name.value}") for name, item in node.value]
         node.value = [
-            (name, _with_text(item, key if name.value == "<<" else f"{key}.{name.value}", is_text))
-            for name, item in node.value
+            (name, _as_meant(item, place, kinds_of))
+            for name, item, place in inner
+            if not (item.tag.endswith(":null") and _is_empty_section(item.value, kinds_of(place.lstrip("."))))
         ]
     elif isinstance(node, yaml.SequenceNode):
-        node.value = [_with_text(item, f"{key}.{index}", is_text) for index, item in enumerate(node.value)]
-    elif node.tag.endswith((":int", ":float")) and is_text(key.lstrip(".")):
+        node.value = [_as_meant(item, f"{key}.{index}", kinds_of) for index, item in enumerate(node.value)]
+    elif node.tag.endswith((":int", ":float")) and kinds_of(key.lstrip(".")) - {type(None), bool} == {str}:
         node.tag = "tag:yaml.org,2002:str"
     return node
 
 
-def read_yaml(path: Path, is_text: Callable[[str], bool] = lambda key: False) -> Any:
-    """Under a dotted key that `is_text`, a number stays as it is written: version 1.10 is not 1.1."""
+def _is_empty_section(written: str, kinds: set[Any]) -> bool:
+    """A bare key is one, and so is a `null` that the key cannot hold."""
+    return bool(kinds & {dict, list}) and (not written or type(None) not in kinds)
+
+
+def read_yaml(path: Path, kinds_of: Kinds = lambda key: set()) -> Any:
+    """Read a file, where `kinds_of` gives the types that a dotted key may hold.
+
+    A number that is meant as text stays as it is written: version 1.10 is not 1.1. An empty section is left out, so
+    that it undoes nothing that another file has set.
+    """
     try:
         loader = _Loader(path.read_bytes())
         node = loader.get_single_node()
-        return node and loader.construct_document(_with_text(node, "", is_text))
+        return node and loader.construct_document(_as_meant(node, "", kinds_of))
     except RecursionError:
         raise Refused(Problem(str(path), None, "holds an alias inside its own anchor")) from None
     except yaml.MarkedYAMLError as error:

@@ -116,7 +116,7 @@ class Composer:
         # Hydra's own place for a grid is honoured too.
         if (grid := keys.get(tree, "hydra.sweeper.params")) is not None:
             tree = keys.with_value(keys.without(tree, "hydra.sweeper.params"), "sweep.grid", grid)
-            tree = tree if any(keys.leaves(tree["hydra"])) else keys.without(tree, "hydra")
+        tree = tree if any(keys.leaves(tree.get("hydra", {}))) else keys.without(tree, "hydra")
         return tree | {"experiment": experiment}, interpolates(tree)
 
 

@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import re
+import typing
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from hydra.errors import HydraException
 
 from batchyard.spec import keys
 from batchyard.spec.errors import Problem, Refused
+from batchyard.spec.section import Section
 from batchyard.spec.validation import unknown_key
 
 DELETE = object()
@@ -25,6 +27,7 @@ _NEVER_SPLIT = ("command.line", "cluster.sbatch.", "cluster.env.")
 # In text, only `${SECTION.KEY}` and `${oc.env:NAME}` are interpolations; `${HOME}` is not.
 _REFERENCE = re.compile(rf"\$\{{(oc\.\w+:|({'|'.join(keys.names_under(''))})\.)")
 _SWEPT_KEY = re.compile(r"(?:sweep\.grid|sweep\.rows\.\d+|hydra\.sweeper\.params)\.\+*(.*)")
+_OF_HYDRA = ("defaults", "hydra", "hydra.sweeper", "hydra.sweeper.params")
 
 
 class Typed(str):
@@ -86,11 +89,17 @@ def _parts(text: str) -> list[str]:
     return re.split(r",(?![^{}]*\})", text) if _REFERENCE.search(text) else text.split(",")
 
 
-def takes_text(key: str) -> bool:
-    """Whether a number that a YAML file has at this place, which may be within a grid or a row, is meant as text."""
+def kinds_at(key: str) -> set[Any]:
+    """The types that a YAML file may have at this place, which may be in a grid or a row. A section is a `dict`."""
     if swept := _SWEPT_KEY.fullmatch(key):
-        return takes_text(swept[1]) or takes_text(re.sub(r"\.\d+$", "", swept[1]))
-    return set(keys.types_of(key)) - {type(None), bool} == {str}
+        # A grid lists its key's values, and a row may choose none of a group's options.
+        return {type(None), *(_kinds_of(swept[1]) or _kinds_of(re.sub(r"\.\d+$", "", swept[1])))}
+    return {dict} if key in _OF_HYDRA else _kinds_of(key)
+
+
+def _kinds_of(key: str) -> set[Any]:
+    kinds = {typing.get_origin(kind) or kind for kind in keys.types_of(key)}
+    return {dict if isinstance(kind, type) and issubclass(kind, Section) else kind for kind in kinds}
 
 
 def _is_text(key: str, text: str, groups: Mapping[str, list[str]]) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from batchyard.console.messages import warn
 from batchyard.data_tools.readers import Reading, tables
 from batchyard.launch.compose.composer import Point
-from batchyard.launch.compose.overrides import parse_value, takes_text
+from batchyard.launch.compose.overrides import kinds_at, parse_value
 from batchyard.spec import keys
 from batchyard.spec.data import DataSpec, SourceSpec
 from batchyard.spec.errors import Problem, Refused, RunError
@@ -24,7 +24,7 @@ def read_rows(rows: Any, groups: Mapping[str, list[str]]) -> list[Point]:
     if isinstance(rows, str):
         path = absolute(rows)
         is_yaml = path.suffix.lower() in (".yaml", ".yml")
-        table = read_yaml(path, lambda key: takes_text(f"sweep.rows.{key}")) if is_yaml else _read_table(path, groups)
+        table = read_yaml(path, lambda key: kinds_at(f"sweep.rows.{key}")) if is_yaml else _read_table(path, groups)
     if not table or not isinstance(table, list) or not all(isinstance(row, dict) for row in table):
         fix = "Give a list of rows, or a CSV or YAML file of them."
         raise Refused(Problem("sweep.rows", rows, "holds no rows of keys and values", fix))

@@ -3,6 +3,7 @@
 import functools
 import os
 from pathlib import Path
+from typing import Any
 
 from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
@@ -12,7 +13,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 import batchyard
-from batchyard.launch.compose.overrides import takes_text
+from batchyard.launch.compose.overrides import kinds_at
 from batchyard.spec import keys
 from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.yaml_files import read_yaml
@@ -33,7 +34,7 @@ class _GroupSource(FileConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, self._normalize_file_name(config_path))
-        content = read_yaml(path, functools.partial(_is_text_in, config_path.partition("/")[0])) or {}
+        content = read_yaml(path, functools.partial(_kinds_in, config_path.partition("/")[0])) or {}
         if not isinstance(content, dict):
             raise Refused(Problem(str(path), None, "must hold keys and values"))
         if not isinstance(defaults := content.get("defaults") or [], list):
@@ -51,9 +52,9 @@ class _GroupSource(FileConfigSource):
         return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, header)
 
 
-def _is_text_in(group: str, key: str) -> bool:
+def _kinds_in(group: str, key: str) -> set[Any]:
     """A group's file holds that section's keys, unless it is global, as an experiment is."""
-    return takes_text(key) or takes_text(f"{group}.{key}")
+    return kinds_at(f"{group}.{key}") or kinds_at(key)
 
 
 def _extended(shipped: keys.Tree, own: keys.Tree, name: str) -> keys.Tree:
