@@ -98,7 +98,7 @@ def forward_spec(command: str | None, words: Sequence[str], *, as_json: bool, ad
     print_or_refuse(dict.fromkeys(found for spec in specs for found in _check_staged_torch(spec, environment, fix)))
 
     link = link_to(site, specs, words, environment)
-    paths = {one.name: str(place) for one, place in places.items()} | link.bundle.settings
+    paths = {one.name: one.named_at(place) for one, place in places.items()} | link.bundle.settings
     there = [*added, "cluster.host=null", "cluster.transfer_host=null", f"root={site.root.dir}"]
     if isinstance(rows := specs[0].sweep.rows, str) and rows in paths:
         there.append(f"sweep.rows={paths[rows]}")

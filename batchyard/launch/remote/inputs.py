@@ -8,14 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from batchyard.data_tools.inputs import is_hub_id
+from batchyard.data_tools.inputs import is_hub_id, is_path
+from batchyard.data_tools.readers import shards
 from batchyard.hpc_tech.staging.listings import OF_VERSION
 from batchyard.launch.compose.composer import Composer
 from batchyard.launch.compose.sweep import expand
 from batchyard.models import adapters, locate
 from batchyard.runs.folder import Root
 from batchyard.spec import keys
-from batchyard.spec.errors import Problem, Refused, has_error
+from batchyard.spec.errors import Problem, Refused, RunError, has_error
 from batchyard.spec.paths import absolute
 from batchyard.spec.spec import Spec
 from batchyard.spec.validation import validate
@@ -30,7 +31,8 @@ SETTINGS_KEYS = (
     "primus.config",
 )
 _INPUT_KEY = re.compile(
-    r"model\.(name|tokenizer)|(data\.sources\.)?prompt\.examples|serving\.prompts|primus\.path|cluster\.software\.container\.image"
+    r"model\.(name|tokenizer)|(data\.sources\.)?prompt\.examples|serving\.prompts|primus\.path"
+    r"|cluster\.software\.container\.image"
     r"|(data|data\.sources|dlrm)\.(path|source|target|validation|exclude)"
 )
 
@@ -40,15 +42,39 @@ class LocalInput:
     key: str
     name: str
     path: Path
+    # What the name picks from a folder or an archive at `path`: a glob, or a file in the archive.
+    within: str = ""
+
+    @property
+    def _is_glob(self) -> bool:
+        return bool(self.within) and self.path.is_dir()
+
+    def has_files(self) -> bool:
+        try:
+            return any(self._files())
+        except RunError as error:
+            raise Refused(Problem(self.key, None, str(error))) from None
+
+    def named_at(self, place: Path) -> str:
+        """Its name on a site that has it at `place`."""
+        return str(place / self.within)
+
+    def rsync_arguments(self) -> tuple[list[str], list[str]]:
+        """What to send, and the options for it. Of a glob's folder only the matches go."""
+        if not self._is_glob:
+            return [str(self.path)], []
+        return [f"{self.path.parent}/./{file.relative_to(self.path.parent)}" for file in self._files()], ["--relative"]
 
     def place(self, root: Root) -> Path:
         """Each version has its own, so that staging again changes nothing under a queued job."""
         stamps = [(str(file), (status := file.stat()).st_size, status.st_mtime_ns) for file in self._files()]
-        return root.staged_dir / "inputs" / _digest(self.path) / _digest(stamps) / self.path.name
+        origin = self.path / self.within if self._is_glob else self.path
+        return root.staged_dir / "inputs" / _digest(origin) / _digest(stamps) / self.path.name
 
     def _files(self) -> Iterator[Path]:
-        if self.path.is_file():
-            yield self.path
+        if self.path.is_file() or self._is_glob:
+            yield from filter(Path.is_file, shards.on_disk(self.path / self.within))
+            return
         for folder, folders, names in os.walk(self.path, followlinks=True):
             folders[:] = sorted(name for name in folders if not name.startswith("."))
             paths = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
@@ -138,6 +164,9 @@ def local_inputs(specs: Sequence[Spec]) -> list[LocalInput]:
         if os.path.isfile(path) or (os.path.isdir(path) and key not in SETTINGS_KEYS):  # noqa: PTH112, PTH113
             is_run_folder = key.startswith("model.") and (path / "spec.yaml").exists() and (path / "model").is_dir()
             found[name] = LocalInput(key, name, path / "model" if is_run_folder else path)
+        elif key.startswith(("data.", "prompt.examples")) and is_path(name) and not os.path.lexists(path):
+            one = LocalInput(key, name, anchor := shards.anchor_of(path), str(path.relative_to(anchor)))
+            found |= {name: one} if one.has_files() else {}
     return list(found.values())
 
 

@@ -38,8 +38,9 @@ def stage(words: Sequence[str]) -> dict[str, Any] | None:
     missing = site.not_whole([listing_of(place) for place in places.values()])
     for one, place in places.items():
         print(f"Sending {one.name}" if listing_of(place) in missing else f"{one.name} is there already", flush=True)
+        sources, options = one.rsync_arguments()
         # Hidden files, such as .env and .git, are left out.
-        site.send_version([str(one.path)], place.parent, "--times", f"--include=/{one.path.name}", "--exclude=.*")
+        site.send_version(sources, place.parent, *options, "--times", f"--include=/{one.path.name}", "--exclude=.*")
     for wanted, snapshot in snapshots.items() if site.is_remote else ():
         print(f"Sending {wanted.name}", flush=True)
         hub.send(wanted, snapshot, site)
