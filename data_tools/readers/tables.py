@@ -19,11 +19,12 @@ Rows = Iterator[tuple[int, list[str]]]
 
 
 class Header(NamedTuple):
-    # 0 in a table without one.
+    # In a table without one, the last line above its rows.
     line: int
     names: list[str]
     delimiter: str
     quoted: bool = False
+    is_written: bool = True
 
 
 def find_header(path: Path, reading: Reading, delimiters: str) -> Header | None:
@@ -34,7 +35,7 @@ def find_header(path: Path, reading: Reading, delimiters: str) -> Header | None:
     first = next((line for line in head if line.strip()), "")
     delimiter = "\t" if "\t" in first else max(delimiters, key=lambda mark: sum(mark in line for line in head))
     width = len(first.split(delimiter) if delimiter == "\t" else _cells(first, delimiter))
-    return Header(0, [str(number + 1) for number in range(width)], delimiter)
+    return Header(0, [str(number + 1) for number in range(width)], delimiter, is_written=False)
 
 
 def first_line_with(are_names: Callable[[list[str]], bool], path: Path, reading: Reading, marks: str) -> Header | None:
@@ -99,7 +100,8 @@ def _is_quoted(sample: list[str], path: Path, header: Header, reading: Reading) 
 def rows(path: Path, header: Header, reading: Reading) -> Rows:
     """The cells of each row below the header."""
     body = _lines(path, reading)
-    if titles := sum(bool(line.strip(" \t,;")) for line in list(itertools.islice(body, header.line))[:-1]):
+    above = list(itertools.islice(body, header.line))[: -1 if header.is_written else None]
+    if titles := sum(bool(line.strip(" \t,;")) for line in above):
         reading.dropped["above the header"] += titles
     # Up to the first quote, it does not matter whether the table is quoted.
     for number, line in enumerate(body, header.line + 1):
@@ -129,7 +131,7 @@ def _rows_with_quotes(body: Iterator[str], first: int, path: Path, header: Heade
 def records(path: Path, header: Header, reading: Reading) -> Records:
     names = header.names[: max((index for index, name in enumerate(header.names, 1) if name.strip()), default=0)]
     width = len(names)
-    wanted = columns.wanted(tuple(names), reading) if header.line else ()
+    wanted = columns.wanted(tuple(names), reading) if header.is_written else ()
     if twice := [name for name in wanted if names.count(name) > 1]:
         raise RunError(f"{path} has two columns called {twice[0]}. Rename one.")
     headers, first = second_headers.SecondHeaders(names, wanted, reading), names.index(wanted[0]) if wanted else 0

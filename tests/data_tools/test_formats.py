@@ -79,6 +79,7 @@ FORMATS = {
     "bare.po": ('msgid "a"\nmsgstr "š"\n', [("a", "š")], {}),
     "test.txt": (TATOEBA, TWO, {OTHER: 1}),
     "saved.csv": (TATOEBA.replace("\t", ";"), TWO, {OTHER: 1}),
+    "titled.tsv": ('Test set\n"eng"\t"hrv"\t"Yes."\t"Da."\n', [("Yes.", "Da.")], {"above the header": 1}),
     "header.tsv": ("eng\thrv\tdeu\tfra\nno\tne\tnein\tnon\n", [("no", "ne")], {}),
     "memory.xml": ('<tmx><tu><tuv lang="en"><seg>a</seg></tuv><tuv lang="hr"><seg>š</seg></tuv></tu></tmx>', [("a", "š")], {}),
     "part-00000": ('{"en": "a", "hr": "š"}\n', [("a", "š")], {}),
