@@ -15,6 +15,7 @@ from batchyard.data_tools.examples import Example
 from batchyard.data_tools.fingerprints import fingerprint
 from batchyard.data_tools.locate import with_places
 from batchyard.data_tools.mixture import Mixture
+from batchyard.data_tools.readers import shards
 from batchyard.data_tools.sentences import Identifying, SentenceSearch, TaskOf, parts_of
 from batchyard.models.ancestry import ancestry
 from batchyard.runs.folder import Root, Run
@@ -150,13 +151,26 @@ def _learned_by(spec: PlannedSpec, first: tuple[Run, PlannedSpec] | None = None)
 def _as_learned(run_id: str, root: str, spec: PlannedSpec) -> _Learned:
     def moved(name: str) -> str:
         """Find a file that has moved with the root, inside it or beside it."""
+        place = Path(name)
         for old, new in ((Path(spec.root), Path(root)), (Path(spec.root).parent, Path(root).parent)):
-            if Path(name).is_relative_to(old) and (path := new / Path(name).relative_to(old)).exists():
-                return name if Path(name).exists() else str(path)
+            if (
+                place.is_relative_to(old)
+                and not _is_on_disk(place)
+                and _is_on_disk(found := new / place.relative_to(old))
+            ):
+                return str(found)
         return name
 
     data_json = with_places(spec.data, moved).model_dump_json(exclude={"max_length"})
     return _Learned(run_id, root, data_json, spec.fingerprints["data"], spec.format_version)
+
+
+def _is_on_disk(path: Path) -> bool:
+    """Whether a file, a folder, a glob or a place in an archive holds anything."""
+    try:
+        return path.exists() or (path != shards.anchor_of(path) and bool(shards.files_of(path)))
+    except (OSError, RunError):
+        return False
 
 
 def _find_seen(tests: Sequence[Example], task_of: TaskOf, learned: Sequence[_Learned], *, remember: bool) -> Seen:

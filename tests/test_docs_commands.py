@@ -7,6 +7,7 @@ import argparse
 import glob
 import gzip
 import importlib
+import json
 import re
 import shutil
 
@@ -46,7 +47,9 @@ def project(user, monkeypatch, cli):
         text = user.write(name, corpora.TEXT_FORMATS[kind](pairs)).read_bytes()
         (user.cwd / f"{name}.gz").write_bytes(gzip.compress(text))
     user.write("export.csv", corpora.TEXT_FORMATS["commas.csv"]([("Izvornik", "Prijevod"), *pairs]).partition("\n")[2])
-    english, croatian = corpora.TEXT_FORMATS["aligned"](pairs)
+    user.write("crawl/part-0.jsonl.zst", "".join(json.dumps({"en": en, "hr": hr}) + "\n" for en, hr in pairs))
+    # The stored runs have trained on the first of them.
+    english, croatian = corpora.TEXT_FORMATS["aligned"](pairs[50:])
     for stem in ("train", "test", "output", "reference", "first", "second", "other"):
         user.write(f"{stem}.en", english)
         user.write(f"{stem}.hr", croatian)

@@ -54,7 +54,7 @@ class Input(Section):
     """One corpus: where it is, and how to read it."""
 
     path: Text | None = None
-    """A file, a folder, a Hub id, `sample:NAME`, or `run:RUN` for what that run held out."""
+    """A file, a folder, a glob, an archive, a Hub id, `sample:NAME`, or `run:RUN` for what that run held out."""
     source: Text | None = None
     """One of two line-aligned files."""
     target: Text | None = None
@@ -62,9 +62,9 @@ class Input(Section):
     columns: Annotated[list[Text], Field(min_length=1, max_length=2)] | None = None
     """By name, or by number from 1 in a table without a header."""
     encoding: Annotated[Text, AfterValidator(_check_encoding)] | None = None
-    """Where it is not UTF-8 and cannot be told."""
+    """Where it is not UTF-8, in place of a guess."""
     subset: Text | None = None
-    """The configuration of a dataset on the Hub or from `save_to_disk`."""
+    """The configuration of a dataset on the Hub or from `save_to_disk`; of `run:RUN`, one of its sources."""
     split: Text | None = None
     """The split of such a dataset."""
     top: Count | None = None

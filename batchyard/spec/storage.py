@@ -34,4 +34,5 @@ def load_spec(path: Path) -> PlannedSpec:
         return PlannedSpec.model_validate(tree)
     except (OSError, yaml.YAMLError, ValueError, TypeError, KeyError) as error:
         reason = "is missing" if isinstance(error, FileNotFoundError) else f"is damaged ({str(error).splitlines()[0]})"
-        raise Refused(Problem(str(path), None, reason, "Submit the run's command again to rewrite it.")) from None
+        fix = "Submit the run's command again to rewrite it. If that plans another id, name its model/ folder."
+        raise Refused(Problem(str(path), None, reason, fix)) from None

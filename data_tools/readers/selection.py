@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from batchyard.data_tools import inputs
-from batchyard.data_tools.languages import code_of
+from batchyard.data_tools.languages import labels_for
 from batchyard.data_tools.readers import shards
 from batchyard.data_tools.readers.reading import SPLITS, Reading
 from batchyard.spec.errors import RunError
@@ -52,7 +52,7 @@ def sides(files: list[Path], path: Path, reading: Reading) -> tuple[list[Path], 
 
 
 def _is_in(language: str, file: Path) -> bool:
-    return code_of(shards.kind_of(file).removeprefix(".")) == code_of(language)
+    return bool(labels_for(language, [shards.kind_of(file).removeprefix(".")]))
 
 
 def refuse_mixed(files: list[Path], path: Path) -> None:

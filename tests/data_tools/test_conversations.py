@@ -182,7 +182,13 @@ def test_pairs_in_two_languages_chat_and_text_are_learned_and_scored_each_in_its
     sources = "[{path:hr.tsv},{path:de.tsv,target_lang:de,prompt:short},{path:chat.jsonl},{path:text.txt}]"
     words = (f"model.name={model}", f"data.sources={sources}", "data.validation=0.3", "data.both_directions=true")
     shown = cli("preview", *words, "--limit", "0").stdout
-    for form in ("English into Croatian.\\nEnglish: one", "German? two", "English? zwei", "user\\nAsk", "learns  'Redak"):
+    for form in (
+        "English into Croatian.\\nEnglish: one",
+        "German? two",
+        "English? zwei",
+        "user\\nAsk",
+        "learns  'Redak",
+    ):
         assert form in shown
     assert "would be learned as translation" in cli("experiment=mt-train", *words, status=2).stderr
     assert (

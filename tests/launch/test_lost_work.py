@@ -24,8 +24,7 @@ from batchyard.slurm import limits
 from batchyard.spec.spec import PlannedSpec
 from batchyard.spec.storage import dump_spec, load_spec
 
-from support.format_1 import EXPECTED, FINISHED, STOPPED, STORED, as_if_never_moved, copy_project
-from support.user import User
+from support.format_1 import FINISHED, STOPPED, STORED, as_if_never_moved, copy_project
 
 TRAINING = load_spec(STORED / "root/runs" / STOPPED / "spec.yaml")
 MODEL = {"config.json": '{"use_cache": false}', "tokenizer.json": "{}", "pytorch_model.bin": "weights"}
@@ -187,17 +186,24 @@ def test_a_purged_snapshot_is_written_again(tmp_path):
     assert {name: (snapshot.dir / name).read_bytes() for name in snapshot.contents} == snapshot.contents
 
 
-def test_a_lost_spec_is_read_from_the_attempt_or_written_again(cli, run_here, user, monkeypatch):
+def test_a_lost_spec_is_read_from_the_attempt_or_written_again(cli, run_here):
     run = run_here("action=command", "command.line=true")
     (run / "spec.yaml").unlink()
     assert load_spec(run / "spec.yaml").command.line == "true"
 
-    copy_project(other := User(user.cwd / "other", user.env))
-    (spec_file := other.root / "runs" / FINISHED / "spec.yaml").unlink()
-    monkeypatch.chdir(other.cwd)
-    assert "Submit the run's command again" in cli("resume", FINISHED, status=2).stderr
-    assert "Wrote the lost spec.yaml" in cli(*EXPECTED["commands"][1].split()).stdout
-    assert load_spec(spec_file).peft.r == 2
+    (run / "attempts/1/spec.yaml").unlink()
+    assert "Submit the run's command again" in cli("resume", run.name, status=2).stderr
+    assert "Wrote the lost spec.yaml" in cli("action=command", "command.line=true").stdout
+    assert load_spec(run / "spec.yaml").command.line == "true"
+
+
+def test_a_model_of_format_1_that_lost_its_spec_can_be_named_by_its_folder(cli, user):
+    copy_project(user)
+    as_if_never_moved(user)
+    (user.root / "runs" / FINISHED / "spec.yaml").unlink()
+    words = ("experiment=mt-eval", "dry_run=true")
+    assert "name its model/ folder" in cli(*words, f"model.name={FINISHED}", status=2).stderr
+    assert "is not known" in cli(*words, f"model.name=outputs/runs/{FINISHED}/model").stderr
 
 
 @pytest.mark.parametrize(

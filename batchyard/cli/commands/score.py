@@ -45,7 +45,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _read(options: argparse.Namespace) -> tuple[list[Sequence[str]], list[Sequence[str]]]:
     """The sentences of each system, the baseline last, and those of each reference translation."""
-    from batchyard.data_tools.readers import Reading, text
+    from batchyard.data_tools.readers import Reading, aligned
     from batchyard.evaluation.references import split_at_tabs
     from batchyard.spec.data import DataSpec, SourceSpec
 
@@ -63,7 +63,7 @@ def _read(options: argparse.Namespace) -> tuple[list[Sequence[str]], list[Sequen
             return functools.reduce(lambda worded, name: worded.replace(str(paths[name]), name), paths, worded)
 
         try:
-            rows = list(text.aligned([paths[name] for name in names], reading))
+            rows = list(aligned.rows([paths[name] for name in names], reading))
             if not any(any(row[1 : 1 + len(options.references)]) for row in rows):
                 raise Refused(Problem(names[1], None, "has no sentences"))
             streams = dict(zip(names, zip(*rows, strict=True), strict=True))
