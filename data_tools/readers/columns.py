@@ -7,7 +7,7 @@ from batchyard.data_tools import format_1_languages
 from batchyard.data_tools.examples import Example
 from batchyard.data_tools.inputs import RUN_PREFIX
 from batchyard.data_tools.languages import code_of, labels_for
-from batchyard.data_tools.readers import conversations
+from batchyard.data_tools.readers import conversations, format_1
 from batchyard.data_tools.readers.conversations import text_of
 from batchyard.data_tools.readers.reading import Reading, Records
 from batchyard.spec.data import Task
@@ -124,7 +124,7 @@ def examples(records: Records, where: str, reading: Reading) -> Iterator[Example
         if choice := choices[names]:
             complete = True
             try:
-                yield _example(record, choice)
+                yield _example(record, choice, reading.format_version)
             except conversations.LeftOut as reason:
                 reading.dropped[str(reason)] += 1
             except ValueError as error:
@@ -137,11 +137,13 @@ def examples(records: Records, where: str, reading: Reading) -> Iterator[Example
         raise not_found(where, seen, reading)
 
 
-def _example(record: dict[str, Any], choice: Choice) -> Example:
+def _example(record: dict[str, Any], choice: Choice, format_version: int) -> Example:
     task, cells = choice.task, [record[name] for name in choice.names]
     if task == "text":
         return Example("", text_of(cells[0]).strip())
-    if tuple(name.strip().lower() for name in choice.names) == _ALPACA:
+    if format_version == 1:
+        return format_1.example_of(cells, task)
+    if choice.names[0].strip().lower() == _ALPACA[0] and choice.names[-1].strip().lower() == _ALPACA[1]:
         turns = list(conversations.alpaca_turns(cells[0], cells[1], record))
     elif len(cells) == 1 or isinstance(cells[0], list):
         turns = [turn for cell in cells if cell is not None for turn in (cell if isinstance(cell, list) else [cell])]

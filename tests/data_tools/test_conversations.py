@@ -79,6 +79,12 @@ def test_a_conversation_that_ends_with_no_reply_to_learn_is_counted(read):
     assert read.corpus.dropped == {"that do not end with a reply to learn": 2}
 
 
+def test_a_run_of_format_1_goes_on_with_the_conversations_that_it_began_with(read):
+    read(talk("a", "b", system="s"), talk("a", "b", "c"))
+    earlier = Corpus(read.corpus.data, "", True, 1)
+    assert [[text for _, text in example.messages] for example in earlier] == [["a", "b"], ["a", "b", "c"]]
+
+
 @pytest.mark.parametrize(
     ("record", "named"),
     [
