@@ -56,7 +56,7 @@ def measure(spec: PlannedSpec, context: Context) -> dict[str, Any]:
     on_gpu, shape = torch.cuda.is_available(), model_shape(spec)
     assert shape is not None
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
-    estimate = peak_bytes(shape, layout_of(spec, shape, spec.data.max_length, on_gpu=on_gpu))
+    estimate = peak_bytes(shape, layout_of(spec, shape, spec.data.block_length, on_gpu=on_gpu))
     return {"measured": torch.cuda.max_memory_allocated() if on_gpu else resident, "estimate": estimate}
 
 

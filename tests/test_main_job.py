@@ -41,6 +41,7 @@ def test_main_job_and_the_evaluation_that_it_suggests(user):
     assert 0 < result(scored)["chrf"] == pytest.approx(float(by_sacrebleu.stdout), abs=1e-6)
 
 
+@pytest.mark.slowest
 @pytest.mark.skipif(not NTREX.exists(), reason="NTREX is not beside the checkout")
 def test_training_on_ntrex_lowers_held_out_loss(run_here):
     data = (f"data.source={NTREX}/newstest2019-src.eng.txt", f"data.target={NTREX}/newstest2019-ref.hrv.txt")

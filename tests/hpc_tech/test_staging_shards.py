@@ -25,7 +25,7 @@ class Copying(Ssh):
         subprocess.run(["rsync", "-rL", *options, *sources, f"{folder}/"], check=True)
 
 
-def test_globs_and_files_in_archives_are_the_same_data_on_the_site(cli, user, monkeypatch):
+def test_globs_and_files_in_archives_are_the_same_data_on_the_site(cli, user, monkeypatch, tiny_model):
     user.write("my data/a/0.tsv", table(PAIRS[:1]))
     user.write("my data/b/1.tsv", table(PAIRS[1:3]))
     user.write("my data/b/private.txt", "not to be sent")
@@ -39,6 +39,7 @@ def test_globs_and_files_in_archives_are_the_same_data_on_the_site(cli, user, mo
     monkeypatch.setattr(stage, "link_to", lambda *_: None)
     words = [
         "experiment=mt-train",
+        f"model.name={tiny_model}",
         "cluster=slurm",
         "data.path=my data/*/*.tsv",
         "data.validation=all.zip/dev.tsv",

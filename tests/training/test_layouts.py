@@ -103,6 +103,7 @@ def test_deepspeeds_own_optimizer_follows_the_trainers_keys(user, job, plain):
     assert_same_training(user.submit(*job, same, "deepspeed=mine.json"), plain(same))
 
 
+@pytest.mark.slowest
 def test_zero3_draws_the_same_random_weights_and_trains_them_alike(user, job, plain):
     random = "model.random_weights=true"
     assert_same_training(user.submit(*job, random, TWO, f"{MICRO}=3", "deepspeed=zero3"), plain(random))

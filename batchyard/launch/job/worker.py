@@ -120,7 +120,8 @@ def _run_action(spec: PlannedSpec, context: Context) -> None:
     require_unchanged(context.attempt, spec)
     is_ours = _runs_our_model(spec)
     # Transformers imports these two wherever they are installed: 900 files that no language model needs.
-    with hidden(*("datasets", "scipy") * is_ours):
+    # Once it is imported, it has seen that they are.
+    with hidden(*("datasets", "scipy") * (is_ours and "transformers" not in sys.modules)):
         action = _import_action(spec, context)
     # Accelerate would import DeepSpeed at the first save, which may have only the grace time before preemption.
     with hidden(*("deepspeed",) * (is_ours and spec.deepspeed.config is None)):
