@@ -1,13 +1,15 @@
 """The language that a tag, a column or a file's name stands for, with its name and script, from langcodes."""
 
+from __future__ import annotations
+
 import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from langcodes import Language, LanguageTagError
-from langcodes.language_distance import LATIN_AMERICA
-from langcodes.registry_parser import parse_registry
+# It takes tens of milliseconds to import, which a spec with no languages is spared.
+if TYPE_CHECKING:
+    from langcodes import Language
 
 # A language, perhaps with a word for what the column holds, or with a remark as in "English (UK)" and `sr@latin`.
 _LABEL = re.compile(r"(?:(?:text|sentence)[-_ ])?(.+?)(?:[-_ ](?:text|sentence))?(?: ?[(@](.*?)\)?)?")
@@ -72,7 +74,7 @@ def _name(tag: str, *, in_full: bool = False) -> str:
     """The English name of a tag's language, with its script if that is not the usual one."""
     if not (language := language_of(tag)) or language.language_name().startswith("Unknown language"):
         return tag
-    bare = Language.make(language.language)
+    bare = language.make(language.language)
     if in_full:
         return language.display_name()
     if (script := _written_in(language)) and script != _written_in(_filled_in(bare)):
@@ -98,7 +100,7 @@ def _code(language: Language) -> str:
 
 def _filled_in(language: Language) -> Language:
     """With its likeliest script and region. By way of its tag, since a language that is kept apart has none."""
-    return Language.get(language.to_tag()).maximize()
+    return language.get(language.to_tag()).maximize()
 
 
 def _written_in(language: Language) -> str | None:
@@ -108,12 +110,16 @@ def _written_in(language: Language) -> str | None:
 
 
 def _fits(one: Language, other: Language) -> bool:
+    from langcodes.language_distance import LATIN_AMERICA
+
     scripts, regions = {_written_in(one), _written_in(other)} - {None}, {one.territory, other.territory} - {None}
     is_within = "419" in regions and regions <= LATIN_AMERICA
     return _code(one) == _code(other) and len(scripts) < 2 and (len(regions) < 2 or is_within)
 
 
 def _from_tag(word: str) -> Language | None:
+    from langcodes import Language, LanguageTagError
+
     if not (match := _TAG.fullmatch(word)):
         return None
     # Or `hr_score` would be a variant of Croatian.
@@ -171,4 +177,6 @@ def _names(kind: str, spoken: str) -> Any:
 
 @functools.cache
 def _variants() -> frozenset[str]:
+    from langcodes.registry_parser import parse_registry
+
     return frozenset(entry["Subtag"] for entry in parse_registry() if entry["Type"] == "variant")
