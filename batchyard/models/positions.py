@@ -13,7 +13,8 @@ from batchyard.spec.spec import PlannedSpec
 def check_positions(spec: PlannedSpec, key: str, tokens: int | None) -> Iterator[Problem]:
     """Refuse more tokens than the model was trained for. Rotary positions would take them, and give nonsense."""
     shape = model_shape(spec)
-    if tokens and shape and shape.positions and tokens > shape.positions:
+    # A run of format 1 goes on as it began.
+    if tokens and shape and shape.positions and tokens > shape.positions and spec.format_version > 1:
         yield Problem(key, tokens, f"the model has {shape.positions} positions", "Lower it.", "positions")
 
 

@@ -7,12 +7,15 @@ import sys
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from batchyard.data_tools.checks import Summary
 from batchyard.data_tools.examples import Example
 from batchyard.data_tools.mixture import Mixture
+from batchyard.data_tools.rendering import special_tokens
 from batchyard.hpc_tech.imports import hidden
 from batchyard.models.checks import check_installed, model_shape
+from batchyard.models.end_tokens import check_end_tokens
 from batchyard.models.source import tokenizer_files
 from batchyard.runs import files
 from batchyard.spec.data import DataSpec, PromptSpec
@@ -22,9 +25,17 @@ from batchyard.spec.spec import PlannedSpec
 _SMALLER = "Use the model's own tokenizer, or resize its embeddings first."
 
 
+class _Trial(NamedTuple):
+    highest: int
+    # The special tokens that examples end with, and all special tokens.
+    ends: dict[int, str]
+    special: list[int]
+
+
 def check_tokenizer(spec: PlannedSpec, summary: Summary | None) -> Iterator[Problem]:
     folder, shape = tokenizer_files(spec), model_shape(spec)
-    if not (summary and summary.samples and folder):
+    # A run of format 1 goes on as it began.
+    if not (summary and summary.samples and folder) or spec.format_version == 1:
         return
     embeddings, mixture = shape.vocabulary if shape else sys.maxsize, Mixture(spec.data)
     if (size := _vocabulary_size(folder)) > embeddings:
@@ -37,8 +48,14 @@ def check_tokenizer(spec: PlannedSpec, summary: Summary | None) -> Iterator[Prob
     # Only a chat template is worth the seconds that Transformers takes to import.
     if is_chat and not any(check_installed("train", "transformers")):
         settings = (spec.prompt.model_dump_json(), spec.data.model_dump_json(exclude={"max_length"}))
-        if fault := _tried(folder, *settings, summary.samples, embeddings):
-            yield Problem("model.name", spec.model.name, fault, check="chat-template")
+        trial = _tried(folder, *settings, summary.samples)
+        if isinstance(trial, str):
+            yield Problem("model.name", spec.model.name, trial, check="chat-template")
+        elif trial and trial.highest >= embeddings:
+            reason = "its chat template writes a token that has no embedding"
+            yield Problem("model.name", spec.model.name, reason, _SMALLER, "chat-template")
+        elif trial and not spec.action.ignores("trainer"):
+            yield from check_end_tokens(spec, trial.ends, trial.special)
 
 
 @functools.cache
@@ -48,21 +65,22 @@ def _vocabulary_size(folder: Path) -> int:
 
 
 @functools.lru_cache(maxsize=64)
-def _tried(*arguments: object) -> str | None:
+def _tried(*arguments: Any) -> _Trial | str | None:
     if "transformers" in sys.modules:
-        return _try(*arguments)  # type: ignore[arg-type]
+        return _try(*arguments)
     # In a process of its own: Transformers would not find torch later, once it has been imported without.
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
         return process.submit(_try_without_torch, *arguments).result()
 
 
-def _try_without_torch(*arguments: object) -> str | None:
+def _try_without_torch(*arguments: Any) -> _Trial | str | None:
     os.environ["TRANSFORMERS_VERBOSITY"] = "error"
     with hidden("torch"):
-        return _try(*arguments)  # type: ignore[arg-type]
+        return _try(*arguments)
 
 
-def _try(folder: Path, prompt: str, data: str, samples: tuple[Example, ...], embeddings: int) -> str | None:
+def _try(folder: Path, prompt: str, data: str, samples: tuple[Example, ...]) -> _Trial | str | None:
+    """Give what the samples became, or why they cannot be encoded."""
     import transformers
 
     from batchyard.data_tools.tokenizing import Encoder
@@ -70,10 +88,12 @@ def _try(folder: Path, prompt: str, data: str, samples: tuple[Example, ...], emb
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         encoder = Encoder(tokenizer, PromptSpec.model_validate_json(prompt), DataSpec.model_validate_json(data))
-        highest = max((int(tokens.ids.max()) for _, tokens in encoder.encode(samples)), default=0)
+        encoded = [tokens.ids.tolist() for _, tokens in encoder.encode(samples)]
     except RunError as error:
         return str(error)
     except (OSError, ValueError, ImportError):
         # The job's Python may have what this one lacks.
         return None
-    return f"its chat template writes a token that has no embedding. {_SMALLER}" if highest >= embeddings else None
+    special = special_tokens(tokenizer)
+    ends = {ids[-1]: special[ids[-1]] for ids in encoded if ids[-1] in special}
+    return _Trial(max(map(max, encoded), default=0), ends, sorted(special))

@@ -178,6 +178,22 @@ def test_what_the_template_or_the_embeddings_cannot_take_is_refused_before_the_q
 
 
 @pytest.mark.slow
+def test_an_adapter_that_could_not_learn_to_stop_is_refused(user, cli):
+    from safetensors.numpy import load_file, save_file
+
+    model = with_template(user.cwd / "model", "smollm2")
+    user.write("a.jsonl", json.dumps(talk("a", "b")))
+    words = ("action=finetuning", f"model.name={model}", "data.path=a.jsonl", "data.validation=0", "dry_run=true")
+    cli(*words)
+    weights = load_file(model / "model.safetensors")
+    weights["model.embed_tokens.weight"][1] = 1.001 * weights["model.embed_tokens.weight"][0]
+    save_file(weights, model / "model.safetensors")
+    assert "never learned </s>" in cli(*words, status=2).stderr
+    cli(*words, "peft.modules_to_save=[lm_head]")
+    cli(*words, "peft=none")
+
+
+@pytest.mark.slow
 def test_pairs_in_two_languages_chat_and_text_are_learned_and_scored_each_in_its_own_form(user, cli, run_here):
     model = with_template(user.cwd / "model", "smollm2")
     user.write("hr.tsv", "en\thr\n" + "".join(f"one {n}\tjedan {n}\n" for n in range(20)))
