@@ -43,7 +43,7 @@ def _rows_of_head(folder: Path, tokens: Sequence[int]) -> dict[int, Any]:
     import numpy as np
 
     with contextlib.suppress(OSError, ValueError, KeyError):
-        tensors = {}
+        tensors: dict[str, tuple[Path, int, Any]] = {}
         for path in (path for path in locate.weight_files(folder) if path.suffix == ".safetensors"):
             with path.open("rb") as file:
                 header = json.loads(file.read(length := int.from_bytes(file.read(8), "little")))
