@@ -11,17 +11,19 @@ if TYPE_CHECKING:
     from batchyard.hpc_tech.devices import connect
     from batchyard.runs.context import Context
     from batchyard.spec.errors import Interrupted, Problem, Refused, RunError
+    from batchyard.spec.settings import Settings
     from batchyard.spec.spec import PlannedSpec
 
 __all__ = [
     "Context", "Cost", "Interrupted", "PlannedSpec", "Problem", "Refused", "RunError", "RunInfo", "RunPlan",
-    "connect", "find_runs", "plan", "submit",
+    "Settings", "connect", "find_runs", "plan", "submit",
 ]  # fmt: skip
 
 _OUTSIDE_API = {
     "connect": "hpc_tech.devices",
     "Context": "runs.context",
     "PlannedSpec": "spec.spec",
+    "Settings": "spec.settings",
     **dict.fromkeys(("Interrupted", "Problem", "Refused", "RunError"), "spec.errors"),
 }
 

@@ -24,9 +24,9 @@ import openai
 from batchyard.evaluation.serving.client import Client
 from batchyard.evaluation.serving.prompts import read_prompts
 from batchyard.evaluation.serving.protocols import Protocol
+from batchyard.evaluation.serving.settings import ServingSpec
 from batchyard.hpc_tech.ranks import free_port
 from batchyard.runs import processes
-from batchyard.spec.serving import ServingSpec
 
 from support.tiny_model import write_tiny_model
 

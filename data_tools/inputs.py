@@ -1,14 +1,17 @@
 """What the name of an input stands for.
 
-Besides paths and Hub ids, `sample:NAME` is a corpus shipped with batchyard, and `run:ID` is what a run held out.
+Besides paths and Hub ids, `sample:NAME` is a corpus shipped with batchyard, and `run:ID` is the data that a run left.
 """
 
+import contextlib
 import os
 import re
 from pathlib import Path
 
-from batchyard.runs.folder import Root
+from batchyard.runs.folder import Root, Run
 from batchyard.spec.data import DataSpec
+from batchyard.spec.errors import Refused
+from batchyard.spec.storage import load_spec
 
 SAMPLES_DIR = Path(__file__).parent / "samples"
 SAMPLE_PREFIX, RUN_PREFIX = "sample:", "run:"
@@ -41,8 +44,15 @@ def is_held_out_by(data: DataSpec, run_id: str) -> bool:
 
 def file_of(name: str, root: str) -> Path:
     if name.startswith(RUN_PREFIX):
-        return Root(Path(root)).run(name.removeprefix(RUN_PREFIX)).validation_file
+        return _data_of(Root(Path(root)).run(name.removeprefix(RUN_PREFIX)))
     return sample_names().get(name, SAMPLES_DIR / name) if name.startswith(SAMPLE_PREFIX) else Path(name)
+
+
+def _data_of(run: Run) -> Path:
+    with contextlib.suppress(Refused):
+        if own := load_spec(run.spec_file).action.data_file:
+            return run.dir / own
+    return run.validation_file
 
 
 def source_names(data: DataSpec) -> list[str]:

@@ -14,12 +14,13 @@ from batchyard.spec.section import Section
 Section.model_config["use_attribute_docstrings"] = True
 
 from batchyard.spec import keys  # noqa: E402
+from batchyard.spec.actions import shipped_sections  # noqa: E402
 from batchyard.spec.spec import Spec  # noqa: E402
 
 _HEAD = """\
 # Keys
 
-Generated from `batchyard/spec/` by `make docs`. These are the defaults before any
+Generated from the spec's classes by `make docs`. These are the defaults before any
 [group](running.md#composing-a-spec) is applied; `--cfg job` prints the values of a given command. A length of time is
 `90m`, `12h`, `2d` or one of Slurm's forms."""
 _PLAIN = {str: "text", int: "integer", float: "number", bool: "true or false", list: "list", dict: "mapping"}
@@ -60,7 +61,9 @@ def tables(key: str, section: type[Section], seen: dict[type[Section], str]) -> 
         yield f"{section.__doc__}\n"
     yield "| Key | Takes | Default | Meaning |\n|---|---|---|---|"
     inner = {}
-    for name, field in section.model_fields.items():
+    # Actions' own sections follow the top level's.
+    for name in keys.names_under(key) if key else [*section.model_fields, *shipped_sections()]:
+        field = section.model_fields.get(name, FieldInfo())
         child = f"{key}.{name}".lstrip(".")
         if (nested := _section_in(child)) in seen:
             yield f"| `{name}` | as `{seen[nested]}` | | {field.description} |"

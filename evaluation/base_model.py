@@ -16,7 +16,7 @@ from batchyard.spec.storage import load_spec
 def check(spec: PlannedSpec) -> Iterator[Problem]:
     if spec.data.task == "text":
         yield Problem("data.task", "text", "the gain is measured on translations", "Use experiment=text-eval.")
-    if source_run(str(spec.model.name), Root(Path(spec.root))) and _trained(spec).action.name != "prepare":
+    if source_run(str(spec.model.name), Root(Path(spec.root))) and not _trained(spec).action.copies:
         yield from map(_of_baseline, check_model(with_base_model(spec), needs_gpu=False))
     else:
         reason = "is not a trained run, so its base model is not known"

@@ -10,9 +10,8 @@ from batchyard.models.lengths import Lengths
 from batchyard.models.positions import check_positions
 from batchyard.models.trial import check_tokenizer
 from batchyard.spec.errors import Problem
+from batchyard.spec.metrics import METRICS
 from batchyard.spec.spec import PlannedSpec
-
-_FROM_NLTK = {"gleu", "nist", "ribes"}
 
 
 def check(spec: PlannedSpec) -> Iterator[Problem]:
@@ -45,4 +44,4 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
 
 
 def check_metrics_installed(metrics: Iterable[str]) -> Iterator[Problem]:
-    return check_installed("score", "sacrebleu", *(["nltk"] if _FROM_NLTK.intersection(metrics) else []))
+    return check_installed("score", *dict.fromkeys(["sacrebleu", *(METRICS[name].package for name in metrics)]))

@@ -143,7 +143,7 @@ def _learned_by(spec: PlannedSpec, first: tuple[Run, PlannedSpec] | None = None)
             continue
         is_own_split = inputs.is_held_out_by(spec.data, run.id)
         is_clean = trained.data.random_examples or (is_own_split and trained.format_version > 1)
-        if not is_clean and not trained.action.ignores("trainer"):
+        if not is_clean and trained.action.trains:
             learned.append(_as_learned(run.id, str(run.root.dir), trained))
     return tuple(learned)
 

@@ -13,11 +13,12 @@ from batchyard.runs import files
 from batchyard.runs.context import Context
 from batchyard.spec.errors import Interrupted, Problem
 from batchyard.spec.spec import PlannedSpec
+from batchyard.training.prepare_settings import PrepareSpec
 
 
 def prepare(spec: PlannedSpec, context: Context) -> dict[str, Any]:
     source = ModelSource(spec).open()
-    return _save_model(source, context) if spec.prepare.saves_model else _tokenize(source, context)
+    return _save_model(source, context) if PrepareSpec.of(spec).saves_model else _tokenize(source, context)
 
 
 def _tokenize(source: ModelSource, context: Context) -> dict[str, Any]:
@@ -51,8 +52,8 @@ def _save_model(source: ModelSource, context: Context) -> dict[str, Any]:
         model = merged(model)
     if spec.model.precision != "auto":
         model = model.to(devices.DTYPES[spec.model.precision])
-    if spec.prepare.quantize:
-        model = quantized(model, spec.prepare.quantize, device)
+    if bits := PrepareSpec.of(spec).quantize:
+        model = quantized(model, bits, device)
     context.begin("saving the model")
     files.remove_folder(context.run.model_dir)
     with files.new_folder(context.run.model_dir) as folder:
@@ -72,10 +73,10 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
         yield Problem("resources", None, f"prepare is one process, and {ranks} ranks are asked for", fix)
     if spec.data.random_examples:
         yield Problem("data.random_examples", spec.data.random_examples, "random tokens need no preparing")
-    elif not spec.prepare.saves_model:
+    elif not PrepareSpec.of(spec).saves_model:
         summary, problems = check_data(spec, split=True)
         yield from (*problems, *check_tokenizer(spec, summary))
-    if spec.prepare.quantize:
+    if PrepareSpec.of(spec).quantize:
         yield from check_installed("qlora", "bitsandbytes")
-    if spec.prepare.merge and (source := ModelSource(spec)).folder and not source.base:
+    if PrepareSpec.of(spec).merge and (source := ModelSource(spec)).folder and not source.base:
         yield Problem("prepare.merge", "true", f"{spec.model.name} is not an adapter", "Name one as model.name.")

@@ -19,10 +19,10 @@ from batchyard.data_tools.mixture import Mixture
 from batchyard.data_tools.tokenizing import Encoder
 from batchyard.models.ancestry import record_maker
 from batchyard.runs import files
+from batchyard.spec.metrics import metric_of
 from batchyard.training.trainer import StepTrainer
 
 _EXAMPLES_PER_RANK_AT_ONCE = 256
-_LOWER_IS_BETTER = ("eval_loss", "eval_ter")
 _SELECTION = "selection.json"
 
 
@@ -79,7 +79,7 @@ class Validator:
 
     def _badness(self, scores: dict[str, Any]) -> float:
         name = self._spec.trainer.deciding_score
-        return scores[name] if name in _LOWER_IS_BETTER else -scores[name]
+        return -metric_of(name).sign * scores[name]
 
     def _save_if_best(self, step: int, scores: dict[str, float]) -> None:
         """A folder counts once it has its record, so that a kill leaves the one before it."""

@@ -1,16 +1,15 @@
 """What `score` and `compare` have in common."""
 
 import argparse
-import typing
 from collections.abc import Sequence
 from typing import Any
 
 from batchyard.console.messages import print_table
 from batchyard.evaluation.checks import check_metrics_installed
 from batchyard.spec.errors import Problem, Refused, nearest
-from batchyard.spec.spec import Metric
+from batchyard.spec.metrics import TRANSLATION_METRICS
 
-_METRICS = typing.get_args(Metric)
+_METRICS = tuple(TRANSLATION_METRICS)
 _SIGNIFICANT = 0.05
 
 

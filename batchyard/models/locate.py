@@ -29,7 +29,7 @@ def source_run(name: str, root: Root) -> Run | None:
 
 def as_trained(run_id: str, spec: PlannedSpec, root: Root) -> tuple[str, PlannedSpec]:
     """For a merged or quantized copy, the run that it was made from; for any other run, that run."""
-    while spec.action.name == "prepare" and (earlier := source_run(str(spec.model.name), root)):
+    while spec.action.copies and (earlier := source_run(str(spec.model.name), root)):
         run_id, spec = earlier.id, load_spec(earlier.spec_file)
     return run_id, spec
 

@@ -34,7 +34,7 @@ class _Pins:
 
 def pin(model: ModelSpec, spec: Spec, root: str, problems: list[Problem]) -> tuple[ModelSpec, dict[str, str]]:
     """Give a located model with its commit as `revision`, and the fingerprints that join the run's id."""
-    if spec.serving.url and not spec.action.ignores("serving") and locate.is_hub_id(model.name or ""):
+    if not all(section.loads_model() for section in spec.own_sections) and locate.is_hub_id(model.name or ""):
         # That is only what a running server calls its model.
         return model, {}
     setting = _Setting(root, not spec.dry_run, spec.cluster.internet, "offline" in spec.skip_checks)

@@ -3,25 +3,26 @@
 import json
 import math
 import re
+from collections.abc import Iterator
 from typing import Any
 
-from batchyard.spec.spec import CAVEATS, METRIC_TITLES
+from batchyard.spec.metrics import CAVEATS, METRICS, Metric
 
-# A score may come with the base model's, its gain over that, and the gain's p-value.
-_WITH_A_SCORE = {"": "{}", "_baseline": "{} base", "_difference": "{} gain", "_p": "p"}
+
+def _headings(name: str, metric: Metric) -> Iterator[tuple[str, str]]:
+    """A score of translations may come with the base model's, its gain over that, and the gain's p-value."""
+    yield name, metric.title
+    if metric.needs == "references":
+        yield f"{name}_baseline", f"{metric.title} base"
+        yield f"{name}_difference", f"{metric.title} {'change' if metric.lower_is_better else 'gain'}"
+        yield f"{name}_p", "p"
+
+
 # In the order of a table's columns. A metric that is in neither list is shown under its own name.
 HEADLINES = {
     "tokens_per_second": "tokens/s",
     "tokens_per_second_per_gpu": "tokens/s/GPU",
     "trainable_share": "trainable",
-    "records_per_second": "records/s",
-    "output_tokens_per_second": "output tokens/s",
-    "ttft_ms_p50": "first token ms",
-    "ttft_ms_p99": "first token p99",
-    "itl_ms_p50": "next token ms",
-    "itl_ms_p99": "next token p99",
-    "failed_requests": "failed",
-    "failed_requests_in_all": "failed in all",
     "scaling": "scaling",
     "speedup": "speed-up",
     "efficiency": "efficiency",
@@ -31,14 +32,8 @@ HEADLINES = {
     "peak_memory_gib": "peak GiB",
     "memory_share": "memory",
     "loss": "loss",
-    "eval_loss": "validation loss",
-    **{name + end: form.format(title) for name, title in METRIC_TITLES.items() for end, form in _WITH_A_SCORE.items()},
-    # Less is better, so its difference is no gain.
-    "ter_difference": "TER change",
-    "perplexity": "perplexity",
-    "bits_per_byte": "bits/byte",
+    **dict(heading for name, metric in METRICS.items() for heading in _headings(name, metric)),
     **CAVEATS,
-    "auroc": "AUROC",
     "gpu_use_percent": "GPU use %",
     "gpu_energy_kwh": "GPU kWh",
     "cost": "cost",

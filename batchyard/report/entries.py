@@ -15,6 +15,7 @@ from batchyard.report.settings import settings_of, with_training
 from batchyard.runs import engine_logs, files, rates
 from batchyard.runs.folder import Run
 from batchyard.runs.out_of_memory import is_out_of_memory
+from batchyard.spec.actions import TableSpec
 from batchyard.spec.durations import to_seconds
 from batchyard.spec.errors import Refused
 from batchyard.spec.storage import load_spec
@@ -29,6 +30,7 @@ class Entry:
     reason: str = ""
     # Entries of one kind are compared in one table.
     kind: str = "logs"
+    table: TableSpec | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, Any] = field(default_factory=dict)
     steps: list[dict[str, Any]] = field(default_factory=list)
@@ -78,14 +80,16 @@ def read_run(run: Run, state: str, reason: str | None = None, skip: int | None =
     except Refused as refusal:
         return Entry(run.id, state, reason, kind="unreadable", notes=[str(refusal)])
     placement, usage = spec.placement, usage_of(run, to_seconds(spec.monitoring.idle_after))
-    result = run.metrics()
+    result, table = run.metrics(), spec.action.table
     sets = result["sets"] if isinstance(result.get("sets"), list) else []
     own = {name: value for name, value in result.items() if not isinstance(value, dict | list)}
+    read_in = [getattr(section, key) for section in spec.own_sections for key in section.READ_INTO.values()]
     entry = Entry(
         run.id,
         state,
         reason,
-        kind="training" if spec.action.name == "finetuning" else spec.action.name,
+        kind=(table and table.name) or spec.action.name,
+        table=table,
         settings=settings_of(spec),
         metrics=usage.metrics | cost.spent(run, spec) | own,
         steps=files.read_json_lines(run.metrics_file),
@@ -95,10 +99,10 @@ def read_run(run: Run, state: str, reason: str | None = None, skip: int | None =
         notes=usage.idle,
         platform=_platform(run),
         devices=placement.nodes * (placement.gpus_per_node or placement.ranks_per_node),
-        content=json.dumps([spec.fingerprints, spec.primus.content], sort_keys=True),
+        content=json.dumps([spec.fingerprints, read_in], sort_keys=True),
         test_set=lambda: scored_on(run, spec),
     )
-    if entry.kind == "evaluation":
+    if spec.action.scores:
         entry.settings = with_training(entry.settings, run.root)
     if spec.cluster.scheduler != "local":
         entry.cost_unit, entry.cost_per_hour = spec.cluster.billing.unit, cost.per_hour(spec.cluster, placement)

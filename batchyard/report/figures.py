@@ -11,7 +11,7 @@ from batchyard.report.plots import COLOURS, Bar, Line, Point, add, bar_plot, lin
 from batchyard.report.settings import differing
 from batchyard.report.tables import Table
 from batchyard.runs.rates import finite
-from batchyard.spec.spec import METRIC_TITLES
+from batchyard.spec.metrics import TRANSLATION_METRICS
 
 _MOST_BARS = 40
 _GREY = "#8a94a0"
@@ -43,8 +43,8 @@ def add_figures(parent: Element, table: Table) -> None:
             _bars(parent, table, found[0], titles[found[0]], with_sets=found[0] == "perplexity")
     for name in table.metric_names():
         has_interval = name != "perplexity" and any(f"{name}_low" in entry.metrics for entry in table.entries)
-        if has_interval or name.removesuffix("_difference") in METRIC_TITLES:
-            _bars(parent, table, name, columns.plain(columns.heading(name)), with_sets=True)
+        if has_interval or name.removesuffix("_difference") in TRANSLATION_METRICS:
+            _bars(parent, table, name, columns.plain(table.heading(name)), with_sets=True)
     for name, title in (("output_tokens_per_second", "Output tokens a second"), ("ttft_ms_p50", "First token, in ms")):
         _lines(
             parent, table, title, "concurrency", [_curve(entry.sets, "concurrency", name) for entry in table.entries]

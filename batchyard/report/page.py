@@ -12,15 +12,6 @@ from batchyard.report.figures import add_figures, coloured
 from batchyard.report.plots import add
 from batchyard.report.tables import Column, Table, in_blocks
 
-# Of the settings that runs share, those that a reader of the page asks about.
-_SET_UP = {
-    "training": ("model.name", "model.random_weights", "model.precision", "deepspeed", "peft", "data.max_length",
-                 "trainer.global_batch_size", "trainer.per_device_train_batch_size", "trainer.optim",
-                 "trainer.activation_checkpointing"),
-    "evaluation": ("model.name", "model.precision", "data.path", "data.source", "generation.num_beams"),
-    "serving": ("model.name", "model.precision", "serving.engine"),
-    "primus": ("primus.backend", "primus.config", "primus.image"),
-}  # fmt: skip
 _PAGE_CHARACTERS = 145
 _PLACE = ("cluster", "cluster.node.gpu", "resources.nodes", "resources.gpus_per_node", "resources.ranks_per_node")
 _METHODS = {
@@ -61,7 +52,7 @@ def as_html(tables: Sequence[Table], skip: int | None, tokens: float | None) -> 
 
 
 def _add_section(section: Element, table: Table) -> None:
-    add(section, "h2", columns.plain({"dlrm": "DLRM"}.get(table.kind, table.kind.capitalize())))
+    add(section, "h2", columns.plain(table.spec.title or table.kind.capitalize()))
     colours = []
     for entry, colour in coloured(table):
         colours += [colour] + [""] * len(entry.sets)
@@ -107,7 +98,7 @@ def _add_table(parent: Element, shown: Sequence[Column], colours: Sequence[str] 
 def _add_set_up(section: Element, table: Table) -> None:
     facts: dict[str, list[str]] = {}
     for entry in table.entries:
-        shared = {key: entry.settings.get(key) for key in (*_PLACE, *_SET_UP.get(table.kind, ()))}
+        shared = {key: entry.settings.get(key) for key in (*_PLACE, *table.spec.set_up)}
         named = [entry.metrics, *entry.sets]
         signatures = {name: text for part in named for name, text in part.items() if name.endswith("_signature")}
         for name, value in (shared | entry.platform | signatures).items():

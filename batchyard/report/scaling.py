@@ -61,10 +61,8 @@ def _rate(entry: Entry) -> float:
 
 def _all_else(entry: Entry, batch_shared_by: int) -> str:
     settings = {key: value for key, value in entry.settings.items() if key not in _LAYOUT}
-    # The sections of other actions hold only their defaults.
-    section = entry.kind if entry.kind in ("dlrm", "primus") else "trainer"
     for key, value in settings.items():
-        if key.startswith(section) and key.endswith(".global_batch_size") and isinstance(value, int) and value > 0:
+        if key.endswith(".global_batch_size") and isinstance(value, int) and value > 0:
             settings[key] = Fraction(value, batch_shared_by)
     # An engine's batch may be set in its config, or follow its devices.
     step_tokens = Fraction(entry.number("tokens_per_step") or 0) / batch_shared_by

@@ -28,10 +28,8 @@ def _content(run: Run, spec: PlannedSpec) -> Any:
         return sorted(map(sorted, sets.values()))
     if held_out := _lines(run.validation_file):
         return [held_out, data.source_lang, data.target_lang, data.both_directions]
-    if spec.action.name == "dlrm":
-        # Without a file, the records are drawn from the seed, for these tables.
-        drawn = set() if spec.dlrm.path else {"seed", "table_rows", "multi_hot"}
-        return [spec.fingerprints, spec.dlrm.model_dump(include={"validation_records", *drawn})]
+    for own in filter(None, (section.scored_on() for section in spec.own_sections)):
+        return [spec.fingerprints, own]
     if "data" not in spec.fingerprints:
         return None
     # The runs of a sweep hold out the same text under different ids.

@@ -41,8 +41,12 @@ def settings_of(spec: PlannedSpec) -> Settings:
         "peft": spec.peft.method,
     }
     tree = spec.model_dump(mode="json", exclude=_LEFT_OUT | ({"peft"} if spec.peft.method == "none" else set()))
-    # primus.config names the file that this was read from.
-    tree["primus"].pop("content", None)
+    for name, section in spec.sections.items():
+        # Another key names the file that each was read from.
+        for key in section.READ_INTO.values():
+            del tree[name][key]
+    if spec.action.ignores("trainer") and not spec.action.scores:
+        del tree["trainer"]
     # These follow from the languages, and runs of format 1 have none.
     del tree["prompt"]["language_names"]
     for source in tree["data"]["sources"] or ():

@@ -9,8 +9,7 @@ from batchyard.report.entries import Entry
 from batchyard.report.scaling import Study, add_scaling
 from batchyard.report.settings import differing
 from batchyard.runs import rates
-
-_SHIPPED_KINDS = ("training", "evaluation", "serving", "dlrm", "primus")
+from batchyard.spec.actions import TableSpec
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,14 @@ class Table:
     # The settings in which the entries differ.
     keys: list[str]
     studies: list[Study]
+
+    @property
+    def spec(self) -> TableSpec:
+        """Give what the action says of its table, as the latest of these runs has it."""
+        return self.entries[-1].table or TableSpec()
+
+    def heading(self, name: str) -> str:
+        return self.spec.columns.get(name) or columns.heading(name)
 
     def label(self, entry: Entry, keys: Sequence[str] | None = None) -> str:
         """What tells an entry from the others."""
@@ -45,7 +52,8 @@ class Table:
         intervals = {f"{name}_{end}" for name in found for end in ("low", "high", "std")}
         numeric = [name for name in found if name not in intervals and rates.column(lines, name)]
         own = [name for name in numeric if name not in columns.HEADLINES and name not in columns.DETAILS]
-        return [name for name in (*columns.HEADLINES, *own, *columns.DETAILS) if name in found]
+        ordered = dict.fromkeys((*self.spec.columns, *columns.HEADLINES, *own, *columns.DETAILS))
+        return [name for name in ordered if name in found]
 
     def columns(self, names: Sequence[str], *, with_settings: bool = True) -> list[Column]:
         """An entry's sets are lines of their own below it."""
@@ -62,7 +70,7 @@ class Table:
         units = {entry.cost_unit for entry in self.entries if entry.cost_unit}
         devices = {entry.platform.get("device", "")[:3] for entry in self.entries} - {""}
         for name in names:
-            heading, cells = columns.heading(name), [columns.cell(name, metrics) for _, metrics in lines]
+            heading, cells = self.heading(name), [columns.cell(name, metrics) for _, metrics in lines]
             heading = heading.replace("/GPU", "/rank") if devices == {"CPU"} else heading
             if name in ("cost", "projected_cost") and len(units) == 1:
                 heading = f"{heading} ({min(units)})"
@@ -73,8 +81,10 @@ class Table:
         return found
 
     def is_detail(self, name: str) -> bool:
-        """Of a user's own action, all that it returns is of interest."""
-        return name not in columns.HEADLINES if self.kind in _SHIPPED_KINDS else name in columns.DETAILS
+        """Of an action that describes no table, all that it returns is of interest."""
+        if self.entries[-1].table is None:
+            return name in columns.DETAILS
+        return name not in columns.HEADLINES and name not in self.spec.columns
 
     def main_columns(self) -> list[Column]:
         return self.columns([name for name in self.metric_names() if not self.is_detail(name)])

@@ -3,9 +3,10 @@
 import functools
 import types
 import typing
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
+from batchyard.spec.actions import import_settings, listed_sections, settings_class, shipped_sections
 from batchyard.spec.section import Section
 from batchyard.spec.spec import Spec
 
@@ -33,10 +34,17 @@ def _members(kind: Any, name: str) -> Iterator[Any]:
         yield Any
 
 
-@functools.cache
 def types_of(key: str) -> tuple[Any, ...]:
     """The types that a key may hold; none if the spec has no such key."""
-    kinds: list[Any] = [Spec]
+    name, _, rest = key.partition(".")
+    if not name or name in Spec.model_fields:
+        return _types_under(Spec, key)
+    return _types_under(section, rest) if (section := settings_class(name)) else ()
+
+
+@functools.cache
+def _types_under(section: type[Section], key: str) -> tuple[Any, ...]:
+    kinds: list[Any] = [section]
     for name in filter(None, key.split(".")):
         kinds = [member for kind in kinds for member in _members(kind, name)]
     return tuple(kinds)
@@ -44,7 +52,7 @@ def types_of(key: str) -> tuple[Any, ...]:
 
 def names_under(key: str) -> list[str]:
     sections = (kind for kind in types_of(key) if isinstance(kind, type) and issubclass(kind, Section))
-    return [name for section in sections for name in section.model_fields]
+    return [name for section in sections for name in section.model_fields] + ([] if key else list(listed_sections()))
 
 
 def all_keys(key: str = "") -> Iterator[str]:
@@ -60,9 +68,11 @@ def _default_of(name: str) -> Any:
     return default.model_dump() if isinstance(default, Section) else default
 
 
-def defaults_of(names: Iterable[str]) -> Tree:
-    """The default of each name that is a top-level key."""
-    return {name: _default_of(name) for name in names if name in Spec.model_fields and name != "action"}
+def defaults_of(names: Collection[str]) -> Tree:
+    """The default of each name that is a top-level key, or a shipped action's section."""
+    own = {name: _default_of(name) for name in names if name in Spec.model_fields and name != "action"}
+    sections = ((name, kind) for name, kind in shipped_sections().items() if name in names)
+    return own | {name: import_settings(name, kind)().model_dump() for name, kind in sections}
 
 
 def get(tree: Any, key: str) -> Any:

@@ -1,57 +1,20 @@
 """The whole spec of one run."""
 
-from typing import Annotated, Any, Final, Literal, get_args
+from typing import TYPE_CHECKING, Any, Final, Literal, Self
 
-from pydantic import StringConstraints
+from pydantic import ConfigDict, model_validator
 
+from batchyard.spec.actions import ActionSpec, import_settings, shipped_sections
 from batchyard.spec.cluster import ClusterSpec, Placement, ResourcesSpec
 from batchyard.spec.data import DataSpec, PromptSpec
-from batchyard.spec.dlrm import DlrmSpec
+from batchyard.spec.metrics import TranslationMetric
 from batchyard.spec.model import DeepSpeedSpec, GenerationSpec, ModelSpec, PeftSpec
 from batchyard.spec.monitoring import MonitoringSpec
-from batchyard.spec.prepare import PrepareSpec
-from batchyard.spec.primus import PrimusSpec
 from batchyard.spec.section import Count, Duration, Positive, Section, Text, Variables, Whole
-from batchyard.spec.serving import ServingSpec
+from batchyard.spec.settings import Settings, StoredSettings
 from batchyard.spec.trainer import TrainerSpec
 
 FORMAT_VERSION: Final = 2
-FunctionName = Annotated[str, StringConstraints(pattern=r"^[\w.]+:\w+$")]
-Metric = Literal["bleu", "chrf", "chrf++", "ter", "gleu", "nist", "ribes"]
-METRIC_TITLES: dict[str, str] = {name: name.upper().replace("CHRF", "chrF") for name in get_args(Metric)}
-# Counts of test examples that stand beside a score wherever it is shown.
-CAVEATS = {"seen_in_training": "seen in training", "cut_short": "cut short"}
-
-
-class ActionSpec(Section):
-    name: Text
-    """Opens the run's id where no experiment does."""
-    run: FunctionName
-    """The function of the spec and a context, as `module:function`."""
-    checks: list[FunctionName] = []
-    """Functions of the spec that yield problems before the queue. They must not import torch."""
-    disk: FunctionName | None = None
-    """Gives the bytes that a run will write, so that a whole sweep's room can be checked."""
-    code: Text | None = None
-    """The folder with the action's own code, which joins the snapshot. Found from `run` unless given."""
-    reads: list[Literal["model", "data", "prompt", "deepspeed"]] = []
-    """Sections whose files are located, read and fingerprinted when the run is planned."""
-    locate: FunctionName | None = None
-    """Does the same for the action's own section: gives the sections that change, and any `fingerprints`."""
-    uses: list[str] | None = None
-    """The sections and keys besides `reads`, `params` and `env` that change its result, and so its id. Unset: all."""
-
-    @property
-    def is_shipped(self) -> bool:
-        return self.run.startswith("batchyard.")
-
-    def ignores(self, section: str) -> bool:
-        return self.uses is not None and not any(key.partition(".")[0] == section for key in (*self.reads, *self.uses))
-
-
-class CommandSpec(Section):
-    line: Text | None = None
-    """What bash runs on every rank."""
 
 
 class RecoverySpec(Section):
@@ -83,6 +46,9 @@ class SweepSpec(Section):
 
 
 class Spec(Section):
+    # Actions bring sections of their own.
+    model_config = ConfigDict(extra="allow")
+
     format_version: Literal[1, 2] = FORMAT_VERSION
     """That of the run folder. A new run has the latest, whatever a config says."""
     experiment: Text | None = None
@@ -95,13 +61,8 @@ class Spec(Section):
     deepspeed: DeepSpeedSpec = DeepSpeedSpec()
     trainer: TrainerSpec = TrainerSpec()
     generation: GenerationSpec = GenerationSpec()
-    metrics: list[Metric] = ["bleu", "chrf"]
+    metrics: list[TranslationMetric] = ["bleu", "chrf"]
     """What translations are scored by."""
-    prepare: PrepareSpec = PrepareSpec()
-    serving: ServingSpec = ServingSpec()
-    dlrm: DlrmSpec = DlrmSpec()
-    primus: PrimusSpec = PrimusSpec()
-    command: CommandSpec = CommandSpec()
     params: dict[str, Any] = {}
     """Anything, for your own action."""
     env: Variables = {}
@@ -131,6 +92,60 @@ class Spec(Section):
     """Stay until the runs end. Unset, only local runs are waited for."""
     fresh: bool = False
     """Start anew beside an earlier equal run."""
+
+    @model_validator(mode="after")
+    def _type_sections(self) -> Self:
+        """Keep the action's own sections, and any other action's in which something is set."""
+        sections, own = self.sections, self.action.settings
+        for name in (*own, *(name for name in sections if name not in own)):
+            section: Any = sections.get(name, {})
+            if not isinstance(section, Settings):
+                kind = shipped_sections().get(name)
+                section = (import_settings(name, kind) if kind else StoredSettings).model_validate(section)
+            sections[name] = section
+            if name not in own and not section.model_dump(exclude_defaults=True):
+                del sections[name]
+        return self
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name.startswith("_") or name in self.__pydantic_extra__ or name not in shipped_sections():
+                return super().__getattr__(name)
+            return import_settings(name, shipped_sections()[name])()
+
+    @property
+    def sections(self) -> dict[str, Settings]:
+        """Give those that actions have brought, by name."""
+        assert self.model_extra is not None
+        return self.model_extra
+
+    @property
+    def own_sections(self) -> list[Settings]:
+        return [self.sections[name] for name in self.action.settings]
+
+    def with_users_classes(self) -> Self:
+        """Import the classes of a user's sections, which a stored spec is read without."""
+        stored = {name: found for name, found in self.sections.items() if isinstance(found, StoredSettings)}
+        kinds = {name: import_settings(name, kind) for name, kind in self.action.settings.items() if name in stored}
+        return self.model_copy(update={name: kind(**stored[name].model_dump()) for name, kind in kinds.items()})
+
+    @property
+    def shell_line(self) -> str | None:
+        return next(filter(None, (section.shell_line() for section in self.own_sections)), None)
+
+    @property
+    def leaves_model(self) -> bool:
+        action = self.action
+        has_one = action.copies or (action.trains and (action.leaves is not None or "model" in action.reads))
+        return has_one and not self.learns_noise and all(section.leaves_output() for section in self.own_sections)
+
+    @property
+    def leaves_data(self) -> bool:
+        action = self.action
+        is_listed = action.trains if action.leaves is None else "data" in action.leaves
+        has_some = action.data_file or (self.data.validation and not self.data.random_examples)
+        return bool(is_listed and has_some) and all(section.leaves_output() for section in self.own_sections)
 
     @property
     def learns_noise(self) -> bool:

@@ -2,28 +2,69 @@
 
 import difflib
 import re
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from batchyard.spec import keys, trainer
-from batchyard.spec.errors import Problem, nearest
-from batchyard.spec.spec import Spec
+from batchyard.spec.actions import ActionSpec, import_settings, settings_class, shipped_sections
+from batchyard.spec.errors import Problem, Refused, nearest
+from batchyard.spec.section import Section
+from batchyard.spec.settings import Settings
+from batchyard.spec.spec import PlannedSpec, Spec
+
+_Model = TypeVar("_Model", bound=Section)
 
 
 def validate(tree: keys.Tree) -> tuple[Spec | None, list[Problem]]:
     """The spec and its problems. Bad keys are left out of it, so that later checks can report theirs as well."""
+    tree, problems = _with_typed_sections(tree)
+    spec, found = _validated(Spec, tree)
+    return spec, found + problems
+
+
+def _with_typed_sections(tree: keys.Tree) -> tuple[keys.Tree, list[Problem]]:
+    """Validate the sections that actions bring, each by its own class."""
+    action, problems = tree.get("action"), list[Problem]()
+    own = action.settings if isinstance(action, ActionSpec) else keys.get(action, "settings")
+    own = own if isinstance(own, dict) else {}
+    typed = {name: value for name, value in tree.items() if name in Spec.model_fields}
+    for name in dict.fromkeys([*own, *tree]):
+        if name in own and (hasattr(Spec, name) or name in PlannedSpec.model_fields):
+            raise Refused(Problem(f"action.settings.{name}", None, "is a name that batchyard uses", "Choose another."))
+        if name in typed:
+            continue
+        if isinstance(given := tree.get(name, {}), Settings):
+            typed[name] = given
+        elif kind := (name in own and import_settings(name, own[name])) or _class_of_any_spec(name):
+            section, found = _validated(kind, given, name)
+            problems += found
+            if section is None and name in own:
+                raise Refused(*problems)
+            typed |= {name: section} if section else {}
+        elif settings_class(name):
+            problems.append(Problem(name, None, "is the section of another action", "Leave it out."))
+        else:
+            problems.append(_explain({"type": "extra_forbidden", "input": given, "loc": [name]}, ""))
+    return typed, problems
+
+
+def _class_of_any_spec(name: str) -> type[Settings] | None:
+    return settings_class(name) if name in shipped_sections() else None
+
+
+def _validated(kind: type[_Model], tree: Any, key: str = "") -> tuple[_Model | None, list[Problem]]:
     try:
-        return Spec.model_validate(tree), []
+        return kind.model_validate(tree), []
     except ValidationError as error:
         problems: dict[str, Problem] = {}
         for detail in error.errors():
-            problem = _explain(detail)
+            problem = _explain(detail, key)
             problems.setdefault(problem.key, problem)
-    for key in problems:
-        tree = keys.without(tree, key)
+    for bad in problems:
+        tree = keys.without(tree, bad.removeprefix(f"{key}."))
     try:
-        return Spec.model_validate(tree), list(problems.values())
+        return kind.model_validate(tree), list(problems.values())
     except ValidationError:
         return None, list(problems.values())
 
@@ -54,8 +95,9 @@ def _nearest_key(key: str) -> str:
     return f"Did you mean {guesses[0]}?" if guesses else nearest(name, siblings) or "See --help for the keys."
 
 
-def _explain(detail: Any) -> Problem:
+def _explain(detail: Any, section: str) -> Problem:
     kind, value, location = detail["type"], detail["input"], [str(part) for part in detail["loc"]]
+    location = [section, *location] if section else location
     if kind == "extra_forbidden":
         key = ".".join(location)
         if "." in location[-1]:
@@ -64,7 +106,8 @@ def _explain(detail: Any) -> Problem:
     if location[-1:] == ["[key]"]:
         return Problem(".".join(location[:-1]), None, "not a valid name", "Use letters, digits and underscores.")
     # Under a union, pydantic appends the name of the member that it tried.
-    while location and not (keys.types_of(".".join(location)) and "[" not in location[-1]):
+    is_listed = not section or keys.types_of(section)
+    while location and is_listed and not (keys.types_of(".".join(location)) and "[" not in location[-1]):
         location.pop()
     key = ".".join(location)
     if kind == "missing":

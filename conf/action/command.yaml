@@ -1,3 +1,5 @@
 name: command
-run: batchyard.launch.shell_action:run
-checks: [batchyard.launch.shell_action:check]
+run: batchyard.launch.shell.action:run
+settings:
+  command: batchyard.launch.shell.settings:CommandSpec
+checks: [batchyard.launch.shell.action:check]

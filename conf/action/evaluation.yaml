@@ -3,3 +3,6 @@ run: batchyard.evaluation.action:evaluate
 checks: [batchyard.evaluation.checks:check]
 reads: [model, data, prompt]
 uses: [generation, metrics, peft.method]
+leaves: [scores]
+table:
+  set_up: [model.name, model.precision, data.path, data.source, generation.num_beams]

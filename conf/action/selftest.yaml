@@ -4,3 +4,4 @@ run: batchyard.launch.selftest:run
 checks: [batchyard.launch.doctor:check_selftest]
 reads: [model]
 uses: []
+leaves: []

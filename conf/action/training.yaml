@@ -5,3 +5,9 @@ disk: batchyard.training.fit:disk_bytes
 reads: [model, data, prompt, deepspeed]
 # generation and metrics count too, once trainer.eval_translations is set.
 uses: [trainer, peft]
+leaves: [model, data]
+table:
+  name: training
+  set_up: [model.name, model.random_weights, model.precision, deepspeed, peft, data.max_length,
+           trainer.global_batch_size, trainer.per_device_train_batch_size, trainer.optim,
+           trainer.activation_checkpointing]

@@ -15,6 +15,7 @@ from batchyard.evaluation.serving.client import Client
 from batchyard.evaluation.serving.figures import Reply, Round, figures_of, summary_of
 from batchyard.evaluation.serving.prompts import fingerprint, read_prompts
 from batchyard.evaluation.serving.protocols import Protocol, TgiGeneration
+from batchyard.evaluation.serving.settings import ServingSpec
 from batchyard.hpc_tech.ranks import free_port
 from batchyard.models.source import ModelSource
 from batchyard.runs import files
@@ -29,7 +30,7 @@ _LOOK_EVERY_SECONDS = 0.5
 
 
 def serve(spec: PlannedSpec, context: Context) -> dict[str, Any]:
-    serving, prompts = spec.serving, _submitted_prompts(spec)
+    serving, prompts = ServingSpec.of(spec), _submitted_prompts(spec)
     context.stop_if_asked()
     with contextlib.ExitStack() as running:
         if serving.url:
@@ -56,14 +57,16 @@ def serve(spec: PlannedSpec, context: Context) -> dict[str, Any]:
 
 def _submitted_prompts(spec: PlannedSpec) -> list[str]:
     """As many as a round sends: the file's first ones, or all of them in a cycle."""
-    prompts = read_prompts(spec.serving)
+    prompts = read_prompts(ServingSpec.of(spec))
     if fingerprint(prompts) != spec.fingerprints["prompts"]:
-        raise RunError(f"{spec.serving.prompts} has changed since this run was submitted. Restore it, or submit anew.")
-    return list(itertools.islice(itertools.cycle(prompts), spec.serving.requests))
+        raise RunError(
+            f"{ServingSpec.of(spec).prompts} has changed since this run was submitted. Restore it, or submit anew."
+        )
+    return list(itertools.islice(itertools.cycle(prompts), ServingSpec.of(spec).requests))
 
 
 def _protocol(spec: PlannedSpec) -> Protocol:
-    serving = spec.serving
+    serving = ServingSpec.of(spec)
     chat = engines.has_chat_template(spec) is not False if serving.chat is None else serving.chat
     kind = TgiGeneration if serving.engine == "tgi" and not chat else Protocol
     return kind(engines.served_name(spec), serving.max_new_tokens, chat)
@@ -79,7 +82,7 @@ class _Benchmark:
 
     def run(self) -> list[Round]:
         """A round is a step: it is on disk once it is done, and one that is cut short is measured again."""
-        context, serving = self.context, self.spec.serving
+        context, serving = self.context, ServingSpec.of(self.spec)
         # Repeats take turns at the concurrencies, so that a drift in the machine's speed touches all alike.
         schedule, saved = serving.concurrency * serving.repeats, context.run_dir / "rounds.jsonl"
         # A run that is resumed on another number of GPUs is measured anew.
@@ -110,7 +113,7 @@ class _Benchmark:
         return rounds
 
     async def _until_healthy(self) -> None:
-        timeout = self.spec.serving.start_timeout or ("20m" if self.server else "1m")
+        timeout = ServingSpec.of(self.spec).start_timeout or ("20m" if self.server else "1m")
         deadline = time.monotonic() + to_seconds(timeout)
         print(f"Waiting for {self.client.url}, for at most {timeout}.")
         while not await self.client.is_healthy():

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from batchyard.evaluation.serving.settings import ServingSpec
 from batchyard.models import fingerprints
 from batchyard.spec.errors import RunError
 from batchyard.spec.paths import absolute
@@ -41,7 +42,7 @@ def fingerprint_files(words: Sequence[str], root: str, *, remember: bool) -> dic
 
 
 def verify(spec: PlannedSpec) -> None:
-    found = fingerprint_files(spec.serving.arguments, spec.root, remember=True)
+    found = fingerprint_files(ServingSpec.of(spec).arguments, spec.root, remember=True)
     for option in _READ:
         if option in spec.fingerprints and found.get(option) != spec.fingerprints[option]:
             raise RunError(f"what {option} names has changed since this run was submitted. Restore it, or submit anew.")

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from batchyard.evaluation.serving import arguments, engines
 from batchyard.evaluation.serving.prompts import fingerprint, read_prompts
+from batchyard.evaluation.serving.settings import ServingSpec
 from batchyard.hpc_tech.storage import project_root
 from batchyard.models.checks import check_installed, check_model
 from batchyard.models.positions import check_positions
@@ -24,7 +25,7 @@ _ADDRESS_OPTIONS = ("--host", "--hostname", "--port")
 
 
 def locate(spec: Spec) -> keys.Tree:
-    serving = spec.serving
+    serving = ServingSpec.of(spec)
     if serving.prompts:
         serving = serving.model_copy(update={"prompts": str(absolute(serving.prompts))})
     if spec.rehearse:
@@ -36,7 +37,7 @@ def locate(spec: Spec) -> keys.Tree:
 
 
 def check(spec: PlannedSpec) -> Iterator[Problem]:
-    serving, placement = spec.serving, spec.placement
+    serving, placement = ServingSpec.of(spec), spec.placement
     yield from check_installed("serving", "aiohttp")
     for key, count in (("nodes", placement.nodes), ("ranks_per_node", placement.ranks_per_node)):
         if count > 1:
@@ -68,13 +69,13 @@ def _check_address(spec: PlannedSpec, url: str) -> Iterator[Problem]:
     elif not is_valid:
         yield Problem("serving.url", url, "is not an address", "Write it like http://127.0.0.1:8000.")
     for key in ("program", "arguments", "max_length"):
-        if value := getattr(spec.serving, key):
+        if value := getattr(ServingSpec.of(spec), key):
             reason = "has no effect on a server that is already running"
             yield Problem(f"serving.{key}", value, reason, "Leave it out.", "server", "warning")
 
 
 def _check_server(spec: PlannedSpec) -> Iterator[Problem]:
-    serving = spec.serving
+    serving = ServingSpec.of(spec)
     for key in ("random_weights", "quantization", "tokenizer"):
         if (value := getattr(spec.model, key)) not in (None, False, "none"):
             fix = "Give the engine's own option in serving.arguments."
@@ -104,7 +105,7 @@ def _check_server(spec: PlannedSpec) -> Iterator[Problem]:
 
 
 def _check_program(spec: PlannedSpec) -> Iterator[Problem]:
-    serving, name = spec.serving, engines.program(spec)[0]
+    serving, name = ServingSpec.of(spec), engines.program(spec)[0]
     if serving.engine == "transformers" and not serving.program:
         yield from check_installed("transformers-serve", "torch", "transformers", "fastapi", "uvicorn", "openai")
     elif not shutil.which(name, path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])):

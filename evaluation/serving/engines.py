@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from batchyard.evaluation.serving.protocols import KEY_VARIABLE
+from batchyard.evaluation.serving.settings import ServingSpec
 from batchyard.hpc_tech.containers import LIKE_APPTAINER, overriding_copies
 from batchyard.hpc_tech.ranks import free_port
 from batchyard.models.locate import is_whole
@@ -28,23 +29,23 @@ _KEY_VARIABLES = ("VLLM_API_KEY", "API_KEY")
 
 
 def program(spec: PlannedSpec) -> list[str]:
-    return spec.serving.program or _PROGRAMS[spec.serving.engine]
+    return ServingSpec.of(spec).program or _PROGRAMS[ServingSpec.of(spec).engine]
 
 
 def served_name(spec: PlannedSpec) -> str:
     """What the server calls the model."""
     model = spec.model
     assert model.name is not None
-    if spec.serving.url:
+    if ServingSpec.of(spec).url:
         return model.name
     name, revision = _model(spec)
-    return f"{name}@{revision}" if revision and spec.serving.engine == "transformers" else name
+    return f"{name}@{revision}" if revision and ServingSpec.of(spec).engine == "transformers" else name
 
 
 def _model(spec: PlannedSpec) -> tuple[str, str | None]:
     """The name and the revision under which the engine finds the pinned model."""
     source = ModelSource(spec)
-    if spec.serving.engine == "tgi" and is_whole(source.folder):
+    if ServingSpec.of(spec).engine == "tgi" and is_whole(source.folder):
         # Offline, its router finds a snapshot only by way of a branch.
         return str(source.folder), None
     return source.name, spec.model.revision
@@ -59,7 +60,7 @@ def has_chat_template(spec: PlannedSpec) -> bool | None:
 
 
 def command(spec: PlannedSpec, port: int) -> list[str]:
-    serving, name, gpus = spec.serving, served_name(spec), max(1, spec.placement.gpus_per_node)
+    serving, name, gpus = ServingSpec.of(spec), served_name(spec), max(1, spec.placement.gpus_per_node)
     revision = _model(spec)[1]
     options: dict[str, object] = {"port": port, "dtype": _DTYPES[spec.model.precision]}
     if serving.engine == "tgi":
@@ -105,7 +106,7 @@ def environment(spec: PlannedSpec) -> dict[str, str]:
     # TGI's router knows the cache only by its older name.
     cache = dict.fromkeys(("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"), HF_HUB_CACHE)
     defaults = {"PYTHONUNBUFFERED": "1", "VLLM_NO_USAGE_STATS": "1"}
-    if spec.serving.engine == "tgi":
+    if ServingSpec.of(spec).engine == "tgi":
         # TGI stops if its metrics' port is taken. Releases without that port would refuse it as an option.
         defaults |= {"PREFIX_CACHING": "0", "PROMETHEUS_PORT": str(free_port())}
     if key := os.environ.get(KEY_VARIABLE):

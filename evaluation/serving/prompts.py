@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from batchyard.evaluation.serving.settings import ServingSpec
 from batchyard.spec.errors import Problem, Refused
-from batchyard.spec.serving import ServingSpec
 
 # Model-written.
 _SAMPLE = Path(__file__).with_name("sample_prompts.txt")

@@ -32,18 +32,17 @@ def _may_need_arrow(name: str) -> bool:
 
 
 def extras_for(spec: Spec) -> set[str]:
-    """An action and a tracker each need the extra of their own name, if there is one."""
-    reads, name = spec.action.reads, spec.action.name
+    """Name those that the action lists, and those that follow from the spec's values."""
+    reads = spec.action.reads
     paths = [source.path for source in spec.data.read_sources if source.path]
-    is_quantized = spec.peft.method == "qlora" or spec.model.quantization in ("4bit", "8bit") or spec.prepare.quantize
+    is_quantized = spec.peft.method == "qlora" or spec.model.quantization in ("4bit", "8bit")
     wanted = {
         "train": "model" in reads,
         "deepspeed": "deepspeed" in reads and bool(spec.deepspeed.config or spec.deepspeed.file),
         "qlora": "model" in reads and (is_quantized or spec.trainer.needs_bitsandbytes),
         "data": "data" in reads and any(map(_may_need_arrow, paths)),
-        "transformers-serve": name == "serving" and spec.serving.engine == "transformers" and not spec.serving.url,
     }
-    named = {name, *spec.trainer.trackers}
+    named = {*spec.action.extras, *spec.trainer.trackers}.union(*(one.needed_extras() for one in spec.own_sections))
     return ({extra for extra, is_wanted in wanted.items() if is_wanted} | named) & _extras()
 
 

@@ -13,7 +13,7 @@ from batchyard.evaluation.serving.client import Client
 from batchyard.evaluation.serving.figures import Reply, Round, summary_of
 from batchyard.evaluation.serving.prompts import read_prompts
 from batchyard.evaluation.serving.protocols import Protocol
-from batchyard.spec.serving import ServingSpec
+from batchyard.evaluation.serving.settings import ServingSpec
 from batchyard.spec.spec import PlannedSpec
 
 from support import fake_server

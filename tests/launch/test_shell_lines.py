@@ -8,7 +8,7 @@ import pytest
 
 from batchyard.hpc_tech import drivers
 from batchyard.launch.job import worker
-from batchyard.launch.pipes import with_strict_pipes
+from batchyard.launch.shell.pipes import with_strict_pipes
 from batchyard.runs import orphans
 from batchyard.spec.errors import RunError
 from batchyard.spec.spec import PlannedSpec

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import batchyard
-from batchyard.launch.functions import import_function
+from batchyard.spec.functions import import_function
 
 from support.format_1 import EXPECTED, FINISHED, SCORED, STOPPED, as_if_never_moved, copy_project
 from support.user import losses

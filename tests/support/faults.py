@@ -16,11 +16,8 @@ STRATEGIES = {"DDP": "none", "ZeRO-2": "zero2", "ZeRO-3": "zero3"}
 WARNING_MINUTES = 5
 _ACTION = """
 import pacing
-from batchyard.hpc_tech.imports import hidden
 
-# As the worker does for batchyard's own actions.
-with hidden("datasets", "scipy"):
-    from batchyard.training.action import train
+from batchyard.training.action import train
 
 def run(spec, context):
     with hidden(*["deepspeed"] * (spec.deepspeed.config is None)):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import yaml
 
-from batchyard.spec.dlrm import DlrmSpec
 from batchyard.training.dlrm.schedule import learning_rate_at
+from batchyard.training.dlrm.settings import DlrmSpec
 
 from support.user import all_logs, attempts, losses, read_json, read_rows, result, wait_until
 

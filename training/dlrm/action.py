@@ -22,6 +22,7 @@ from batchyard.training.dlrm import records
 from batchyard.training.dlrm.checks import table_bytes
 from batchyard.training.dlrm.model import ShardedDlrm
 from batchyard.training.dlrm.schedule import learning_rate_at
+from batchyard.training.dlrm.settings import DlrmSpec
 
 # A slow shared file system.
 _ASSUMED_BYTES_PER_SECOND = 300e6
@@ -37,14 +38,14 @@ def train(spec: PlannedSpec, context: Context) -> dict[str, Any]:
     if context.rank != 0:
         return {}
     rows = steps_on(context.run, context.world_size)
-    metrics = {"steps": spec.dlrm.max_steps, "precision": precision, "loss": rows[-1]["loss"], **closing}
+    metrics = {"steps": DlrmSpec.of(spec).max_steps, "precision": precision, "loss": rows[-1]["loss"], **closing}
     metrics |= rates_of(rows, context.world_size) | {"peak_memory_gib": peak / 2**30}
     return metrics | (files.read_json(training.baseline_file) or {})
 
 
 def _connect(spec: PlannedSpec, context: Context) -> tuple[torch.device, str]:
     """The device, and the precision that its products really have."""
-    tf32 = spec.dlrm.precision == "tf32"
+    tf32 = DlrmSpec.of(spec).precision == "tf32"
     # ROCm ignores torch's switch without this.
     os.environ.setdefault("HIPBLASLT_ALLOW_TF32", str(int(tf32)))
     device = devices.connect(spec, context)
@@ -57,14 +58,14 @@ def _connect(spec: PlannedSpec, context: Context) -> tuple[torch.device, str]:
     has_tf32 = device.type == "cuda" and torch.cuda.is_tf32_supported()
     if tf32 and not has_tf32 and context.rank == 0:
         print("This device has no TF32, so this runs in FP32.")
-    return device, spec.dlrm.precision if has_tf32 else "fp32"
+    return device, DlrmSpec.of(spec).precision if has_tf32 else "fp32"
 
 
 class _Training:
     def __init__(self, spec: PlannedSpec, context: Context, device: torch.device) -> None:
-        self.spec, self.dlrm, self.context = spec, spec.dlrm, context
+        self.spec, self.dlrm, self.context = spec, DlrmSpec.of(spec), context
         self.training_records, self.validation_records = records.sources(spec)
-        self.loader = records.Loader(spec.dlrm, context.rank, context.world_size, device)
+        self.loader = records.Loader(DlrmSpec.of(spec), context.rank, context.world_size, device)
         self.model = ShardedDlrm(spec, context.peers.gather(device))
         self.checkpoints = Checkpoints(context, keep=2)
         self.baseline_file = context.run_dir / "baseline.json"

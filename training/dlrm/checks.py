@@ -9,11 +9,11 @@ from batchyard.hpc_tech.storage import project_root
 from batchyard.models.checks import check_installed
 from batchyard.runs.folder import Root
 from batchyard.spec import keys
-from batchyard.spec.dlrm import DlrmSpec
 from batchyard.spec.errors import Problem
 from batchyard.spec.paths import absolute
 from batchyard.spec.spec import PlannedSpec, Spec
 from batchyard.training.dlrm import criteo
+from batchyard.training.dlrm.settings import DlrmSpec
 
 # A weight and its Adagrad sum, both in FP32.
 _BYTES_PER_WEIGHT = 8
@@ -26,7 +26,7 @@ def table_bytes(dlrm: DlrmSpec) -> int:
 
 
 def locate(spec: Spec) -> keys.Tree:
-    dlrm = spec.dlrm
+    dlrm = DlrmSpec.of(spec)
     if spec.rehearse:
         dlrm = dlrm.model_copy(update={"max_steps": min(dlrm.max_steps, 2 * dlrm.logging_steps)})
     if dlrm.path is None or not importlib.util.find_spec("numpy"):
@@ -40,7 +40,7 @@ def locate(spec: Spec) -> keys.Tree:
 
 
 def check(spec: PlannedSpec) -> Iterator[Problem]:
-    dlrm, ranks = spec.dlrm, spec.placement.ranks
+    dlrm, ranks = DlrmSpec.of(spec), spec.placement.ranks
     yield from check_installed("dlrm", "torch", "numpy", "torchmetrics")
     for problem in check_installed("dlrm", "torchrec", "fbgemm_gpu"):
         fix = "Install FBGEMM's build for your devices, then `pip install --no-deps torchrec`: see docs/dlrm.md."
@@ -75,7 +75,7 @@ def _check_shape(dlrm: DlrmSpec) -> Iterator[Problem]:
 
 
 def _check_memory(spec: PlannedSpec) -> Iterator[Problem]:
-    placement, node, needed = spec.placement, spec.placement.node, table_bytes(spec.dlrm) / 2**30
+    placement, node, needed = spec.placement, spec.placement.node, table_bytes(DlrmSpec.of(spec)) / 2**30
     if placement.gpus_per_node:
         each, where = node and node.gpu_memory_gb, "the GPUs' room for them"
         available = each and each * placement.ranks * (1 - RESERVED_SHARE)

@@ -8,6 +8,7 @@ from batchyard.models import fingerprints, format_1
 from batchyard.runs import files
 from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.spec import PlannedSpec
+from batchyard.training.dlrm.settings import DlrmSpec
 
 DENSE_FEATURES, SPARSE_FEATURES = 13, 26
 _COLUMNS = {"dense": DENSE_FEATURES, "sparse": SPARSE_FEATURES, "labels": 1}
@@ -64,7 +65,7 @@ def fingerprint(path: str, root: str, *, remember: bool) -> str:
 
 
 def find_change(spec: PlannedSpec, days: list[Day]) -> Problem | None:
-    path, submitted = str(spec.dlrm.path), spec.fingerprints["criteo"]
+    path, submitted = str(DlrmSpec.of(spec).path), spec.fingerprints["criteo"]
     if format_1.is_sampled(submitted):
         found = format_1.sample_arrays(array for day in days for array in day.values())
     else:

@@ -18,12 +18,12 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
-from batchyard.spec.dlrm import DlrmSpec
 from batchyard.spec.errors import RunError
 from batchyard.spec.spec import PlannedSpec
 from batchyard.training.dlrm import criteo, noise
 from batchyard.training.dlrm.checks import RESERVED_SHARE
 from batchyard.training.dlrm.records import feature_names
+from batchyard.training.dlrm.settings import DlrmSpec
 
 _ADAGRAD_EPS = 1e-8
 _ROWS_AT_A_TIME = 1 << 16
@@ -42,7 +42,7 @@ class _Sharder(EmbeddingBagCollectionSharder):
 class ShardedDlrm:
     def __init__(self, spec: PlannedSpec, devices: list[torch.device]) -> None:
         """`devices` holds each rank's."""
-        dlrm = self._dlrm = spec.dlrm
+        dlrm = self._dlrm = DlrmSpec.of(spec)
         device = devices[dist.get_rank()]
         settings = {"lr": dlrm.learning_rate, "eps": _ADAGRAD_EPS}
         torch.manual_seed(dlrm.seed)
@@ -127,7 +127,7 @@ def _plan(whole: DLRMTrain, sharders: list[_Sharder], spec: PlannedSpec, devices
     topology = Topology(ranks, device.type, hbm_cap=memory, local_world_size=spec.placement.ranks_per_node)
     planner = EmbeddingShardingPlanner(
         topology,
-        batch_size=spec.dlrm.global_batch_size // ranks,
+        batch_size=DlrmSpec.of(spec).global_batch_size // ranks,
         storage_reservation=FixedPercentageStorageReservation(RESERVED_SHARE),
     )
     try:

@@ -10,10 +10,10 @@ import torch
 from torchrec import KeyedJaggedTensor
 from torchrec.datasets.utils import Batch
 
-from batchyard.spec.dlrm import DlrmSpec
 from batchyard.spec.errors import RunError
 from batchyard.spec.spec import PlannedSpec
 from batchyard.training.dlrm import criteo, noise
+from batchyard.training.dlrm.settings import DlrmSpec
 
 # Dense features, one id for each sparse feature, and labels.
 Records = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
@@ -27,7 +27,7 @@ def feature_names(dlrm: DlrmSpec) -> list[str]:
 
 def sources(spec: PlannedSpec) -> tuple[Source, Source]:
     """For training and for validation."""
-    dlrm = spec.dlrm
+    dlrm = DlrmSpec.of(spec)
     if dlrm.path is None:
         return _synthetic(dlrm, "training"), _synthetic(dlrm, "validation")
     days = criteo.open_days(dlrm.path)

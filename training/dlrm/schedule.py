@@ -1,6 +1,6 @@
 """DLRM's learning rate: a linear warm-up, and a quadratic decay."""
 
-from batchyard.spec.dlrm import DlrmSpec
+from batchyard.training.dlrm.settings import DlrmSpec
 
 _LEAST_RATE = 1e-7
 

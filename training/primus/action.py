@@ -14,6 +14,7 @@ from batchyard.spec import keys
 from batchyard.spec.errors import Interrupted, RunError
 from batchyard.spec.spec import PlannedSpec
 from batchyard.training.primus import config, figures, launcher
+from batchyard.training.primus.settings import PrimusSpec
 
 _LOOK_EVERY_SECONDS = 0.5
 
@@ -52,9 +53,9 @@ class _Steps:
 
     def __init__(self, spec: PlannedSpec, settings: keys.Tree, context: Context) -> None:
         self.context, self.gpus = context, spec.placement.nodes * spec.placement.gpus_per_node
-        self.total = config.total_steps(spec.primus, settings) or 0
-        self.skipped = figures.skipped_steps(spec.primus, settings)
-        self.tokens_per_step = figures.tokens_per_step(spec.primus, settings, self.gpus)
+        self.total = config.total_steps(PrimusSpec.of(spec), settings) or 0
+        self.skipped = figures.skipped_steps(PrimusSpec.of(spec), settings)
+        self.tokens_per_step = figures.tokens_per_step(PrimusSpec.of(spec), settings, self.gpus)
         ranks = (0, context.world_size - 1) if context.rank == 0 else ()
         self._read_up_to = {context.attempt.rank_log(rank): 0 for rank in ranks}
         self._began_after: int | None = None

@@ -10,10 +10,11 @@ from batchyard.spec.spec import PlannedSpec
 from batchyard.training.primus import config, launcher
 from batchyard.training.primus.figures import skipped_steps
 from batchyard.training.primus.parallelism import check_parallelism
+from batchyard.training.primus.settings import PrimusSpec
 
 
 def check(spec: PlannedSpec) -> Iterator[Problem]:
-    primus, placement = spec.primus, spec.placement
+    primus, placement = PrimusSpec.of(spec), spec.placement
     if placement.ranks_per_node != 1:
         reason, fix = "Primus starts a process for each GPU itself", "Set resources.gpus_per_node instead."
         yield Problem("resources.ranks_per_node", placement.ranks_per_node, reason, fix)
@@ -43,7 +44,7 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
 
 
 def _check_files(spec: PlannedSpec) -> Iterator[Problem]:
-    primus = spec.primus
+    primus = PrimusSpec.of(spec)
     if primus.config is None:
         fix = "Give one of Primus's, such as examples/megatron/configs/MI300X/llama3.1_8B-BF16-pretrain.yaml."
         yield Problem("primus.config", None, "is required", fix)
@@ -84,7 +85,7 @@ def _check_options(options: keys.Tree, known: keys.Tree) -> Iterator[Problem]:
 
 
 def _check_container(spec: PlannedSpec) -> Iterator[Problem]:
-    primus = spec.primus
+    primus = PrimusSpec.of(spec)
     if primus.volumes and not primus.image:
         reason = "has no effect without primus.image"
         yield Problem("primus.volumes", primus.volumes, reason, "Leave it out.", "container", "warning")

@@ -12,9 +12,9 @@ import yaml
 from batchyard.spec import keys
 from batchyard.spec.errors import Problem, Refused, nearest
 from batchyard.spec.paths import absolute
-from batchyard.spec.primus import PrimusSpec
 from batchyard.spec.spec import PlannedSpec, Spec
 from batchyard.spec.yaml_files import SafeLoader
+from batchyard.training.primus.settings import PrimusSpec
 
 BACKENDS = ("megatron", "torchtitan")
 STEPS_KEY = {"megatron": "train_iters", "torchtitan": "training.steps"}
@@ -25,7 +25,7 @@ _VARIABLE = re.compile(r"\$\{([^:{}]+)(?::([^}]*))?\}")
 
 
 def locate(spec: Spec) -> keys.Tree:
-    primus = spec.primus
+    primus = PrimusSpec.of(spec)
     path = absolute(primus.path) if primus.path else None
     changes: keys.Tree = {"path": path and str(path)}
     if primus.config and primus.content is None and (file := _find(primus.config, path)):
@@ -109,7 +109,7 @@ def _nested(options: keys.Tree) -> keys.Tree:
 
 def configured(spec: PlannedSpec) -> keys.Tree | None:
     """The trainer's settings before `primus.options`, or None without a checkout and a config."""
-    primus, variables = spec.primus, {**os.environ, **job_variables(spec)}
+    primus, variables = PrimusSpec.of(spec), {**os.environ, **job_variables(spec)}
     if not (primus.path and primus.backend and (trainer := _filled_in(trainer_of(primus), variables))):
         return None
     presets = Path(primus.path) / "primus" / "configs"
@@ -132,4 +132,4 @@ def _preset(folder: Path, key: str, name: object) -> keys.Tree:
 def settings_of(spec: PlannedSpec) -> keys.Tree:
     """What the backend will be given, as far as is known."""
     variables = {**os.environ, **job_variables(spec)}
-    return keys.merged(configured(spec) or {}, _filled_in(_nested(spec.primus.options), variables))
+    return keys.merged(configured(spec) or {}, _filled_in(_nested(PrimusSpec.of(spec).options), variables))

@@ -5,8 +5,8 @@ import math
 from batchyard.hpc_tech.peaks import peak_tflops
 from batchyard.runs.engine_logs import WARM_UP_STEPS, Row
 from batchyard.spec import keys
-from batchyard.spec.primus import PrimusSpec
 from batchyard.spec.spec import PlannedSpec
+from batchyard.training.primus.settings import PrimusSpec
 
 
 def skipped_steps(primus: PrimusSpec, settings: keys.Tree) -> int:

@@ -19,10 +19,10 @@ from batchyard.runs.programs import Program
 from batchyard.spec import keys
 from batchyard.spec.errors import RunError
 from batchyard.spec.paths import absolute
-from batchyard.spec.primus import PrimusSpec
 from batchyard.spec.secrets import is_credential
 from batchyard.spec.spec import PlannedSpec
 from batchyard.training.primus import config
+from batchyard.training.primus.settings import PrimusSpec
 
 # Set for this worker, and wrong for Primus's processes.
 _WORKER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "PYTHONSAFEPATH")
@@ -40,7 +40,7 @@ def container_runtime() -> str | None:
 
 @contextlib.contextmanager
 def started(spec: PlannedSpec, context: Context) -> Iterator[Program]:
-    primus = spec.primus
+    primus = PrimusSpec.of(spec)
     folder = context.attempt.dir / f"primus-{context.rank}"
     folder.mkdir()
     workspace = {"workspace": str(context.run_dir / "primus")}
@@ -82,8 +82,8 @@ def _environment(spec: PlannedSpec, context: Context) -> dict[str, str]:
     env["PATH"] = env["PATH"].removeprefix(f"{Path(sys.executable).parent}{os.pathsep}")
     if env.get("OMP_NUM_THREADS", "").isdigit() and "OMP_NUM_THREADS" not in config.job_variables(spec):
         env["OMP_NUM_THREADS"] = str(max(1, int(env["OMP_NUM_THREADS"]) // placement.gpus_per_node))
-    if spec.primus.image:
-        env["DOCKER_IMAGE"] = spec.primus.image
+    if image := PrimusSpec.of(spec).image:
+        env["DOCKER_IMAGE"] = image
     layout = {"NNODES": placement.nodes, "NODE_RANK": context.rank, "GPUS_PER_NODE": placement.gpus_per_node}
     return {"PYTHONUNBUFFERED": "1"} | env | {name: str(value) for name, value in layout.items()}
 
@@ -94,13 +94,13 @@ def _write_container_config(spec: PlannedSpec, context: Context, id_file: Path) 
     It would put the value of each variable under `env` on a command line, and print that.
     """
     own = Path.home() / ".primus.yaml"
-    settings = config.read_config(own if own.exists() else script(spec.primus).with_name(".primus.yaml"))
+    settings = config.read_config(own if own.exists() else script(PrimusSpec.of(spec)).with_name(".primus.yaml"))
     options = keys.get(settings, "container.options") or {}
     listed = [str(entry) for entry in options.get("env") or []]
     secret = [entry for entry in listed if _is_secret(entry)]
     if any("=" in entry for entry in secret):
         raise RunError("a secret is written in Primus's .primus.yaml. Leave its name there, and export its value.")
-    names = [*_ALWAYS_PASSED, *secret, *config.job_variables(spec), *config.variables_named(spec.primus)]
+    names = [*_ALWAYS_PASSED, *secret, *config.job_variables(spec), *config.variables_named(PrimusSpec.of(spec))]
     # Docker and Podman take a name without a value from their own environment.
     names_file = id_file.with_name("variables.txt")
     files.write_text(names_file, "".join(f"{name}\n" for name in dict.fromkeys(names) if name in os.environ))
@@ -109,7 +109,7 @@ def _write_container_config(spec: PlannedSpec, context: Context, id_file: Path) 
         "cidfile": str(id_file),
         "env": [entry for entry in listed if entry not in secret],
         "env-file": str(names_file),
-        "volume": [*(options.get("volume") or []), *map(_mount, [str(context.run_dir), *spec.primus.volumes])],
+        "volume": [*(options.get("volume") or []), *map(_mount, [str(context.run_dir), *PrimusSpec.of(spec).volumes])],
     }
     return _write_yaml(id_file.with_name("launcher.yaml"), keys.with_value(settings, "container.options", changes))
 

@@ -14,7 +14,7 @@ from batchyard.launch.control.select import select_runs
 from batchyard.runs import files
 from batchyard.runs.folder import Root, Run
 from batchyard.spec.errors import Problem, Refused
-from batchyard.spec.spec import CAVEATS
+from batchyard.spec.metrics import CAVEATS, METRICS
 from batchyard.spec.storage import load_spec
 
 Predictions = list[dict[str, str]]
@@ -49,7 +49,7 @@ def _evaluations(root: Root, name: str) -> list[Run]:
     runs = select_runs(root, name)
     if not (found := [each for each in runs if each.predictions_file.is_file()]):
         raise Refused(Problem(name, None, "has no translations", _NAME_ONE))
-    missing = [each.id for each in runs if each not in found and load_spec(each.spec_file).action.name == "evaluation"]
+    missing = [each.id for each in runs if each not in found and load_spec(each.spec_file).action.scores]
     if missing:
         warn(f"Left out, with no translations: {', '.join(missing)}")
     return found
@@ -109,7 +109,7 @@ def _print_by_set(results: list[dict[str, Any]], metrics: Sequence[str]) -> None
         of_set, rows = [result for result in results if result["set"] == name], []
         print(f"Against {of_set[0]['baseline']}, on {name or 'the test set'} ({of_set[0]['examples']:,} sentences):")
         for metric in metrics:
-            for result in sorted(of_set, key=operator.itemgetter(metric), reverse=metric != "ter"):
+            for result in sorted(of_set, key=operator.itemgetter(metric), reverse=not METRICS[metric].lower_is_better):
                 point = {"POINT": result["point"]} if has_points else {}
                 rows.append({"RUN": result["run"], **scoring.columns(result, metric), **_caveat_cells(result), **point})
         scoring.print_rows(rows)

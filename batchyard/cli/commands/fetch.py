@@ -9,6 +9,7 @@ from batchyard.cli.arguments import add_shared
 from batchyard.console.messages import print_table
 from batchyard.runs.folder import Root
 from batchyard.spec.errors import Problem, Refused, nearest
+from batchyard.spec.metrics import CAVEATS, METRICS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,11 +29,10 @@ def run(options: argparse.Namespace) -> int:
     from batchyard.cli.remote import require_link
     from batchyard.launch.control.headlines import caveats
     from batchyard.launch.remote import fetch
-    from batchyard.spec.spec import CAVEATS
     from batchyard.spec.storage import load_spec
 
-    if options.best and options.best not in fetch.DIRECTIONS:
-        raise Refused(Problem("--best", options.best, "ranks no runs", nearest(options.best, fetch.DIRECTIONS)))
+    if options.best and options.best not in METRICS:
+        raise Refused(Problem("--best", options.best, "ranks no runs", nearest(options.best, METRICS)))
     link, here = require_link(options.words), Root.locate(options.to)
     site, where = link.open(), ["--root", options.root] if options.root else []
 
@@ -49,7 +49,7 @@ def run(options: argparse.Namespace) -> int:
         counts = "".join(f", {CAVEATS[name]}: {count}" for name, count in caveats(best).items())
         print(f"The best {options.best} is {best[options.best]:.4g}, of {best['id']}{counts}.", file=sys.stderr)
         rows, spec = bring(best["id"]), load_spec(here.run(best["id"]).spec_file)
-        if spec.action.name == "evaluation" and (name := str(spec.model.name)) == Path(name).name:
+        if spec.action.scores and (name := str(spec.model.name)) == Path(name).name:
             rows += [] if site.missing([Path(rows[0]["dir"]).with_name(name)]) else bring(name)
     else:
         rows = bring(options.run)

@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> int:
     print_problems(problems)
     try:
         encoder = Encoder(ModelSource(spec).open().load_tokenizer(), spec.prompt, spec.data, usable_positions(spec))
-        corpus = Corpus(spec.data, spec.root, split=spec.action.name != "evaluation")
+        corpus = Corpus(spec.data, spec.root, split=not spec.action.scores)
         encoded = encoder.encode(example for example in corpus if not example.held_out)
         rows = (_row(*entry, encoder) for entry in itertools.islice(encoded, options.limit or None))
         if options.json:
@@ -65,9 +65,7 @@ def _checked_spec(words: list[str]) -> tuple[Any, list[Problem]]:
         if "data" not in spec.action.reads or spec.data.random_examples:
             raise Refused(Problem("action", spec.action.name, "reads no text here, so there is nothing to preview"))
         found = [*check_installed("train", "transformers"), *check_model(spec, needs_gpu=False)]
-        problems += not_overruled(
-            [*found, *check_data(spec, split=spec.action.name != "evaluation")[1]], spec.skip_checks
-        )
+        problems += not_overruled([*found, *check_data(spec, split=not spec.action.scores)[1]], spec.skip_checks)
     if has_error(problems):
         raise Refused(*problems)
     return spec, problems

@@ -24,8 +24,6 @@ _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _QUOTED_LIST = re.compile(rf"({_QUOTED})(,({_QUOTED}))*", re.S)
 # Their values hold commas of their own, and none of them but the shell line could make another run.
 _NEVER_SPLIT = ("command.line", "cluster.sbatch.", "cluster.env.")
-# In text, only `${SECTION.KEY}` and `${oc.env:NAME}` are interpolations; `${HOME}` is not.
-_REFERENCE = re.compile(rf"\$\{{(oc\.\w+:|({'|'.join(keys.names_under(''))})\.)")
 _SWEPT_KEY = re.compile(r"(?:sweep\.grid|sweep\.rows\.\d+|hydra\.sweeper\.params)\.\+*(.*)")
 _OF_HYDRA = ("defaults", "hydra", "hydra.sweeper", "hydra.sweeper.params")
 
@@ -81,12 +79,17 @@ def parse_value(key: str, text: str, groups: Mapping[str, list[str]]) -> Axis:
         return Axis.of(key, [Typed(text)])
     if _SWEEP_FUNCTION.fullmatch(text):
         return _by_hydra(key, text, groups)
-    return Axis.of(key, [part if _REFERENCE.search(part) else Typed(part) for part in _parts(text)])
+    return Axis.of(key, [part if _has_reference(part) else Typed(part) for part in _parts(text)])
+
+
+def _has_reference(text: str) -> bool:
+    """In text, only `${SECTION.KEY}` and `${oc.env:NAME}` are interpolations; `${HOME}` is not."""
+    return bool(re.search(r"\$\{oc\.\w+:", text)) or any(map(keys.types_of, re.findall(r"\$\{(\w+)\.", text)))
 
 
 def _parts(text: str) -> list[str]:
     """Split at the commas that are outside `${...}`."""
-    return re.split(r",(?![^{}]*\})", text) if _REFERENCE.search(text) else text.split(",")
+    return re.split(r",(?![^{}]*\})", text) if _has_reference(text) else text.split(",")
 
 
 def kinds_at(key: str) -> set[Any]:

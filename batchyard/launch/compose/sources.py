@@ -1,7 +1,6 @@
 """Where Hydra finds batchyard's groups: the user's folders first, then the shipped one."""
 
 import functools
-import os
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +11,12 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-import batchyard
 from batchyard.launch.compose.overrides import kinds_at
 from batchyard.spec import keys
+from batchyard.spec.actions import SHIPPED_DIR, user_folders
 from batchyard.spec.errors import Problem, Refused
+from batchyard.spec.spec import Spec
 from batchyard.spec.yaml_files import read_yaml
-
-SHIPPED_DIR = Path(batchyard.__file__).parent / "conf"
 
 
 class _GroupSource(FileConfigSource):
@@ -63,23 +61,14 @@ def _extended(shipped: keys.Tree, own: keys.Tree, name: str) -> keys.Tree:
     return keys.merged(shipped, own) | {"defaults": defaults}
 
 
-def user_folders() -> list[Path]:
-    named = [Path(folder) for folder in os.environ.get("BATCHYARD_CONF", "").split(os.pathsep) if folder]
-    for folder in named:
-        if not folder.is_dir():
-            raise Refused(Problem("BATCHYARD_CONF", folder, "no such folder"))
-    personal = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "batchyard"
-    # In a checkout ./conf is the shipped folder, which must not win over the user's.
-    folders = (Path("conf"), *named, personal)
-    return [folder.absolute() for folder in folders if folder.is_dir() and not folder.samefile(SHIPPED_DIR)]
-
-
 def groups() -> dict[str, list[str]]:
     """Each group's options. Hydra's own listing resolves every file's path twice, which slows each start."""
     folders = [*user_folders(), SHIPPED_DIR]
+    found = {path.name for folder in folders for path in folder.iterdir() if path.is_dir()}
+    names = [*Spec.model_fields, *sorted(name for name in found - Spec.model_fields.keys() if keys.types_of(name))]
     return {
         group: sorted({file.stem for folder in folders for file in (folder / group).glob("*.yaml")})
-        for group in keys.names_under("")
+        for group in names
         if any((folder / group).is_dir() for folder in folders)
     }
 

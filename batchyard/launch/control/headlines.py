@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from batchyard.spec.spec import CAVEATS, METRIC_TITLES
+from batchyard.spec.metrics import CAVEATS, TRANSLATION_METRICS
 
-_SCORES = METRIC_TITLES | {"perplexity": "Perplexity", "bits_per_byte": "Bits per byte"}
+_SCORES = TRANSLATION_METRICS | {"perplexity": "Perplexity", "bits_per_byte": "Bits per byte"}
 _SPEED = {
     "tokens_per_second": "{:,.0f} tokens/s",
     "step_time_ms": "{:,.0f} ms a step",

@@ -26,7 +26,6 @@ from batchyard.hpc_tech.monitoring.sampler import monitored
 from batchyard.hpc_tech.network import set_gloo_interface, why_infiniband_is_unused
 from batchyard.hpc_tech.ranks import Rank, drop_second_gpu_filter, free_port, node_of_first, usable_cores
 from batchyard.hpc_tech.secrets import secret_values
-from batchyard.launch.functions import import_function
 from batchyard.launch.job import failures
 from batchyard.launch.job.signals import STACK_SIGNAL, StopSignals
 from batchyard.launch.own_code.kept import require_unchanged
@@ -37,6 +36,7 @@ from batchyard.runs.folder import Attempt
 from batchyard.runs.outcome import Outcome
 from batchyard.runs.stopping import is_being_ended
 from batchyard.spec.errors import Interrupted, Refused, RunError
+from batchyard.spec.functions import import_function
 from batchyard.spec.spec import PlannedSpec
 from batchyard.spec.storage import load_spec
 
@@ -118,17 +118,13 @@ def _run_action(spec: PlannedSpec, context: Context) -> None:
     if spec.cluster.scheduler == "slurm" and spec.placement.gpus_per_node:
         require_driver(spec.placement.gpus_per_node)
     require_unchanged(context.attempt, spec)
-    is_ours = _runs_our_model(spec)
-    # Transformers imports these two wherever they are installed: 900 files that no language model needs.
-    # Once it is imported, it has seen that they are.
-    with hidden(*("datasets", "scipy") * (is_ours and "transformers" not in sys.modules)):
-        action = _import_action(spec, context)
+    action = _import_action(spec, context)
     # Accelerate would import DeepSpeed at the first save, which may have only the grace time before preemption.
-    with hidden(*("deepspeed",) * (is_ours and spec.deepspeed.config is None)):
-        metrics = action(spec, context) or {}
+    with hidden(*("deepspeed",) * (_runs_our_model(spec) and spec.deepspeed.config is None)):
+        metrics = action(spec.with_users_classes(), context) or {}
     if not isinstance(metrics, Mapping):
         raise RunError(f"{spec.action.run} returned a {type(metrics).__name__}. Return a dict of metrics, or None.")
-    if context.rank == 0 and "model" in spec.action.reads:
+    if context.rank == 0 and ("model" in spec.action.reads or spec.leaves_model):
         from batchyard.models.fingerprints import record_model
 
         record_model(context.run)

@@ -12,10 +12,6 @@ from batchyard.runs.folder import Root
 from batchyard.spec import keys
 from batchyard.spec.spec import PlannedSpec
 
-# Primus writes its data, logs and builds into other folders of its checkout.
-_OF_PRIMUS = {"primus": (".py", ".sh", ".yaml"), "runner": (".py", ".sh", "primus-cli"), "examples": (".py", ".sh"),
-              "third_party": (".py",)}  # fmt: skip
-
 
 def with_code(spec: PlannedSpec) -> PlannedSpec:
     """The spec with its code's fingerprint, if it has any code."""
@@ -27,10 +23,10 @@ def with_code(spec: PlannedSpec) -> PlannedSpec:
 def code_of(spec: PlannedSpec) -> Code:
     """As it was when this command first looked, from the working folder."""
     action = spec.action
-    if action.run.startswith("batchyard.launch.shell_action:") and spec.command.line:
-        return _of_line(spec.command.line, tuple((spec.cluster.env | spec.env).items()), _project(spec, Path.cwd()))
-    if action.run.startswith("batchyard.training.primus.") and spec.primus.path:
-        return _of_primus(spec.primus.path)
+    if line := action.is_shipped and spec.shell_line:
+        return _of_line(line, tuple((spec.cluster.env | spec.env).items()), _project(spec, Path.cwd()))
+    for checkout, endings in filter(None, (section.source_tree() for section in spec.own_sections)):
+        return _of_checkout(checkout, tuple(endings.items()))
     if action.code and not action.is_shipped:
         names = module_like(str(value) for _, value in keys.leaves(spec.params | spec.env))
         return _of_action(action.run.partition(":")[0], names, str(Path.cwd()), _project(spec, Path(action.code)))
@@ -56,10 +52,10 @@ def _of_action(module: str, names: frozenset[str], cwd: str, project: Project) -
 
 
 @functools.cache
-def _of_primus(checkout: str) -> Code:
-    """It picks its modules by its configs, so all of them count. It is too large to copy for each job."""
+def _of_checkout(checkout: str, counted: tuple[tuple[str, tuple[str, ...]], ...]) -> Code:
+    """It is too large to copy for each job."""
     digests: dict[str, str] = {}
-    for top, endings in _OF_PRIMUS.items():
+    for top, endings in counted:
         for folder, folders, names in os.walk(f"{checkout}/{top}"):
             folders[:] = [name for name in folders if not name.startswith(".") and name != "build"]
             paths = (f"{folder}/{name}" for name in names if name.endswith(endings))

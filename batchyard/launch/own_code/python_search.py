@@ -12,9 +12,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from batchyard.launch.functions import code_folder
 from batchyard.launch.own_code.code import SHELL_SUFFIXES, Code, Project, is_installed, may_count, read_once, real_path
 from batchyard.launch.own_code.python_text import Mentions, mentions_in
+from batchyard.spec.functions import code_folder
 
 _DOTTED = re.compile(r"[A-Za-z_]\w*(\.\w+)*(\.|:\w+)?")
 _COMMAND = re.compile(r"\s*\S+\s*$|\s*\S+\.(py|sh) |.*\b(python[\d.]*|(ba)?sh|\w+run|deepspeed|accelerate) | *-", re.S)

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from batchyard.hpc_tech.placement import LIMIT_CHECKS
-from batchyard.launch.functions import import_function
 from batchyard.launch.snapshot import snapshot_of
 from batchyard.spec.errors import Problem, nearest
+from batchyard.spec.functions import import_function
 from batchyard.spec.spec import PlannedSpec
 
 _CHECK_ARGUMENT = 4

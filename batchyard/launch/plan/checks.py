@@ -10,7 +10,6 @@ from batchyard.data_tools.inputs import is_held_out_by
 from batchyard.hpc_tech.rules import check_site
 from batchyard.hpc_tech.secrets import telltale_values
 from batchyard.hpc_tech.storage import check_root
-from batchyard.launch.functions import import_function, why_unusable
 from batchyard.launch.plan.environment import has_own_python
 from batchyard.launch.plan.planner import PlannedRun
 from batchyard.launch.plan.software_checks import check_software
@@ -18,6 +17,7 @@ from batchyard.runs.folder import Root
 from batchyard.slurm.options import check_passed_options
 from batchyard.spec import keys
 from batchyard.spec.errors import Problem, Refused
+from batchyard.spec.functions import import_function, why_unusable
 from batchyard.spec.secrets import is_credential
 from batchyard.spec.spec import PlannedSpec
 from batchyard.spec.validation import unknown_key

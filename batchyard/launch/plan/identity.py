@@ -19,17 +19,11 @@ _ALWAYS = (
     "placement.node.gpu", "cluster.gpu_type",
 )  # fmt: skip
 # For an action that does not say what it uses.
-_ANY_USE = (
-    "model", "data", "prompt", "peft", "deepspeed", "trainer", "generation", "metrics", "command",
-    "prepare.merge", "prepare.quantize", "serving", "dlrm", "primus",
-)  # fmt: skip
+_ANY_USE = ("model", "data", "prompt", "peft", "deepspeed", "trainer", "generation", "metrics")
 # A file counts by its content, not its place: each key here is left out once the other stands for it.
 _STOOD_FOR = {
     "model.name": "fingerprints.model",
     "model.tokenizer": "fingerprints.tokenizer",
-    "serving.prompts": "fingerprints.prompts",
-    "dlrm.path": "fingerprints.criteo",
-    "primus.config": "primus.content",
     "prompt.name": "prompt.templates",
     "prompt.language": "prompt.templates",
     "prompt.examples": "prompt.shot_pairs",
@@ -50,7 +44,7 @@ def run_id(spec: PlannedSpec) -> str:
 def _identity(spec: PlannedSpec) -> keys.Tree:
     """Defaults and batchyard's own module names are left out, so that a release can add keys and move code."""
     action = spec.action
-    counted = _ANY_USE if action.uses is None else (*action.reads, *action.uses)
+    counted = (*_ANY_USE, *spec.sections) if action.uses is None else (*action.reads, *action.uses, *action.settings)
     if action.uses and "trainer" in action.uses and spec.trainer.eval_translations:
         counted = (*counted, "generation", "metrics")
     values = spec.model_dump(mode="json", include=_as_tree(*_ALWAYS, *counted), exclude_defaults=True)
@@ -60,7 +54,12 @@ def _identity(spec: PlannedSpec) -> keys.Tree:
         values["format_version"] = spec.format_version
     if "data" in spec.fingerprints and "data" in values:
         values["data"] = {key: value for key, value in without_places(spec.data).items() if key in values["data"]}
-    for place, content in _STOOD_FOR.items():
+    stood_for = dict(_STOOD_FOR)
+    for name, section in spec.sections.items():
+        stood_for |= {f"{name}.{key}": f"{name}.{content}" for key, content in section.READ_INTO.items()}
+        stood_for |= {f"{name}.{key}": f"fingerprints.{content}" for key, content in section.FINGERPRINTED.items()}
+        values = functools.reduce(keys.without, (f"{name}.{key}" for key in section.OUTSIDE_ID), values)
+    for place, content in stood_for.items():
         # A run's id also says how its model came about, which an evaluation reports on.
         if keys.get(values, content) and (place != "model.name" or Path(str(spec.model.name)).is_absolute()):
             values = keys.without(values, place)

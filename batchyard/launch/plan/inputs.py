@@ -13,13 +13,13 @@ from batchyard.data_tools.locate import locate_data
 from batchyard.data_tools.readers.arrow import would_download
 from batchyard.hpc_tech.storage import project_root
 from batchyard.launch import lost_files
-from batchyard.launch.functions import code_folder, import_function
 from batchyard.models import locate as model_files
 from batchyard.models.pinning import pin
 from batchyard.runs.folder import ENDS_LIKE_A_RUN, Root, Run
 from batchyard.spec import keys
 from batchyard.spec.data import DataSpec
 from batchyard.spec.errors import Problem, Refused, nearest
+from batchyard.spec.functions import code_folder, import_function
 from batchyard.spec.model import DeepSpeedSpec, ModelSpec
 from batchyard.spec.paths import absolute
 from batchyard.spec.spec import Spec

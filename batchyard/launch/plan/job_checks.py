@@ -6,7 +6,6 @@ from pathlib import Path
 
 from batchyard.hpc_tech.secrets import telltale_values
 from batchyard.hpc_tech.storage import check_room
-from batchyard.launch.functions import import_function, why_unusable
 from batchyard.launch.job.policy import max_requeues
 from batchyard.launch.plan.jobs import Job
 from batchyard.launch.snapshot import check_contents
@@ -14,6 +13,7 @@ from batchyard.slurm import commands, limits
 from batchyard.slurm.executor import test_submission
 from batchyard.spec.durations import to_text
 from batchyard.spec.errors import Problem
+from batchyard.spec.functions import import_function, why_unusable
 from batchyard.spec.spec import PlannedSpec
 
 # Words in Slurm's refusal, and the key that is then at fault.

@@ -18,10 +18,11 @@ from batchyard.launch.plan.inheritance import inherit, inherit_from
 from batchyard.launch.plan.rehearsal import rehearsal_of
 from batchyard.runs.folder import Root, Run
 from batchyard.spec import keys
+from batchyard.spec.actions import ActionSpec
 from batchyard.spec.cluster import Placement
 from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.section import Section
-from batchyard.spec.spec import FORMAT_VERSION, ActionSpec, PlannedSpec, Spec
+from batchyard.spec.spec import FORMAT_VERSION, PlannedSpec, Spec
 from batchyard.spec.validation import validate
 
 # What a follow-up run takes from the command line of the run before it.
@@ -146,24 +147,14 @@ class Planner:
         return self._placements[key][1]
 
     def _ahead(self, spec: PlannedSpec, tree: keys.Tree) -> PlannedRun | None:
-        """The `prepare` run of `prepare.ahead`. It has only what decides the tokens, so a sweep's points share it."""
-        wanted = spec.prepare
-        if not wanted.ahead or spec.cluster.scheduler == "local" or spec.rehearse:
+        if not (own := next(filter(None, (section.run_ahead(spec) for section in spec.sections.values())), None)):
             return None
-        action = self.composer.compose({"action": "prepare"})["action"]
-        if spec.action.run == action["run"]:
-            return None
-        if "data" not in spec.action.reads or spec.action.ignores("trainer"):
-            raise Refused(Problem("prepare.ahead", "true", f"action={spec.action.name} has no tokens to prepare"))
-        queue = {"account": wanted.account or spec.cluster.account, "partition": wanted.partition, "qos": wanted.qos}
-        own = {name: tree[name] for name in (*_SHARED_WITH_FOLLOW_UP, "env") if name in tree} | {
-            **spec.model_dump(include={"data", "prompt"}),
-            "action": action,
-            "model": spec.model.model_dump(include={"name", "revision", "tokenizer"}),
-            "cluster": {**tree["cluster"], **queue},
-            "resources": {"gpus_per_node": 0, "cpus_per_rank": wanted.cpus, "time": wanted.time},
-            "fresh": False,
-        }
+        own |= {"action": self.composer.compose({"action": own["action"]})["action"], "fresh": False}
+        own = (
+            {name: tree[name] for name in (*_SHARED_WITH_FOLLOW_UP, "env") if name in tree}
+            | own
+            | {"cluster": tree["cluster"] | own["cluster"]}
+        )
         # What is wrong with the data or the model is reported for the run itself.
         found = self.spec_of(own, [])
         return PlannedRun(run_id(found), found) if found else None
@@ -177,7 +168,7 @@ class Planner:
             own = self.composer.compose({"experiment": first.spec.then, **values, "model.name": Typed(first.id)})
         except Refused as refusal:
             raise Refused(*(dataclasses.replace(problem, key="then") for problem in refusal.problems)) from None
-        if not _leaves_model(first.spec):
+        if not first.spec.leaves_model:
             raise Refused(Problem("then", first.spec.then, f"action={first.spec.action.name} leaves no model for it"))
         own = {name: section for name, section in own.items() if name not in _SHARED_WITH_FOLLOW_UP}
         own |= {name: tree[name] for name in _SHARED_WITH_FOLLOW_UP if name in tree} | {"then": None, **_AS_A_NEW_RUN}
@@ -194,12 +185,6 @@ class Planner:
         spec = with_code(self._planned(valid, problems))
         spec = spec.model_copy(update={"model": spec.model.model_copy(update={"name": first.id})})
         return PlannedRun(run_id(spec), spec, first.point, after=first.id)
-
-
-def _leaves_model(spec: PlannedSpec) -> bool:
-    if spec.action.ignores("trainer"):
-        return spec.prepare.saves_model and not spec.action.ignores("prepare")
-    return "model" in spec.action.reads and not spec.learns_noise
 
 
 def _varies(key: str, points: list[Point]) -> bool:

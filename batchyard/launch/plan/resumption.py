@@ -27,7 +27,6 @@ _CHANGEABLE = (
     "trainer.activation_checkpointing", "trainer.save_steps", "trainer.save_total_limit", "trainer.logging_steps",
 )  # fmt: skip
 _PER_SUBMISSION = ("placement", "fingerprints", "wait", "dry_run", "fresh", "then")
-_RUN_USERS_CODE = ("batchyard.launch.shell_action:", "batchyard.launch.hydra_action:")
 
 
 def plan_resumption(runs: Sequence[Run], words: Sequence[str]) -> Plan:
@@ -68,7 +67,7 @@ def folder_to_resume_in(runs: Sequence[Run]) -> Path:
 
 def _own_folder(run: Run) -> Path | None:
     spec = load_spec(run.spec_file)
-    if spec.action.is_shipped and not spec.action.run.startswith(_RUN_USERS_CODE):
+    if spec.action.is_shipped and not (spec.shell_line or spec.action.code):
         return None
     folder, old_root = submitted_from(run), Path(spec.root)
     if folder and old_root != run.root.dir:

@@ -13,14 +13,7 @@ from batchyard.models.locate import adapter_base
 from batchyard.runs import files
 from batchyard.runs.folder import Run
 from batchyard.spec.errors import Problem, Refused
-
-# For each metric that runs can be ranked by: 1 if more is better.
-DIRECTIONS = {
-    **dict.fromkeys(("chrf", "chrf++", "bleu", "gleu", "nist", "ribes", "auroc"), 1),
-    **dict.fromkeys(("ter", "eval_loss", "perplexity", "bits_per_byte"), -1),
-}
-# Metrics that are means over tokens, with the count of those.
-_TOKEN_COUNTS = {"eval_loss": "eval_tokens", "perplexity": "tokens"}
+from batchyard.spec.metrics import METRICS
 
 
 def best_of(rows: Sequence[dict[str, Any]], metric: str) -> dict[str, Any]:
@@ -31,7 +24,7 @@ def best_of(rows: Sequence[dict[str, Any]], metric: str) -> dict[str, Any]:
 
     left_out = [row["id"] for row in rows if row["state"] != "completed"]
     if not (ranked := [row for row in rows if has(row, metric)]):
-        others = [name for name in DIRECTIONS if any(has(row, name) for row in rows)]
+        others = [name for name in METRICS if any(has(row, name) for row in rows)]
         fix = f"They have {', '.join(others)}." if others else "`status` shows how far they are."
         raise Refused(Problem("--best", metric, "no completed run of these has it", fix))
     if left_out:
@@ -43,9 +36,9 @@ def best_of(rows: Sequence[dict[str, Any]], metric: str) -> dict[str, Any]:
         reason = f"{one} and {other} were not scored on the same test set, so their {metric} does not rank them"
         fix = "Evaluate the models with one data.path and rank that sweep, or fetch a run by its id."
         raise Refused(Problem("--best", metric, reason, fix))
-    if count := _TOKEN_COUNTS.get(metric):
+    if count := METRICS[metric].tokens:
         _refuse_other_tokenizers(ranked, metric, count)
-    return max(ranked, key=lambda row: DIRECTIONS[metric] * row[metric])
+    return max(ranked, key=lambda row: METRICS[metric].sign * row[metric])
 
 
 def _refuse_other_tokenizers(rows: Sequence[dict[str, Any]], metric: str, count: str) -> None:

@@ -14,7 +14,7 @@ from batchyard.launch.plan.checks import not_overruled
 from batchyard.launch.plan.torch_checks import check_torch
 from batchyard.launch.remote.bundle import send_bundle
 from batchyard.launch.remote.hints import stage_command
-from batchyard.launch.remote.inputs import SETTINGS_KEYS, LocalInput, hub_inputs, local_inputs, specs_of, with_names
+from batchyard.launch.remote.inputs import LocalInput, hub_inputs, is_read_in, local_inputs, specs_of, with_names
 from batchyard.launch.remote.link import Link
 from batchyard.launch.remote.own_packages import stamp_of_own_packages
 from batchyard.launch.remote.site import Site
@@ -26,7 +26,7 @@ from batchyard.spec.spec import Spec
 def staged_places(specs: Sequence[Spec], site: Site) -> dict[LocalInput, Path]:
     """On a login node, everything is in place already."""
     inputs = local_inputs(specs) if site.is_remote else []
-    return {one: one.place(site.root) for one in inputs if one.key not in SETTINGS_KEYS}
+    return {one: one.place(site.root) for one in inputs if not is_read_in(one.key)}
 
 
 def listing_of(place: Path) -> Path:
@@ -42,8 +42,8 @@ def link_to(site: Site, specs: Sequence[Spec], words: Sequence[str], environment
     cluster = specs[0].cluster
     assert cluster.host
     inputs, before = local_inputs(specs), Link.recall(cluster.name, cluster.host)
-    settings = [one for one in inputs if one.key in SETTINGS_KEYS]
-    own_code = any(spec.command.line or not spec.action.is_shipped for spec in specs)
+    settings = [one for one in inputs if is_read_in(one.key)]
+    own_code = any(spec.shell_line or not spec.action.is_shipped for spec in specs)
     link = Link(
         cluster.name,
         cluster.host,

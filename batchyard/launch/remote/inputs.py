@@ -16,25 +16,33 @@ from batchyard.launch.compose.sweep import expand
 from batchyard.models import adapters, locate
 from batchyard.runs.folder import Root
 from batchyard.spec import keys
+from batchyard.spec.actions import settings_class
 from batchyard.spec.errors import Problem, Refused, RunError, has_error
 from batchyard.spec.paths import absolute
+from batchyard.spec.settings import Settings
 from batchyard.spec.spec import Spec
 from batchyard.spec.validation import validate
 
-# Small files that planning reads into the spec. They go with each submission, as the code does.
-SETTINGS_KEYS = (
-    "prompt.name",
-    "data.sources.prompt",
-    "data.sources.prompt.name",
-    "deepspeed.file",
-    "sweep.rows",
-    "primus.config",
-)
+_SETTINGS_KEYS = ("prompt.name", "data.sources.prompt", "data.sources.prompt.name", "deepspeed.file", "sweep.rows")
 _INPUT_KEY = re.compile(
-    r"model\.(name|tokenizer)|(data\.sources\.)?prompt\.examples|serving\.prompts|primus\.path"
-    r"|cluster\.software\.container\.image"
-    r"|(data|data\.sources|dlrm)\.(path|source|target|validation|exclude)"
+    r"model\.(name|tokenizer)|(data\.sources\.)?prompt\.examples|cluster\.software\.container\.image"
+    r"|(data|data\.sources)\.(path|source|target|validation|exclude)"
 )
+
+
+def is_read_in(key: str) -> bool:
+    """Whether it names a small file that planning reads into the spec. Those go with each submission, as code does."""
+    section, _, name = key.partition(".")
+    return key in _SETTINGS_KEYS or name in _settings_of(section).READ_INTO
+
+
+def _is_input(key: str) -> bool:
+    section, _, name = key.partition(".")
+    return is_read_in(key) or bool(_INPUT_KEY.fullmatch(key)) or name in _settings_of(section).FILES
+
+
+def _settings_of(section: str) -> type[Settings]:
+    return Settings if section in Spec.model_fields else settings_class(section) or Settings
 
 
 @dataclass(frozen=True)
@@ -121,7 +129,7 @@ def with_names(value: Any, change: Callable[[str, str], str], key: str = "") -> 
     elif isinstance(value, list):
         changed = [with_names(item, change, key) for item in value]
     else:
-        is_name = isinstance(value, str) and (key in SETTINGS_KEYS or _INPUT_KEY.fullmatch(key))
+        is_name = isinstance(value, str) and _is_input(key)
         return change(key, value) if is_name else value
     return value if changed == value else changed
 
@@ -151,7 +159,7 @@ def _names(spec: Spec) -> list[tuple[str, str]]:
         found.append((key, name))
         return name
 
-    sections = {*spec.action.reads, spec.action.name, "cluster", "sweep"}
+    sections = {*spec.action.reads, *spec.action.settings, "cluster", "sweep"}
     with_names(spec.model_dump(include=sections - ({"data"} if spec.data.random_examples else set())), note)
     return found
 
@@ -161,7 +169,7 @@ def local_inputs(specs: Sequence[Spec]) -> list[LocalInput]:
     found = {}
     for key, name in {entry: None for spec in specs for entry in _names(spec)}:
         path = absolute(name)
-        if os.path.isfile(path) or (os.path.isdir(path) and key not in SETTINGS_KEYS):  # noqa: PTH112, PTH113
+        if os.path.isfile(path) or (os.path.isdir(path) and not is_read_in(key)):  # noqa: PTH112, PTH113
             is_run_folder = key.startswith("model.") and (path / "spec.yaml").exists() and (path / "model").is_dir()
             found[name] = LocalInput(key, name, path / "model" if is_run_folder else path)
         elif key.startswith(("data.", "prompt.examples")) and is_path(name) and not os.path.lexists(path):

@@ -9,7 +9,7 @@ from batchyard.launch.remote import hub
 from batchyard.launch.remote.build_job import build_placement
 from batchyard.launch.remote.environment import stage_environment
 from batchyard.launch.remote.forward import as_on_site, link_to, listing_of, staged_places
-from batchyard.launch.remote.inputs import SETTINGS_KEYS, hub_inputs, local_inputs, specs_of
+from batchyard.launch.remote.inputs import hub_inputs, is_read_in, local_inputs, specs_of
 from batchyard.launch.remote.site import Site
 from batchyard.spec.errors import Problem, Refused
 
@@ -27,7 +27,7 @@ def stage(words: Sequence[str]) -> dict[str, Any] | None:
         raise Refused(Problem("cluster.software.container.image", image, reason, fix))
     build_placement(first)
     if first.dry_run:
-        own = [one.name for one in local_inputs(specs) if one.key not in SETTINGS_KEYS and first.cluster.host]
+        own = [one.name for one in local_inputs(specs) if not is_read_in(one.key) and first.cluster.host]
         print("Would stage the code and its packages", *own, *(one.name for one in from_hub), sep=", ")
         return None
     site = Site.open(first)

@@ -51,6 +51,6 @@ def _reached_by(changed: list[str], root: Root, folder: Path) -> Iterator[tuple[
             names = [name for name in changed if str(folder / name) in code.in_place]
         else:
             # Nothing is known of what such a line reads, as when an earlier release submitted it.
-            names = changed if load_spec(status.run.spec_file).command.line else []
+            names = changed if load_spec(status.run.spec_file).shell_line else []
         if names:
             yield status.run, names

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from batchyard.launch.shell.settings import CommandSpec
 from batchyard.spec.errors import Problem
 from batchyard.spec.spec import PlannedSpec
 
@@ -25,7 +26,7 @@ _PLAIN = re.compile(r"[\w./+@ -]+")
 
 
 def check_programs(spec: PlannedSpec) -> Iterator[Problem]:
-    cluster, line = spec.cluster, spec.command.line or ""
+    cluster, line = spec.cluster, CommandSpec.of(spec).line or ""
     is_local, path = cluster.scheduler == "local", None
     # Setup and modules may bring programs, and an image has its own.
     is_as_here = is_local or not (cluster.setup or cluster.software.model_dump(exclude_defaults=True))

@@ -4,14 +4,18 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from batchyard.spec.section import Count, Duration, Section, Text
+from batchyard.spec.section import Count, Duration, Text
+from batchyard.spec.settings import Settings
 
 
 def _listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
-class ServingSpec(Section):
+class ServingSpec(Settings):
+    FILES = ("prompts",)
+    FINGERPRINTED = {"prompts": "prompts"}
+
     engine: Literal["transformers", "vllm", "tgi"] = "transformers"
     """The server to start, and the protocol that it speaks."""
     url: Text | None = None
@@ -39,3 +43,9 @@ class ServingSpec(Section):
     """Rounds at each concurrency."""
     request_timeout: Duration = "5m"
     """A longer request counts as failed."""
+
+    def needed_extras(self) -> set[str]:
+        return {"transformers-serve"} if self.engine == "transformers" and not self.url else set()
+
+    def loads_model(self) -> bool:
+        return not self.url

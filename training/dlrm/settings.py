@@ -4,12 +4,16 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from batchyard.spec.section import Count, Positive, Section, Text, Whole
+from batchyard.spec.section import Count, Positive, Text, Whole
+from batchyard.spec.settings import Settings
 
 Sizes = Annotated[list[Count], Field(min_length=1)]
 
 
-class DlrmSpec(Section):
+class DlrmSpec(Settings):
+    FILES = ("path",)
+    FINGERPRINTED = {"path": "criteo"}
+
     table_rows: Sizes = [1000] * 26
     """One embedding table for each sparse feature."""
     multi_hot: Sizes = [3, 2, 1, 2] + [1] * 22
@@ -48,3 +52,8 @@ class DlrmSpec(Section):
     """Steps are timed this many at a time, so that the device is seldom waited for. The first ones warm it up."""
     seed: Annotated[Whole, Field(lt=2**32)] = 42
     """For the weights and the records."""
+
+    def scored_on(self) -> dict[str, object]:
+        # Without a file, the records are drawn from the seed, for these tables.
+        drawn = set() if self.path else {"seed", "table_rows", "multi_hot"}
+        return self.model_dump(include={"validation_records", *drawn})

@@ -16,8 +16,9 @@ from typing import IO, Any
 import psutil
 
 from batchyard.launch.own_code.copies import as_submitted
-from batchyard.launch.pipes import with_strict_pipes
-from batchyard.launch.shell_checks import check_programs
+from batchyard.launch.shell.checks import check_programs
+from batchyard.launch.shell.pipes import with_strict_pipes
+from batchyard.launch.shell.settings import CommandSpec
 from batchyard.runs import processes
 from batchyard.runs.context import Context
 from batchyard.runs.stopping import is_being_ended
@@ -33,10 +34,12 @@ _RELAY = re.compile(r"(Apptainer|Singularity) runtime parent|(app|s)init\b")
 
 
 def check(spec: PlannedSpec) -> Iterator[Problem]:
-    if spec.command.line is None:
+    if CommandSpec.of(spec).line is None:
         yield Problem("command.line", None, "is required", "Give a shell line, such as command.line='hostname'.")
-    elif complaint := _syntax_error(spec.command.line):
-        yield Problem("command.line", spec.command.line, f"bash cannot read it: {complaint}", check="shell-syntax")
+    elif complaint := _syntax_error(CommandSpec.of(spec).line):
+        yield Problem(
+            "command.line", CommandSpec.of(spec).line, f"bash cannot read it: {complaint}", check="shell-syntax"
+        )
     else:
         yield from check_programs(spec)
 
@@ -51,9 +54,10 @@ def _syntax_error(line: str) -> str:
 
 
 def run(spec: PlannedSpec, context: Context) -> dict[str, Any]:
-    assert spec.command.line is not None
+    typed = CommandSpec.of(spec).line
+    assert typed is not None
     context.should_stop()
-    with as_submitted(spec.command.line, context) as (line, variables):
+    with as_submitted(typed, context) as (line, variables):
         return _run_line(line, os.environ | variables | {"BATCHYARD_RUN_DIR": str(context.run_dir)}, context)
 
 

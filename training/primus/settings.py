@@ -2,10 +2,20 @@
 
 from typing import Any, Literal
 
-from batchyard.spec.section import Section, Text, Whole
+from batchyard.spec.section import Text, Whole
+from batchyard.spec.settings import Settings
+
+# Primus writes its data, logs and builds into other folders of its checkout.
+_CODE: dict[str, tuple[str, ...]] = {
+    "primus": (".py", ".sh", ".yaml"), "runner": (".py", ".sh", "primus-cli"), "examples": (".py", ".sh"),
+    "third_party": (".py",),
+}  # fmt: skip
 
 
-class PrimusSpec(Section):
+class PrimusSpec(Settings):
+    FILES = ("path",)
+    READ_INTO = {"config": "content"}
+
     path: Text | None = None
     """A checkout of Primus with its submodules, which the nodes can reach."""
     backend: Literal["megatron", "torchtitan"] | None = None
@@ -24,3 +34,7 @@ class PrimusSpec(Section):
     """Primus's `--numa`."""
     skip_steps: Whole | None = None
     """Left out of the averages. Unset, the config's `log_avg_skip_iterations`, or 2."""
+
+    def source_tree(self) -> tuple[str, dict[str, tuple[str, ...]]] | None:
+        """Primus picks its modules by its configs, so all of them count."""
+        return (self.path, _CODE) if self.path else None
