@@ -10,9 +10,9 @@ from typing import Any
 from batchyard.console.messages import print_problems
 from batchyard.launch.control.carry_out import carry_out
 from batchyard.launch.control.select import select_runs
-from batchyard.launch.control.status import Status, statuses
 from batchyard.launch.plan.planner import Planner
 from batchyard.launch.plan.submission import Submission, prepare
+from batchyard.launch.status import Status, statuses
 from batchyard.runs import files
 from batchyard.runs.folder import Root, Run
 from batchyard.spec.errors import Problem, Refused
@@ -42,6 +42,9 @@ class RunPlan:
     point: str
     skipped: bool
     spec: PlannedSpec = field(repr=False)
+    name: str | None = None
+    # The ids of the runs that it waits for.
+    after: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class RunInfo:
     step: int | None
     reason: str | None
     point: str
+    name: str | None = None
+    after: list[str] = field(default_factory=list, hash=False)
 
     @property
     def spec(self) -> PlannedSpec:
@@ -102,9 +107,8 @@ def plans_of(submission: Submission) -> list[RunPlan]:
         amount, most = (job.cost / len(job.runs), job.cost_with_requeues / len(job.runs)) if job else (0, 0)
         cost = Cost(round(amount, 6), run.spec.cluster.billing.unit, round(most, 6))
         script = (job.script or None) if job else None
-        plans.append(
-            RunPlan(run.id, where.qos, where.partition, where.nodes, cost, script, run.point, not job, run.spec)
-        )
+        placed, links = (where.qos, where.partition, where.nodes), (run.spec.name, list(run.after))
+        plans.append(RunPlan(run.id, *placed, cost, script, run.point, not job, run.spec, *links))
     return plans
 
 
@@ -129,4 +133,7 @@ def _prepare(words: Sequence[str]) -> Submission:
 
 
 def _described(found: Sequence[Status]) -> list[RunInfo]:
-    return [RunInfo(it.id, it.state, it.job_id, it.run.dir, it.step, it.reason, it.point) for it in found]
+    return [
+        RunInfo(it.id, it.state, it.job_id, it.run.dir, it.step, it.reason, it.point, it.name, list(it.after))
+        for it in found
+    ]

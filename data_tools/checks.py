@@ -13,6 +13,7 @@ from batchyard.data_tools.corpus import Corpus, content_key
 from batchyard.data_tools.directions import check_direction
 from batchyard.data_tools.examples import Example
 from batchyard.data_tools.fingerprints import fingerprint
+from batchyard.data_tools.locate import without_awaited
 from batchyard.data_tools.mixture import Mixture
 from batchyard.data_tools.readers import Reading, shards
 from batchyard.data_tools.readers.arrow import is_saved_dataset
@@ -43,9 +44,24 @@ def check_data(spec: PlannedSpec, *, split: bool) -> Verdict:
     if "data" not in spec.fingerprints:
         # A dry run that would have had to download it.
         return None, ()
+    if spec.data.names_any(spec.awaited):
+        return None, tuple(_check_keys(spec.data, split)) or _check_known_part(spec, split)
     # A sweep's points share a check, also where they differ in the length.
     data_json = spec.data.model_dump_json(exclude={"max_length"})
     return _check(data_json, spec.root, split, spec.format_version, not spec.dry_run)
+
+
+def _check_known_part(spec: PlannedSpec, split: bool) -> tuple[Problem, ...]:
+    """Check the inputs that are there already, and that a run whose held-out examples are awaited will have some."""
+    known = without_awaited(spec.data, spec.awaited)
+    problems = check_data(spec.model_copy(update={"data": known}), split=split)[1] if known else ()
+    for run_id, earlier in spec.awaited.items():
+        if spec.data.names_any([run_id]) and not earlier.action.data_file:
+            summary = check_data(earlier, split=True)[0]
+            if summary and not summary.held_out:
+                fix = "Give that run data.validation, or this one a test set of its own."
+                problems += (Problem("data", None, f"would find no held-out pairs in {earlier.name or run_id}", fix),)
+    return problems
 
 
 @functools.lru_cache(maxsize=8)

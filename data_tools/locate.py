@@ -1,30 +1,30 @@
 """Settle a spec's data when its run is planned: where its inputs are, and what its task is."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 
 from batchyard.data_tools import inputs
 from batchyard.data_tools.mixture import Mixture
 from batchyard.data_tools.readers import task_of
 from batchyard.runs.folder import Root
 from batchyard.spec import keys
-from batchyard.spec.data import INPUT_KEYS, DataSpec, Input
+from batchyard.spec.data import INPUT_KEYS, DataSpec, Input, SourceSpec
 from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.paths import absolute
-from batchyard.spec.spec import Spec
+from batchyard.spec.spec import PlannedSpec, Spec
 
 # That of a mixture is the first of these that it has.
 _MAIN_TASKS = ("translation", "chat", "completion", "text")
 
 
-def locate_data(spec: Spec, root: Root) -> DataSpec:
-    data = spec.data
+def locate_data(spec: Spec, root: Root, awaited: Mapping[str, PlannedSpec]) -> DataSpec:
+    data = _with_awaited_tasks(spec.data, awaited) if spec.data.names_any(awaited) else spec.data
 
     def located(name: str) -> str:
         if name.startswith(inputs.RUN_PREFIX):
             run = name.removeprefix(inputs.RUN_PREFIX)
-            # A follow-up's run does not exist yet.
-            return inputs.RUN_PREFIX + (root.matching(run)[0] if len(root.matching(run)) == 1 else run)
+            fitting = [] if run in awaited else root.matching(run)
+            return inputs.RUN_PREFIX + (fitting[0] if len(fitting) == 1 else run)
         return str(absolute(name)) if inputs.is_path(name) else name
 
     data = data if data.random_examples else with_places(data, located)
@@ -34,6 +34,38 @@ def locate_data(spec: Spec, root: Root) -> DataSpec:
     tasks = zip(data.sources or (), found.sources or (), strict=True)
     sources = [source.model_copy(update={"task": other.task}) for source, other in tasks]
     return data.model_copy(update={"task": found.task, "sources": sources or None})
+
+
+def _with_awaited_tasks(data: DataSpec, awaited: Mapping[str, PlannedSpec]) -> DataSpec:
+    """There is no file to look into yet. What a run holds out has that run's task."""
+
+    def task(key: str, source: SourceSpec) -> str | None:
+        earlier = awaited.get((source.path or "").removeprefix(inputs.RUN_PREFIX))
+        if earlier is None or source.task or data.task != "auto":
+            return source.task
+        if earlier.action.data_file or len(Mixture(earlier.data).tasks) > 1:
+            reason = f"cannot be told from what {earlier.name} has not written yet"
+            raise Refused(Problem(f"{key}.task", None, reason, "Set it to translation, chat, completion or text."))
+        return earlier.data.task
+
+    if not data.sources:
+        return data.model_copy(update={"task": task("data", data.all_sources[0]) or data.task})
+    tasks = (task(f"data.sources.{index}", source) for index, source in enumerate(data.sources))
+    sources = [source.model_copy(update={"task": own}) for source, own in zip(data.sources, tasks, strict=True)]
+    return data.model_copy(update={"sources": sources})
+
+
+def without_awaited(data: DataSpec, awaited: Collection[str]) -> DataSpec | None:
+    """Give the part of the data that can be read before these runs have left theirs, if there is any."""
+    missing = {inputs.RUN_PREFIX + run_id for run_id in awaited}
+    if not (sources := [source for source in data.all_sources if missing.isdisjoint(source.inputs)]):
+        return None
+    changes = {
+        "sources": sources if data.sources else None,
+        "validation": data.validation if missing.isdisjoint(data.validation_inputs) else None,
+        "exclude": [source.path for source in data.excluded_sources if source.path not in missing] or None,
+    }
+    return data.model_copy(update=changes)
 
 
 def with_tasks(data: DataSpec, root: str) -> DataSpec:

@@ -5,18 +5,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from batchyard.models.checks import check_model
-from batchyard.models.locate import as_trained, source_run
+from batchyard.models.locate import as_trained, model_maker
 from batchyard.models.source import SUBMIT_AGAIN, ModelSource
 from batchyard.runs.folder import Root
 from batchyard.spec.errors import Problem
 from batchyard.spec.spec import PlannedSpec
-from batchyard.spec.storage import load_spec
 
 
 def check(spec: PlannedSpec) -> Iterator[Problem]:
     if spec.data.task == "text":
         yield Problem("data.task", "text", "the gain is measured on translations", "Use experiment=text-eval.")
-    if source_run(str(spec.model.name), Root(Path(spec.root))) and not _trained(spec).action.copies:
+    if model_maker(spec, Root(Path(spec.root))) and not _trained(spec).action.copies:
         yield from map(_of_baseline, check_model(with_base_model(spec), needs_gpu=False))
     else:
         reason = "is not a trained run, so its base model is not known"
@@ -41,5 +40,6 @@ def with_base_model(spec: PlannedSpec) -> PlannedSpec:
 
 
 def _trained(spec: PlannedSpec) -> PlannedSpec:
-    run = Root(Path(spec.root)).run(str(spec.model.name))
-    return as_trained(run.id, load_spec(run.spec_file), run.root)[1]
+    maker = model_maker(spec, root := Root(Path(spec.root)))
+    assert maker is not None
+    return as_trained(str(spec.model.name), maker, root)[1]

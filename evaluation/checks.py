@@ -26,7 +26,7 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
     yield from check_tokenizer(spec, summary)
     yield from describe_sources(spec, summary)
     yield from check_memory(spec, lengths)
-    yield from check_overlap(spec) if summary else ()
+    yield from check_overlap(spec) if summary or spec.awaited else ()
     if spec.data.task == "text":
         yield from check_positions(spec, "data.max_length", spec.data.block_length)
         return

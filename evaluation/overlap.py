@@ -18,7 +18,7 @@ from batchyard.data_tools.mixture import Mixture
 from batchyard.data_tools.readers import shards
 from batchyard.data_tools.sentences import Identifying, SentenceSearch, TaskOf, parts_of
 from batchyard.models.ancestry import ancestry
-from batchyard.runs.folder import Root, Run
+from batchyard.runs.folder import Root
 from batchyard.spec.data import DataSpec
 from batchyard.spec.errors import Level, Problem, RunError
 from batchyard.spec.spec import PlannedSpec
@@ -81,12 +81,31 @@ def seen_in_validation(spec: PlannedSpec) -> dict[str, int | None]:
     return {"seen_in_training": sum(seen.values()) or (None if unknown else 0)}
 
 
-def check_overlap(spec: PlannedSpec, first: tuple[Run, PlannedSpec] | None = None) -> Iterator[Problem]:
-    """Refuse a test set that was trained on. `first` is the run that will make the model, in the same job."""
+def tested_on(spec: PlannedSpec) -> tuple[PlannedSpec, bool] | None:
+    """Give the spec whose data has the test set, and whether that is what it holds out. None if it is not known yet."""
     tested, is_held_out = spec, False
-    if first and inputs.is_held_out_by(spec.data, first[0].id):
-        tested, is_held_out = first[1], True
-    return _check(tested, _learned_by(spec, first), is_held_out, "error")
+    for run_id, earlier in spec.awaited.items():
+        if inputs.is_held_out_by(spec.data, run_id) and not earlier.action.data_file:
+            tested, is_held_out = earlier, True
+    is_known = "data" in tested.fingerprints and not tested.data.random_examples
+    return (tested, is_held_out) if is_known and not tested.data.names_any(tested.awaited) else None
+
+
+def shared_examples(tested: PlannedSpec, trained: PlannedSpec, *, is_held_out: bool) -> list[Example]:
+    """List the test examples that a run would learn: all of them, if its data is not known yet."""
+    corpus = Corpus(tested.data, tested.root, is_held_out)
+    tests = [example for example in corpus if example.held_out == is_held_out and not example.backward]
+    if trained.data.names_any(trained.awaited):
+        return tests
+    learned = [_as_learned("", trained.root, trained)]
+    seen = _find_seen(tests, corpus.mixture.task_of, learned, remember=not tested.dry_run).examples
+    return [example for example in tests if example in seen]
+
+
+def check_overlap(spec: PlannedSpec) -> Iterator[Problem]:
+    """Refuse a test set that was trained on, or will be."""
+    if found := tested_on(spec):
+        yield from _check(found[0], _learned_by(spec), found[1], "error")
 
 
 def check_validation_overlap(spec: PlannedSpec) -> Iterator[Problem]:
@@ -133,11 +152,12 @@ def _count(
     return tuple(found_once(key, own.corpus(split=is_held_out), remember, count))
 
 
-def _learned_by(spec: PlannedSpec, first: tuple[Run, PlannedSpec] | None = None) -> tuple[_Learned, ...]:
-    model = (first[1] if first else spec).model
-    runs = [*filter(None, [first]), *ancestry(None if model.random_weights else model.name, Root(Path(spec.root)))]
-    learned = []
-    for run, trained in runs:
+def _learned_by(spec: PlannedSpec) -> tuple[_Learned, ...]:
+    learned, name = [], None if spec.model.random_weights else spec.model.name
+    for run, trained in ancestry(name, Root(Path(spec.root)), spec.awaited):
+        if trained and trained.data.names_any(spec.awaited):
+            # The job counts those.
+            continue
         if trained is None or not (trained.data.random_examples or "data" in trained.fingerprints):
             learned.append(_Learned(run.id, str(run.root.dir)))
             continue

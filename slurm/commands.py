@@ -87,5 +87,12 @@ def cancel(job_ids: Sequence[str], cluster: str | None = None) -> None:
         call("scancel", *job_ids, cluster=cluster)
 
 
+def set_dependencies(terms: Mapping[str, Sequence[str]], cluster: str | None = None) -> None:
+    """Say for each pending job what it waits for. One scontrol reads all the lines."""
+    lines = [f"update JobId={job_id} Dependency={','.join(own)}\n" for job_id, own in terms.items()]
+    if lines:
+        call("scontrol", script="".join(lines), cluster=cluster)
+
+
 def requeue(job_id: str) -> None:
     call("scontrol", "requeue", job_id)

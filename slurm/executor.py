@@ -50,6 +50,11 @@ def submit(job_folder: Path, *options: str, variables: Mapping[str, str | None] 
     return SlurmExecutor._get_job_id_from_submission_command(output)
 
 
+def waiting_for(terms: Sequence[str]) -> list[str]:
+    """Give sbatch's options for a dependency. A job that can never start is not left in the queue."""
+    return [f"--dependency={','.join(terms)}", "--kill-on-invalid-dep=yes"] if terms else []
+
+
 def _literal_log(folder: Path) -> list[str]:
     """Slurm expands % in the whole path of a log, the working directory included. One backslash turns all that off."""
     if not {"%", "\\"} & set(str(folder)):

@@ -57,6 +57,12 @@ def queued_jobs(users: Collection[str], cluster: str | None = None) -> dict[JobK
     return parse_jobs(call(*command, variables=_WHOLE_LISTS, cluster=cluster))
 
 
+def waiting_jobs(user: str) -> dict[JobKey, JobState]:
+    """Give the user's pending jobs, each with its dependency as the reason."""
+    command = ["squeue", "--noheader", "--all", f"--user={user}", "--states=PENDING", "--format=%i|%T|%E|%Z"]
+    return parse_jobs(call(*command, variables=_WHOLE_LISTS))
+
+
 def ended_jobs(job_ids: Collection[str], cluster: str | None = None) -> dict[JobKey, JobState]:
     """What accounting remembers; nothing where a site has none."""
     arrays = ",".join(sorted({job_id.partition("_")[0] for job_id in job_ids}))

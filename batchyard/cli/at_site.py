@@ -44,10 +44,12 @@ def _plan_and_run(request: dict[str, Any]) -> int:
 
     class StagedComposer(Composer):
         def compose(self, point: Point) -> Any:
-            return with_names(super().compose(point), lambda key, name: request["paths"].get(name, name))
+            return with_names(super().compose(point), lambda key, name: self.place_of(name))
 
-    planner = Planner()
-    planner.composer = StagedComposer()
+        def place_of(self, name: str) -> str:
+            return request["paths"].get(name, name)
+
+    planner = Planner(StagedComposer())
     if request["command"] == "doctor":
         from batchyard.cli.commands.doctor import diagnose
 

@@ -4,11 +4,12 @@ from pathlib import Path
 
 from batchyard.console.messages import print_problems
 from batchyard.launch.control import submit, summary
-from batchyard.launch.control.status import statuses
 from batchyard.launch.job.foreground import Launcher, run_here
 from batchyard.launch.job.worker import exit_now
-from batchyard.launch.plan.planner import Plan, Planner
+from batchyard.launch.plan.planned import Plan
+from batchyard.launch.plan.planner import Planner
 from batchyard.launch.plan.submission import prepare
+from batchyard.launch.status import statuses
 from batchyard.runs.folder import Attempt
 from batchyard.spec.errors import Problem, Refused
 

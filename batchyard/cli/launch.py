@@ -11,10 +11,11 @@ from batchyard.cli.arguments import settings_of
 from batchyard.console.json_output import stdout_to_stderr
 from batchyard.hpc_tech.ranks import LAUNCHERS, Rank
 from batchyard.launch.control.carry_out import carry_out
-from batchyard.launch.control.status import Status, statuses
-from batchyard.launch.plan.planner import Plan, Planner
+from batchyard.launch.plan.planned import Plan
+from batchyard.launch.plan.planner import Planner
 from batchyard.launch.plan.submission import prepare
 from batchyard.launch.remote.hints import has_host, suggesting_stage
+from batchyard.launch.status import Status, statuses
 from batchyard.spec.errors import Problem, Refused, has_error
 from batchyard.spec.storage import dump_spec
 

@@ -5,7 +5,7 @@ import shutil
 import sys
 from collections.abc import Sequence
 
-from batchyard.launch.control.status import Status
+from batchyard.launch.status import Status
 from batchyard.report.entries import Entry, read_run
 from batchyard.report.tables import Table, tabulate
 from batchyard.report.text import as_text

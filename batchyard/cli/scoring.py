@@ -24,7 +24,7 @@ def chosen_metrics(given: str | None, default: Sequence[str]) -> list[str]:
     metrics = list(dict.fromkeys(_METRICS if names == ["all"] else names))
     unknown = [name for name in metrics if name not in _METRICS]
     problems = [Problem("--metrics", name, "no such metric", nearest(name, _METRICS)) for name in unknown]
-    if problems := [*problems, *check_metrics_installed(metrics)]:
+    if problems := problems or list(check_metrics_installed(metrics)):
         raise Refused(*problems)
     return metrics
 

@@ -10,7 +10,7 @@ from batchyard.hpc_tech.containers import LIKE_APPTAINER
 from batchyard.hpc_tech.storage import free_bytes, try_writing
 from batchyard.launch.control.carry_out import carry_out
 from batchyard.launch.plan.checks import not_overruled
-from batchyard.launch.plan.planner import Plan
+from batchyard.launch.plan.planned import Plan
 from batchyard.launch.plan.submission import Submission, prepare
 from batchyard.models.checks import check_installed, check_model
 from batchyard.runs import files

@@ -1,7 +1,7 @@
 """The runs that a model came from, through adapters, merged copies and copied folders."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from batchyard.models import locate
@@ -20,7 +20,9 @@ def record_maker(model_folder: Path, run: Run) -> None:
     files.write_text(model_folder / _MAKER_FILE, f"{run.id}\n")
 
 
-def ancestry(name: str | None, root: Root) -> Iterator[tuple[Run, PlannedSpec | None]]:
+def ancestry(
+    name: str | None, root: Root, awaited: Mapping[str, PlannedSpec]
+) -> Iterator[tuple[Run, PlannedSpec | None]]:
     """Give the run that made a model and each one before it. The last has no spec if its folder is gone."""
     passed = set()
     while name and (name, root) not in passed:
@@ -29,7 +31,7 @@ def ancestry(name: str | None, root: Root) -> Iterator[tuple[Run, PlannedSpec | 
             name = locate.base_here(Path(name)) if Path(name).is_absolute() else None
             continue
         try:
-            spec = load_spec(run.spec_file)
+            spec = awaited.get(run.id) or load_spec(run.spec_file)
         except Refused:
             yield run, None
             return

@@ -25,7 +25,7 @@ def model_folder(spec: PlannedSpec) -> Path | None:
 
 
 def model_shape(spec: PlannedSpec) -> ModelShape | None:
-    folder = model_folder(spec) or (spec.model.name and sample_like(ModelSource(spec).base or spec.model.name))
+    folder = model_folder(spec) or (spec.model.name and sample_like(ModelSource(spec).weights[0]))
     return read_shape(folder) if folder else None
 
 
@@ -50,7 +50,10 @@ def check_model(spec: PlannedSpec, *, needs_gpu: bool = True) -> Iterator[Proble
 
 def _check_presence(spec: PlannedSpec, name: str) -> Iterator[Problem]:
     internet = spec.cluster.internet
-    if spec.model.random_weights or name.startswith(SAMPLE_PREFIX):
+    if name in spec.awaited:
+        # That run's own checks have looked at the model that it starts from.
+        pass
+    elif spec.model.random_weights or name.startswith(SAMPLE_PREFIX):
         yield from _check_config_alone(spec, name)
     else:
         yield from (problems := _check_files(name, spec.root, spec.model.revision, internet))
@@ -85,7 +88,7 @@ def _check_files(name: str, root: str, revision: str | None, internet: bool) -> 
     if run := locate.source_run(name, Root(Path(root))):
         on_hub = False
         if not run.model_dir.is_dir():
-            fix = "Wait until it completes, or queue an evaluation behind training with then=mt-eval."
+            fix = "Wait until it completes, or queue both as a pipeline."
             return (Problem("model.name", name, "this run has saved no model", fix, "model"),)
     if on_hub and not locate.is_downloaded(folder):
         return tuple(_check_download(name, revision, internet))

@@ -27,10 +27,17 @@ def source_run(name: str, root: Root) -> Run | None:
     return run if "/" not in name and os.path.isdir(run.dir) else None  # noqa: PTH112
 
 
+def model_maker(spec: PlannedSpec, root: Root) -> PlannedSpec | None:
+    """Give the spec of the run that `model.name` is the id of, whether it is there yet or not."""
+    if (name := str(spec.model.name)) in spec.awaited:
+        return spec.awaited[name]
+    return load_spec(run.spec_file) if (run := source_run(name, root)) else None
+
+
 def as_trained(run_id: str, spec: PlannedSpec, root: Root) -> tuple[str, PlannedSpec]:
     """For a merged or quantized copy, the run that it was made from; for any other run, that run."""
-    while spec.action.copies and (earlier := source_run(str(spec.model.name), root)):
-        run_id, spec = earlier.id, load_spec(earlier.spec_file)
+    while spec.action.copies and (earlier := model_maker(spec, root)):
+        run_id, spec = str(spec.model.name), earlier
     return run_id, spec
 
 

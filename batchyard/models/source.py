@@ -10,7 +10,6 @@ from batchyard.runs import files
 from batchyard.runs.folder import Root
 from batchyard.spec.errors import Problem, RunError
 from batchyard.spec.spec import PlannedSpec
-from batchyard.spec.storage import load_spec
 
 SAMPLES = {SAMPLE_PREFIX + path.name: path for path in (Path(__file__).parent / "samples").iterdir()}
 SUBMIT_AGAIN = "Restore it, or submit again to use it as it is now."
@@ -38,16 +37,30 @@ def _saved_quantization(folder: Path) -> str | None:
 
 
 class ModelSource:
-    """One place for full weights, and two for an adapter."""
+    """One place for full weights, and two for an adapter. An awaited run's is known by the one it starts from."""
 
     def __init__(self, spec: PlannedSpec) -> None:
         assert spec.model.name is not None
+        self._revision = spec.model.revision
+        if earlier := spec.awaited.get(spec.model.name):
+            self._stand_in(spec, earlier)
+            return
         self.spec, self._run = spec, locate.source_run(spec.model.name, Root(Path(spec.root)))
         self.folder = folder_of(spec.model.name, spec.root, spec.model.revision)
         # What `from_pretrained` is given. A Hub id stays one, so that an adapter names its base in a way that travels.
         self.name = str(self.folder) if self._run or spec.model.name in SAMPLES else spec.model.name
         self.base = locate.base_here(self.folder)
         self._trained_on = adapters.trained_on(self.folder) if self.folder and self.base else adapters.Base()
+
+    def _stand_in(self, spec: PlannedSpec, earlier: PlannedSpec) -> None:
+        self.spec, self._run, self.base, self._trained_on = spec, None, None, adapters.Base()
+        self.folder, self.name = None, str(spec.model.name)
+        if "model" in earlier.action.reads and earlier.model.name:
+            source = ModelSource(earlier)
+            self.folder, (self.name, self._revision) = source.weights_folder, source.weights
+            if earlier.action.trains and earlier.peft.method != "none":
+                self.base = self.name
+                self._trained_on = adapters.Base(revision=self._revision, is_random=bool(earlier.model.random_weights))
 
     @property
     def base_revision(self) -> str | None:
@@ -58,7 +71,7 @@ class ModelSource:
     @property
     def weights(self) -> tuple[str, str | None]:
         """The name and the revision that the full weights are loaded by."""
-        return (self.base, self.base_revision) if self.base else (self.name, self.spec.model.revision)
+        return (self.base, self.base_revision) if self.base else (self.name, self._revision)
 
     @property
     def weights_folder(self) -> Path | None:
@@ -74,8 +87,9 @@ class ModelSource:
         """Unless the spec says otherwise, an adapter gets its base as it was in training."""
         if self.saved_quantization:
             return self.saved_quantization
-        if self._run and self.base and not self.spec.model.quantization and self.spec.peft.method != "qlora":
-            return ModelSource(load_spec(self._run.spec_file)).quantization
+        is_open = self.base and not self.spec.model.quantization and self.spec.peft.method != "qlora"
+        if is_open and (maker := locate.model_maker(self.spec, Root(Path(self.spec.root)))):
+            return ModelSource(maker).quantization
         chosen = self.spec.model.quantization or ("4bit" if self.spec.peft.method == "qlora" else None)
         return None if chosen == "none" else chosen
 
@@ -160,6 +174,8 @@ def tokenizer_files(spec: PlannedSpec) -> Path | None:
     """Give the folder that the run's tokenizer loads from, if it is on this machine."""
     if spec.model.tokenizer or not spec.model.name:
         return tokenizer_folder(spec) if spec.model.tokenizer else None
+    if earlier := spec.awaited.get(spec.model.name):
+        return tokenizer_files(earlier) if "model" in earlier.action.reads else None
     source = ModelSource(spec)
     return next(
         (folder for folder in (source.folder, source.weights_folder) if folder and locate.has_tokenizer(folder)), None

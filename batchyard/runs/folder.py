@@ -27,9 +27,11 @@ class Claim(TypedDict):
     user: str
     submitter: ProcessId
     time: float
-    after: str | None  # the run that must complete first
+    after: list[str]  # the runs that must complete first
     point: str  # the values that tell this run from the rest of its sweep
-    prepared_by: NotRequired[str | None]  # the run whose job this one's waits for
+    follows: NotRequired[str | None]  # the one of `after` whose job it shares
+    name: NotRequired[str | None]
+    relayed: NotRequired[bool]  # its job is queued by the one before it
     cluster: NotRequired[str | None]  # Slurm's name for it: several clusters may share a file system
     slurm_cluster: NotRequired[str | None]  # what Slurm's commands need after -M to reach the job
 
@@ -78,7 +80,13 @@ class Attempt:
 
     def claim(self) -> Claim | None:
         claim = self.read("claim")
-        return cast(Claim, claim) if isinstance(claim, dict) and claim.keys() >= Claim.__required_keys__ else None
+        if not (isinstance(claim, dict) and claim.keys() >= Claim.__required_keys__):
+            return None
+        if not isinstance(claim["after"], list):
+            # Format 1 had a key for each of two kinds of waiting.
+            waits = [claim["after"], claim.pop("prepared_by", None)]
+            claim |= {"after": list(filter(None, waits)), "follows": claim["after"]}
+        return cast(Claim, claim)
 
     def job(self) -> JobRecord | None:
         return self.read("job")
@@ -188,6 +196,10 @@ class Run:
         attempt = self.latest_attempt()
         return attempt.claim() if attempt else None
 
+    def waits_for(self) -> list["Run"]:
+        claim = self.latest_claim()
+        return list(map(self.root.run, claim["after"])) if claim else []
+
     def add_attempt(self, number: int, claim: Claim, job: JobRecord | None = None) -> Attempt | None:
         """None if another process took this number first. A known job appears with it, for `status` to find."""
         attempt = self.attempt(number)
@@ -231,6 +243,9 @@ class Root:
 
     def runs_of_sweep(self, sweep_id: str) -> list[str]:
         return (files.read_json(self.sweeps_dir / sweep_id / "sweep.json") or {"runs": []})["runs"]
+
+    def name_of_sweep(self, sweep_id: str) -> str | None:
+        return (files.read_json(self.sweeps_dir / sweep_id / "sweep.json") or {}).get("name")
 
     def run(self, run_id: str) -> Run:
         return Run(self.dir / f"runs/{run_id}")

@@ -18,6 +18,8 @@ from batchyard.spec.yaml_files import read_yaml
 
 SHIPPED_DIR = Path(batchyard.__file__).parent / "conf"
 FunctionName = Annotated[str, StringConstraints(pattern=r"^[\w.]+:\w+$")]
+# The sections that any action may use.
+SHARED_SECTIONS = ("model", "data", "prompt", "peft", "deepspeed", "trainer", "generation", "metrics")
 _NOT_IN_FORMAT_1 = ("settings", "leaves", "extras", "table")
 
 
@@ -90,6 +92,13 @@ class ActionSpec(Section):
     @property
     def copies(self) -> bool:
         return "copy" in (self.leaves or ())
+
+    def used_keys(self, *, translates: bool) -> tuple[str, ...]:
+        """Give the sections and keys that change its result. `translates` is for `trainer.eval_translations`."""
+        if self.uses is None:
+            return (*SHARED_SECTIONS, *self.settings)
+        scoring = ("generation", "metrics") if translates and "trainer" in self.uses else ()
+        return (*self.reads, *self.uses, *self.settings, *scoring)
 
     def ignores(self, section: str) -> bool:
         return self.uses is not None and not any(key.partition(".")[0] == section for key in (*self.reads, *self.uses))

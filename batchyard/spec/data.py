@@ -1,6 +1,7 @@
 """The examples, and the prompt that wraps them."""
 
 import codecs
+from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -156,6 +157,11 @@ class DataSpec(Input):
     def excluded_sources(self) -> list[SourceSpec]:
         names = [self.exclude] if isinstance(self.exclude, str) else self.exclude or []
         return [SourceSpec(path=name, subset=self.subset) for name in names]
+
+    def names_any(self, run_ids: Collection[str]) -> bool:
+        """Whether any input is the data of one of these runs."""
+        names = (name for source in self.read_sources for name in source.inputs) if run_ids else ()
+        return any(name.startswith("run:") and name.removeprefix("run:") in run_ids for name in names)
 
     @property
     def read_sources(self) -> list[SourceSpec]:

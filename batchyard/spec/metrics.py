@@ -45,5 +45,6 @@ CAVEATS = {"seen_in_training": "seen in training", "cut_short": "cut short"}
 
 
 def metric_of(figure: str) -> Metric:
-    """Give the metric of a run's figure, such as `eval_chrf`."""
-    return METRICS.get(figure) or METRICS[figure.removeprefix("eval_")]
+    """Give the metric of a run's figure, such as `eval_chrf`. Of a user's own figures, only a loss is better low."""
+    own = Metric(figure, "model", lower_is_better=figure.endswith("loss"))
+    return METRICS.get(figure) or METRICS.get(figure.removeprefix("eval_"), own)

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, Final, Literal, Self
 
-from pydantic import ConfigDict, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from batchyard.spec.actions import ActionSpec, import_settings, shipped_sections
 from batchyard.spec.cluster import ClusterSpec, Placement, ResourcesSpec
@@ -53,6 +53,10 @@ class Spec(Section):
     """That of the run folder. A new run has the latest, whatever a config says."""
     experiment: Text | None = None
     """A file in `conf/experiment/`. Its name opens the run's id."""
+    name: Text | None = None
+    """A label for the run or its sweep, outside the id. In a pipeline, each run has its own name there."""
+    pipeline: dict[str, dict[str, Any] | None] = {}
+    """Named runs, each with its own keys, that take from each other. See [pipelines](pipelines.md)."""
     action: ActionSpec
     model: ModelSpec = ModelSpec()
     data: DataSpec = DataSpec()
@@ -159,3 +163,5 @@ class PlannedSpec(Spec):
     root: Text
     placement: Placement
     fingerprints: dict[str, str] = {}
+    # For the checks alone: the runs before it that have not left their files yet, by id.
+    awaited: dict[str, "PlannedSpec"] = Field(default_factory=dict, exclude=True, repr=False)

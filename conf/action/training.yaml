@@ -4,7 +4,7 @@ checks: [batchyard.training.checks:check]
 disk: batchyard.training.fit:disk_bytes
 reads: [model, data, prompt, deepspeed]
 # generation and metrics count too, once trainer.eval_translations is set.
-uses: [trainer, peft]
+uses: [trainer, peft, prepare.ahead, prepare.account, prepare.partition, prepare.qos, prepare.cpus, prepare.time]
 leaves: [model, data]
 table:
   name: training

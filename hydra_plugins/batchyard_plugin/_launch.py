@@ -28,10 +28,11 @@ from batchyard.launch import hydra_action
 from batchyard.launch.compose.overrides import Typed, count_points
 from batchyard.launch.compose.sweep import parse_words, refuse_too_many
 from batchyard.launch.control.carry_out import carry_out
-from batchyard.launch.control.status import Status
 from batchyard.launch.plan.identity import run_id
-from batchyard.launch.plan.planner import Plan, PlannedRun, Planner
+from batchyard.launch.plan.planned import Plan, PlannedRun
+from batchyard.launch.plan.planner import Planner
 from batchyard.launch.plan.submission import prepare
+from batchyard.launch.status import Status
 from batchyard.spec import keys
 from batchyard.spec.errors import Problem, Refused, nearest
 from hydra_plugins.batchyard_plugin._options import as_settings, in_launcher_terms

@@ -231,7 +231,7 @@ def test_the_best_is_a_completed_run_by_the_metrics_own_direction(capsys, cli):
     rows = [row | {"test_set": "same"} for row in rows]
     assert [fetch.best_of(rows, name)["id"] for name in ("chrf", "ter", "eval_loss")] == ["high", "low", "high"]
     assert "leaves out 1 unfinished run" in capsys.readouterr().err
-    with pytest.raises(Refused, match="They have chrf, ter, eval_loss"):
+    with pytest.raises(Refused, match="They have eval_loss, chrf, ter"):
         fetch.best_of(rows, "bleu")
     assert "chrf" in cli("fetch", "RUN", "cluster=lumi", "--best", "chrF1", status=2).stderr
 

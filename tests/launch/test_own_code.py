@@ -1,6 +1,7 @@
 """A run's id covers the user's code that it executes, and a queued run executes that code and no other."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -199,7 +200,7 @@ def test_a_run_without_a_fingerprint_of_its_code_is_resumed(user, cli):
     user.write("go.sh", "test -e ready")
     cli(*words_of("sh go.sh"), status=1)
     (spec,) = user.root.glob("runs/*/spec.yaml")
-    spec.write_text(spec.read_text().partition("fingerprints:")[0])
+    spec.write_text(re.sub(r"(?m)^fingerprints:\n( .*\n)*", "", spec.read_text()))
     user.write("ready", "")
     cli("resume", spec.parent.name)
 

@@ -85,7 +85,7 @@ def test_columns_are_the_keys_that_differ(user, planned, report, cli):
 
 def test_an_evaluation_shows_how_its_model_was_trained_and_its_gain(user, planned, report, cli):
     (spec,) = planned(*ANY)
-    spec["action"]["name"] = "evaluation"
+    spec["action"] |= {"name": "evaluation", "leaves": ["scores"]}
     write_run(user, "base", spec | {"model": {"name": "org/base"}, "data": {}}, {"chrf": 20.0})
     for place, training in enumerate(planned(*ANY, "peft=lora", "trainer.learning_rate=1e-4,3e-4")):
         trained = write_run(user, f"t{place}", training).id
@@ -229,7 +229,7 @@ def test_an_engine_without_a_global_batch_scales_weakly_and_an_edited_config_is_
     for name, nodes, length in (("one", 1, 64), ("two", 2, 64), ("edited", 4, 99)):
         (spec,) = planned(*LEONARDO, f"resources.nodes={nodes}")
         spec["action"]["name"] = "primus"
-        spec["primus"] |= {"backend": "torchtitan", "content": {"training": {"local_batch_size": 2, "seq_len": length}}}
+        spec["primus"] = {"backend": "torchtitan", "content": {"training": {"local_batch_size": 2, "seq_len": length}}}
         write_run(user, name, spec, {"tokens_per_second": 100.0 * nodes, "tokens_per_step": 8 * length * nodes})
     assert {name: row.get("scaling") for name, row in report().items()} == {
         "one": "weak",

@@ -17,6 +17,7 @@ WARNING_MINUTES = 5
 _ACTION = """
 import pacing
 
+from batchyard.hpc_tech.imports import hidden
 from batchyard.training.action import train
 
 def run(spec, context):

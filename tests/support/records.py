@@ -15,7 +15,7 @@ def write_run(user, name, spec, metrics=None, *, steps=(), seconds=3600, failure
     """`spec` is one that the `planned` fixture gave."""
     run, spec = Root(user.root).run(f"{name}-0123456789"), PlannedSpec.model_validate(spec)
     claim = {"job": "sweeps/s/job", "lane": 0, "scheduler": spec.cluster.scheduler, "code": "c0de", "user": "u"}
-    claim |= {"submitter": processes.identify(), "time": time.time(), "after": None, "point": ""}
+    claim |= {"submitter": processes.identify(), "time": time.time(), "after": [], "point": ""}
     attempt = run.add_attempt(len(run.attempts()) + 1, claim)
     files.write_text(run.spec_file, dump_spec(spec))
     files.append_json_lines(run.metrics_file, steps)

@@ -9,7 +9,7 @@ from batchyard.cli.arguments import add_shared
 from batchyard.cli.output_files import write_output
 from batchyard.cli.reporting import entries_of, print_tables
 from batchyard.launch.control.select import in_order_of_submission, select_runs
-from batchyard.launch.control.status import statuses
+from batchyard.launch.status import statuses
 from batchyard.report.entries import Entry, read_log
 from batchyard.report.rows import as_csv, as_json
 from batchyard.report.tables import tabulate

@@ -7,7 +7,7 @@ import argparse
 
 from batchyard.cli.arguments import add_shared
 from batchyard.cli.launch import run_plan
-from batchyard.launch.control.select import select_runs
+from batchyard.launch.control.select import chain_to_resume, select_runs
 from batchyard.launch.control.summary import working_in
 from batchyard.launch.plan.resumption import folder_to_resume_in, plan_resumption
 from batchyard.runs.folder import Root
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    runs = select_runs(Root.locate(options.root), options.run)
+    runs = chain_to_resume(select_runs(Root.locate(options.root), options.run))
     # The configs that the words name are the caller's.
     plan = plan_resumption(runs, options.words)
     with working_in(folder_to_resume_in(runs)):

@@ -6,7 +6,8 @@ import json
 from batchyard.cli.arguments import add_shared
 from batchyard.console.messages import print_table
 from batchyard.launch.control.select import select_runs
-from batchyard.launch.control.status import Status, statuses
+from batchyard.launch.control.tree import as_tree
+from batchyard.launch.status import Status, statuses
 from batchyard.runs.folder import Root
 
 
@@ -28,6 +29,12 @@ def print_statuses(found: list[Status], as_json: bool) -> None:
     if as_json:
         print(json.dumps([entry.as_json() for entry in found]))
         return
-    rows = [(entry.id, entry.state, entry.job_id, entry.step, entry.point, entry.reason) for entry in found]
-    header = ("ID", "STATE", "JOB", "STEP", "POINT" * any(entry.point for entry in found), "REASON")
-    print_table([header, *rows])
+    by_id, tree = {entry.id: entry for entry in found}, as_tree({entry.id: entry.after for entry in found})
+    rows = [
+        (branch + run_id, it.name, it.state, it.job_id, it.step, it.point, it.reason)
+        for run_id, branch in tree.items()
+        for it in [by_id[run_id]]
+    ]
+    header = ("ID", "NAME", "STATE", "JOB", "STEP", "POINT" * any(entry.point for entry in found), "REASON")
+    has_names = any(entry.name for entry in found)
+    print_table([row if has_names else (row[0], *row[2:]) for row in (header, *rows)])

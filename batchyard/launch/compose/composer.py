@@ -38,11 +38,27 @@ class Composer:
     def compose(self, point: Point) -> keys.Tree:
         """Sections that the point leaves alone are shared between points, not copied."""
         tree, base_interpolates = self._base(self._choices(point))
-        values = {key: value for key, value in point.items() if key not in self.groups or isinstance(value, dict)}
-        if _is_json_file(point.get("deepspeed")):
-            values = {"deepspeed.file": point["deepspeed"]} | values
-        tree = apply_values(tree, values)
+        tree = apply_values(tree, values := self._values(point))
         return resolve(tree) if base_interpolates or interpolates(values) else tree
+
+    def unresolved(self, point: Point) -> keys.Tree:
+        """Give the point's config with its interpolations as they are written."""
+        return apply_values(self.base(point), self._values(point))
+
+    def place_of(self, name: str) -> str:
+        """Give the path of a file that a config names. A site has the user's files elsewhere."""
+        return name
+
+    def groups_chosen_by(self, point: Point) -> dict[str, str | None]:
+        """Give the options that the point's experiment chooses in place of the defaults."""
+        own, usual = (
+            self._defaults(choices).overrides.known_choices for choices in ((("experiment", str(point["experiment"])),), ())
+        )
+        return {group: own[group] for group in self.groups if own.get(group) != usual.get(group)}
+
+    def _values(self, point: Point) -> Point:
+        values = {key: value for key, value in point.items() if key not in self.groups or isinstance(value, dict)}
+        return {"deepspeed.file": point["deepspeed"]} | values if _is_json_file(point.get("deepspeed")) else values
 
     def _choices(self, point: Point) -> Choices:
         chosen: dict[str, str | None] = {}

@@ -1,5 +1,6 @@
 """Read `KEY=VALUE` by Hydra's grammar, except that text is taken as typed."""
 
+import dataclasses
 import functools
 import math
 import os
@@ -25,6 +26,7 @@ _QUOTED_LIST = re.compile(rf"({_QUOTED})(,({_QUOTED}))*", re.S)
 # Their values hold commas of their own, and none of them but the shell line could make another run.
 _NEVER_SPLIT = ("command.line", "cluster.sbatch.", "cluster.env.")
 _SWEPT_KEY = re.compile(r"(?:sweep\.grid|sweep\.rows\.\d+|hydra\.sweeper\.params)\.\+*(.*)")
+_IN_PIPELINE = re.compile(r"^pipeline\.[^.]+\.")
 _OF_HYDRA = ("defaults", "hydra", "hydra.sweeper", "hydra.sweeper.params")
 
 
@@ -66,7 +68,14 @@ def parse_word(word: str, groups: Mapping[str, list[str]]) -> Axis:
     return parse_value(key.lstrip("+"), text, groups)
 
 
+def within_run(key: str) -> str:
+    """Give `KEY` for `pipeline.NAME.KEY`."""
+    return _IN_PIPELINE.sub("", key)
+
+
 def parse_value(key: str, text: str, groups: Mapping[str, list[str]]) -> Axis:
+    if (inner := within_run(key)) != key:
+        return dataclasses.replace(parse_value(inner, text, groups), key=key)
     if re.search("[\0\ud800-\udfff]", text):
         raise Refused(Problem(key, ascii(text), "is not UTF-8 text", "Rename it, or set a UTF-8 locale."))
     if text == "null":
@@ -94,14 +103,14 @@ def _parts(text: str) -> list[str]:
 
 def kinds_at(key: str) -> set[Any]:
     """The types that a YAML file may have at this place, which may be in a grid or a row. A section is a `dict`."""
-    if swept := _SWEPT_KEY.fullmatch(key):
+    if swept := _SWEPT_KEY.fullmatch(within_run(key)):
         # A grid lists its key's values, and a row may choose none of a group's options.
         return {type(None), *(_kinds_of(swept[1]) or _kinds_of(re.sub(r"\.\d+$", "", swept[1])))}
     return {dict} if key in _OF_HYDRA else _kinds_of(key)
 
 
 def _kinds_of(key: str) -> set[Any]:
-    kinds = {typing.get_origin(kind) or kind for kind in keys.types_of(key)}
+    kinds = {typing.get_origin(kind) or kind for kind in keys.types_of(within_run(key))}
     return {dict if isinstance(kind, type) and issubclass(kind, Section) else kind for kind in kinds}
 
 

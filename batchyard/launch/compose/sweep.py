@@ -43,7 +43,10 @@ def parse_words(words: Sequence[str], composer: Composer) -> dict[str, Axis]:
 
 def expand(words: Sequence[str], composer: Composer) -> list[Point]:
     """Within an experiment: its grid, times its rows, times the command line, which wins over both."""
-    typed = parse_words(words, composer)
+    return points_of(parse_words(words, composer), composer)
+
+
+def points_of(typed: dict[str, Axis], composer: Composer) -> list[Point]:
     experiments = typed.pop("experiment", None)
     chosen = [{"experiment": name} for name in experiments.values()] if experiments else [{}]
     sweeps = [_sweep_of(experiment, typed, composer) for experiment in chosen]
@@ -68,7 +71,8 @@ def _sweep_of(experiment: Point, typed: dict[str, Axis], composer: Composer) -> 
         if key.partition(".")[0] == "sweep":
             tree = keys.without(tree, key) if axis.first is DELETE else keys.with_value(tree, key, axis.first)
     axes = _grid_axes(keys.get(tree, "sweep.grid"), composer) | typed
-    rows = read_rows(keys.get(tree, "sweep.rows"), composer.groups)
+    rows = keys.get(tree, "sweep.rows")
+    rows = read_rows(composer.place_of(rows) if isinstance(rows, str) else rows, composer.groups)
     return _Sweep(experiment, list(axes.values()), rows, keys.get(tree, "sweep.max_points"))
 
 

@@ -8,8 +8,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from batchyard.launch.control.status import Status, is_elsewhere, statuses
+from batchyard.launch.control.select import with_those_after
 from batchyard.launch.job.manifest import Manifest
+from batchyard.launch.status import Status, is_elsewhere, statuses
 from batchyard.runs import processes
 from batchyard.runs.folder import Run
 from batchyard.slurm import commands
@@ -21,6 +22,9 @@ _WAIT_SECONDS = 90
 def cancel(runs: Sequence[Run]) -> list[Status]:
     """Returns once they have stopped, so that a `resume` can follow. Gives the runs that were still active."""
     active = [status for status in statuses(runs) if status.is_active]
+    # What waits for them could never start.
+    later = with_those_after([status.run for status in active])[len(active) :]
+    active += [status for status in statuses(later) if status.is_active]
     # The mark comes first: a job that finds it does not go on, whatever Slurm does.
     attempts = [status.run.attempt(status.attempt) for status in active]
     for attempt in attempts:
@@ -33,7 +37,7 @@ def cancel(runs: Sequence[Run]) -> list[Status]:
             # A job that holds other runs stays; its supervisor sees the mark.
             lanes = _lanes(status.run.root.dir / claim["job"])
             lane = [status.run.root.run(run_id) for run_id in lanes[claim["lane"]]] if lanes else []
-            if not any(_is_wanted(run, lane) for run in lane):
+            if not any(map(_is_wanted, lane)):
                 job_ids.setdefault(status.slurm_cluster, set()).add(status.job_id)
         elif job and "process" in job and processes.is_alive(job["process"]) and attempt.read("foreground"):
             with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -57,13 +61,6 @@ def _lanes(job_folder: Path) -> list[list[str]]:
     return Manifest.read(job_folder).lanes if job_folder.exists() else []
 
 
-def _is_wanted(run: Run, lane: list[Run]) -> bool:
+def _is_wanted(run: Run) -> bool:
     attempt = run.latest_attempt()
-    if attempt is None or attempt.cancel_requested() or ((outcome := attempt.outcome()) and not outcome.goes_on):
-        return False
-    claim = attempt.claim()
-    before = next((other for other in lane if claim and other.id == claim["after"]), None)
-    if before and not before.is_completed() and not _is_wanted(before, lane):
-        attempt.request_cancel()
-        return False
-    return True
+    return bool(attempt and not attempt.cancel_requested() and ((end := attempt.outcome()) is None or end.goes_on))

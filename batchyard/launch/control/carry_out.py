@@ -10,8 +10,8 @@ from batchyard.hpc_tech.ranks import Rank
 from batchyard.launch import lost_files
 from batchyard.launch.control import submit, summary
 from batchyard.launch.control.select import latest_sweep_of
-from batchyard.launch.control.status import Status, statuses
 from batchyard.launch.plan.submission import Submission
+from batchyard.launch.status import Status, statuses
 
 
 def carry_out(
@@ -44,7 +44,7 @@ def carry_out(
         supervisor = submit.start_in_background(jobs[0])
         summary.show_started(jobs, handle, waits=waits)
     elif jobs:
-        summary.show_queued(jobs, submit.queue_on_slurm(jobs, submission.earlier), handle)
+        summary.show_queued(jobs, submit.queue_on_slurm(jobs), handle)
     if not waits:
         return None
     final = _wait(submission, supervisor, from_attempt=attempts[0].number if attempts else None)

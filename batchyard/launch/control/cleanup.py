@@ -11,8 +11,8 @@ from batchyard.launch import lost_files
 from batchyard.launch.control.leftover import Leftover, files_in, source_of
 from batchyard.launch.control.needs import Needs
 from batchyard.launch.control.select import select_runs
-from batchyard.launch.control.status import Status, statuses
 from batchyard.launch.snapshot import digest_of
+from batchyard.launch.status import Status, statuses
 from batchyard.runs import files
 from batchyard.runs.checkpoints import is_whole, listed_files, saved_checkpoints
 from batchyard.runs.folder import Root, Run

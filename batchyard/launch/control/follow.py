@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from batchyard.console.progress import ProgressDisplay, is_progress_line
-from batchyard.launch.control.status import Status, statuses
+from batchyard.launch.status import Status, statuses
 from batchyard.runs.folder import Progress, Run
 from batchyard.runs.outcome import first_cause
 

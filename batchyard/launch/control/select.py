@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 
-from batchyard.runs.folder import Root, Run
+from batchyard.runs.folder import RUN_ID, Root, Run
 from batchyard.spec.errors import Problem, Refused, nearest
 
 
 def select_runs(root: Root, name: str | None) -> list[Run]:
-    """By an id, a unique prefix, a sweep's id or a job id; all runs for None."""
+    """By an id, a unique prefix, a sweep's id or name, or a job id; all runs for None."""
     if name is None:
         return [root.run(run_id) for run_id in root.run_ids()]
     if name.replace("_", "").removeprefix("local-").isdigit() and (held := _runs_of_job(root, name)):
         return held
-    found = root.matching(name)
-    sweeps = [] if found or not name else [sweep for sweep in root.sweep_ids() if sweep.startswith(name)]
+    named = [] if RUN_ID.fullmatch(name) else _latest_called(root, name)
+    found = [] if named else root.matching(name)
+    sweeps = named if found or named or not name else [sweep for sweep in root.sweep_ids() if sweep.startswith(name)]
     if len(candidates := found or sweeps) > 1:
         listed = ", ".join(sorted(candidates)[:5]) + (", ..." if len(candidates) > 5 else "")
         raise Refused(Problem("", None, f"{name} fits {len(candidates)} ids: {listed}", "Give more of it."))
@@ -23,6 +24,42 @@ def select_runs(root: Root, name: str | None) -> list[Run]:
         fix = nearest(name, root.run_ids()) or "If it lies elsewhere, add --root DIR."
         raise Refused(Problem("", None, f"No run, sweep or job is called {name} in {root.dir}", fix))
     return [root.run(run_id) for run_id in found]
+
+
+def _latest_called(root: Root, name: str) -> list[str]:
+    return next(([sweep] for sweep in reversed(root.sweep_ids()) if root.name_of_sweep(sweep) == name), [])
+
+
+def with_those_after(runs: Sequence[Run]) -> list[Run]:
+    """Add the unfinished runs that wait for these, and those that wait for them."""
+    found = dict.fromkeys(runs)
+    others = [run for run in select_runs(runs[0].root, None) if run not in found] if runs else []
+    waiting = {run: own for run in others if not run.is_completed() and (own := run.waits_for())}
+    while later := [run for run, own in waiting.items() if run not in found and not found.keys().isdisjoint(own)]:
+        found |= dict.fromkeys(later)
+    return list(found)
+
+
+def chain_to_resume(runs: Sequence[Run]) -> list[Run]:
+    """Add what these runs wait for and, of their latest submission, what waits for them. Each is after its needs."""
+    root, ids = runs[0].root, {run.id for run in runs}
+    # An earlier form of the pipeline may have left runs that nobody wants now.
+    latest = next((own for sweep in reversed(root.sweep_ids()) if ids & (own := {*root.runs_of_sweep(sweep)})), ids)
+    ordered: dict[Run, None] = {}
+    entered = set()
+
+    def add(run: Run) -> None:
+        if run not in entered:
+            entered.add(run)
+            for earlier in () if run.is_completed() else run.waits_for():
+                if earlier.id in ids or not earlier.is_completed():
+                    add(earlier)
+            ordered[run] = None
+
+    for run in runs if ids == latest else with_those_after(runs):
+        if run.id in ids | latest:
+            add(run)
+    return list(ordered)
 
 
 def _runs_of_job(root: Root, job_id: str) -> list[Run]:

@@ -5,21 +5,21 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from batchyard.hpc_tech import secrets
 from batchyard.hpc_tech.caches import HUB_VARIABLES
 from batchyard.hpc_tech.containers import overriding_copies
-from batchyard.launch.control.status import Status
+from batchyard.launch.job.dependencies import submit_lanes
 from batchyard.launch.job.manifest import Manifest
 from batchyard.launch.job.records import recorded_versions
 from batchyard.launch.own_code import kept
 from batchyard.launch.own_code.finding import code_of
 from batchyard.launch.plan.environment import ranks_versions
 from batchyard.launch.plan.jobs import Job
-from batchyard.launch.plan.planner import PlannedRun
+from batchyard.launch.plan.planned import PlannedRun
 from batchyard.launch.plan.submission import Submission
 from batchyard.launch.snapshot import entry_command
 from batchyard.runs import files, orphans, processes
@@ -37,16 +37,12 @@ class ClaimedJob:
     # By lane. A run that another shell claimed first is not among them.
     attempts: list[list[Attempt]]
 
-    def record(self, job_id: str, process: processes.ProcessId | None = None) -> None:
-        for lane, attempts in enumerate(self.attempts):
-            record: JobRecord = {"id": f"{job_id}_{lane}" if len(self.attempts) > 1 else job_id}
-            for attempt in attempts:
-                attempt.write("job", record | ({"process": process} if process else {}))
-
     def record_process(self, pid: int | None = None) -> None:
         """A local job is a process: by default this one."""
         process = processes.identify(pid)
-        self.record(f"local-{process['pid']}", process)
+        record: JobRecord = {"id": f"local-{process['pid']}", "process": process}
+        for attempt in self.attempts[0]:
+            attempt.write("job", record)
 
 
 def claim(submission: Submission) -> tuple[str, list[ClaimedJob]]:
@@ -56,8 +52,18 @@ def claim(submission: Submission) -> tuple[str, list[ClaimedJob]]:
     _end_orphans(submission)
     try:
         sweep_dir.mkdir(parents=True)
-        files.write_json(sweep_dir / "sweep.json", {"runs": [run.id for run in submission.runs]})
-        jobs = [_claim_job(job, sweep_dir, submission) for job in submission.jobs]
+        files.write_json(
+            sweep_dir / "sweep.json", {"runs": [run.id for run in submission.runs], "name": submission.name}
+        )
+        folders = [sweep_dir / f"job-{os.urandom(5).hex()}" for _ in submission.jobs]
+        relayed = [
+            folder.name if job.is_relayed else None for job, folder in zip(submission.jobs, folders, strict=True)
+        ]
+        lost: set[str] = set()
+        jobs = [
+            _claim_job(job, folder, next_job, submission, lost)
+            for job, folder, next_job in zip(submission.jobs, folders, [*relayed[1:], None], strict=True)
+        ]
     except OSError as error:
         raise Refused(Problem("root", root.dir, f"cannot be written: {error.strerror}")) from None
     return sweep_dir.name, [job for job in jobs if any(job.attempts)]
@@ -70,32 +76,33 @@ def _end_orphans(submission: Submission) -> None:
     orphans.end({str(attempt.dir) for attempt in last if "process" in (attempt.job() or {}) and not attempt.outcome()})
 
 
-def _claim_job(job: Job, sweep_dir: Path, submission: Submission) -> ClaimedJob:
-    folder = sweep_dir / f"job-{os.urandom(5).hex()}"
+def _claim_job(job: Job, folder: Path, next_job: str | None, submission: Submission, lost: set[str]) -> ClaimedJob:
+    """`lost` gains the runs that another shell claimed first. What waits for them is left to that shell too."""
     folder.mkdir()
     job.snapshot.write()
     kept.keep(folder, {run.id: code_of(run.spec) for run in job.runs})
     cluster, queue, carried = job.spec.cluster, job.placement.queue, _hub_variables(job)
     carried |= overriding_copies(cluster.software.container, (queue.env if queue else {}) | cluster.env | carried)
     lanes, versions = [[run.id for run in lane] for lane in job.lanes], ranks_versions(job.spec)
-    Manifest(lanes, job.width, str(Path.cwd()), carried, versions and recorded_versions(versions)).write(folder)
+    versions = versions and recorded_versions(versions)
+    Manifest(lanes, job.width, str(Path.cwd()), carried, versions, job.spec.sweep.throttle, next_job).write(folder)
     if job.script:
         files.write_text(folder / executor.SCRIPT_NAME, job.script)
     shared: Claim = {
-        "job": f"{sweep_dir.parent.name}/{sweep_dir.name}/{folder.name}",
+        "job": "/".join(folder.parts[-3:]),
         "lane": 0,
         "scheduler": job.spec.cluster.scheduler,
         "code": job.snapshot.dir.name,
         "user": processes.user_name(),
         "submitter": processes.identify(),
         "time": time.time(),
-        "after": None,
+        "after": [],
         "point": "",
         "cluster": limits.of(cluster.slurm_cluster).cluster_name if job.script else None,
         "slurm_cluster": cluster.slurm_cluster,
+        "relayed": job.is_relayed,
     }
     attempts: list[list[Attempt]] = [[] for _ in job.lanes]
-    lost: set[str | None] = set()
     for lane, runs in enumerate(job.lanes):
         for run in runs:
             # The number that follows what `status` saw: of two shells that saw the same, only one gets it.
@@ -103,11 +110,12 @@ def _claim_job(job: Job, sweep_dir: Path, submission: Submission) -> ClaimedJob:
             own: Claim = {
                 **shared,
                 "lane": lane,
-                "after": run.after,
+                "after": list(run.after),
+                "follows": run.follows,
                 "point": run.point,
-                "prepared_by": run.prepared_by,
+                "name": run.spec.name,
             }
-            if run.after not in lost and (attempt := _claim_run(run, number, own, folder)):
+            if lost.isdisjoint(run.after) and (attempt := _claim_run(run, number, own, folder)):
                 attempts[lane].append(attempt)
             else:
                 lost.add(run.id)
@@ -137,31 +145,27 @@ def _claim_run(planned: PlannedRun, number: int, claim: Claim, job_folder: Path)
         files.write_text(run.spec_file, dump_spec(planned.spec))
         # `load_spec` finds it there if the run's own is lost.
         files.link_into(attempt.dir, run.spec_file)
+        if planned.choice:
+            planned.choice.write(run)
         kept.record(attempt, planned.spec, code_of(planned.spec))
         if claim["scheduler"] == "slurm":
             files.link_into(attempt.dir, job_folder / executor.SCRIPT_NAME)
     return attempt
 
 
-def queue_on_slurm(jobs: Sequence[ClaimedJob], earlier: Mapping[str, Status]) -> list[str]:
-    """All are queued, or none. A job waits for those that tokenize for its runs, so they go first."""
+def queue_on_slurm(jobs: Sequence[ClaimedJob]) -> list[str | None]:
+    """All are queued, or none. Returns their ids, with None for a job that the one before it will queue."""
     job_ids: dict[Path, str] = {}
-    # By cluster too, since a job can wait only for those of its own.
-    holders = {(one.slurm_cluster, one.id): one.job_id for one in earlier.values() if one.is_active and one.job_id}
     try:
-        for job in sorted(jobs, key=lambda job: any(run.prepared_by for run in job.job.runs)):
-            # Lanes that another shell took whole are not queued a second time.
-            held = [str(lane) for lane, attempts in enumerate(job.attempts) if attempts]
-            throttle = f"%{job.job.spec.sweep.throttle}" if job.job.spec.sweep.throttle else ""
-            subset = [f"--array={','.join(held)}{throttle}"] if len(held) < len(job.attempts) else []
-            seal = secrets.seal(job.job.spec.cluster)
+        seal = None
+        for job in jobs:
+            # The job that queues this one has only its own key.
+            seal = seal if seal and job.job.is_relayed else secrets.seal(job.job.spec.cluster)
             seal.write(job.dir)
-            cluster = job.job.spec.cluster.slurm_cluster
-            ahead = sorted({found for run in job.job.runs if (found := holders.get((cluster, run.prepared_by or "")))})
-            waiting = [f"--dependency=afterok:{':'.join(ahead)}", "--kill-on-invalid-dep=yes"] if ahead else []
-            job_id = job_ids[job.dir] = executor.submit(job.dir, *subset, *waiting, variables=seal.variables)
-            job.record(job_id)
-            holders |= {(cluster, run.id): job_id for run in job.job.runs}
+            if not (job.job.is_relayed and job_ids):
+                # Lanes that another shell took whole are not queued a second time.
+                held = {lane: attempts for lane, attempts in enumerate(job.attempts) if attempts}
+                job_ids[job.dir] = submit_lanes(job.dir, held, seal.variables)
     except (commands.SlurmError, OSError) as error:
         for attempt in (attempt for job in jobs for lane in job.attempts for attempt in lane):
             attempt.end(Outcome("cancelled", f"sbatch refused the submission: {error}"))
@@ -169,7 +173,7 @@ def queue_on_slurm(jobs: Sequence[ClaimedJob], earlier: Mapping[str, Status]) ->
             with contextlib.suppress(commands.SlurmError):
                 commands.cancel([job_ids[job.dir]], job.job.spec.cluster.slurm_cluster)
         raise Refused(Problem("", None, f"sbatch refused the submission, and nothing is queued: {error}")) from None
-    return [job_ids[job.dir] for job in jobs]
+    return [job_ids.get(job.dir) for job in jobs]
 
 
 def start_in_background(job: ClaimedJob) -> subprocess.Popen[bytes]:

@@ -7,13 +7,15 @@ from pathlib import Path
 
 from batchyard.console.messages import command_line, counted, print_table
 from batchyard.launch.control.headlines import in_brief, in_words
-from batchyard.launch.control.status import Status
 from batchyard.launch.control.submit import ClaimedJob
+from batchyard.launch.control.tree import as_tree
 from batchyard.launch.job.policy import max_requeues
-from batchyard.launch.plan.jobs import Job
+from batchyard.launch.plan.jobs import Job, links_in
+from batchyard.launch.plan.planned import PlannedRun
 from batchyard.launch.plan.submission import Submission
 from batchyard.launch.remote import site_words
 from batchyard.launch.snapshot import snapshot_of
+from batchyard.launch.status import Status
 from batchyard.runs.folder import Root, Run
 from batchyard.spec.durations import to_text
 from batchyard.spec.storage import load_spec
@@ -42,9 +44,12 @@ def _default_root() -> Root:
 def show_plan(submission: Submission, *, scripts: bool) -> None:
     for job in submission.jobs:
         print(f"Would run {counted(len(job.runs), 'run')} {_request(job)}:")
-        _list([(run.id, run.point) for run in job.runs])
+        _list(_rows(job.runs))
         if scripts and job.script:
             print(f"\n{job.script}")
+    if len(submission.jobs) > 1 and any(run.after for run in submission.runs):
+        print("In this order:")
+        _list(_rows(submission.runs))
     _show_cost(submission.jobs)
 
 
@@ -60,9 +65,22 @@ def _request(job: Job) -> str:
     queue = ", ".join(filter(None, (placement.partition, placement.qos)))
     text = f"on {counted(placement.nodes, 'node')} × {each} for up to {to_text(60 * (placement.minutes or 0))}"
     text += f" ({queue})" if queue else ""
-    if (chains := sum(not run.after for run in job.runs)) > len(job.lanes) * job.width:
+    if (chains := list(links_in(job.runs).values()).count(0)) > len(job.lanes) * job.width:
         text += f", {counted(len(job.lanes), 'job')} taking turns at {chains:,} points to stay within Slurm's limits"
     return text
+
+
+def _rows(runs: Sequence[PlannedRun]) -> list[tuple[str, ...]]:
+    """Give each run's id and point, as a tree where runs wait for each other."""
+    by_id, has_names = {run.id: run for run in runs}, any(run.entry for run in runs)
+    return [
+        (branch + (run := by_id[run_id]).id, *[run.entry or ""] * has_names, f"{run.point} {_best(run)}".strip())
+        for run_id, branch in as_tree({run.id: run.after for run in runs}).items()
+    ]
+
+
+def _best(run: PlannedRun) -> str:
+    return f"(after the best of {len(run.choice.specs):,} by {run.choice.metric})" if run.choice else ""
 
 
 def _list(rows: Sequence[tuple[str, ...]]) -> None:
@@ -92,7 +110,8 @@ def show_skipped(submission: Submission) -> None:
     for run in skipped:
         status = submission.earlier.get(run.id)
         if status is None or not (status.is_active or status.state == "completed"):
-            rows.append((run.id, run.point, f"submit again once {run.after} has completed"))
+            first = next((one for one in run.after if not run.run.root.run(one).is_completed()), run.after[0])
+            rows.append((run.id, run.point, f"submit again once {first} has completed"))
             continue
         rows.append((run.id, run.point, f"already {status.state}"))
         claim = run.run.latest_claim()
@@ -112,7 +131,7 @@ def show_taken(submission: Submission, claimed: int) -> None:
 
 def _claimed_rows(jobs: Sequence[ClaimedJob]) -> list[tuple[str, ...]]:
     claimed = {attempt.run.id for job in jobs for lane in job.attempts for attempt in lane}
-    return [(run.id, run.point) for job in jobs for run in job.job.runs if run.id in claimed]
+    return _rows([run for job in jobs for run in job.job.runs if run.id in claimed])
 
 
 def show_started(jobs: Sequence[ClaimedJob], handle: str, *, waits: bool) -> None:
@@ -124,10 +143,11 @@ def show_started(jobs: Sequence[ClaimedJob], handle: str, *, waits: bool) -> Non
         print(f"Follow it with: {_about('status', handle, jobs[0].job.runs[0].run.root)}")
 
 
-def show_queued(jobs: Sequence[ClaimedJob], job_ids: Sequence[str], handle: str) -> None:
+def show_queued(jobs: Sequence[ClaimedJob], job_ids: Sequence[str | None], handle: str) -> None:
     print(f"Submitted {handle}")
     for job, job_id in zip(jobs, job_ids, strict=True):
-        print(f"Job {job_id}: {counted(len(rows := _claimed_rows([job])), 'run')} {_request(job.job)}")
+        title = f"Job {job_id}" if job_id else "Once that has ended and the queue has room"
+        print(f"{title}: {counted(len(rows := _claimed_rows([job])), 'run')} {_request(job.job)}")
         if rows[0][0] != handle:
             _list(rows)
     _show_cost([job.job for job in jobs])

@@ -3,52 +3,72 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from batchyard.launch.status import dropped_for, statuses
 from batchyard.runs import files
-from batchyard.runs.folder import Attempt, Root, Run
+from batchyard.runs.folder import Attempt, Claim, Root, Run
 from batchyard.runs.outcome import Outcome
 from batchyard.slurm.executor import SCRIPT_NAME
 
 
 class Lane:
     def __init__(self, job_folder: Path, run_ids: Sequence[str]) -> None:
-        self._folder, root = job_folder, Root(job_folder.parents[2])
-        self._runs = [root.run(run_id) for run_id in run_ids]
-        claims = {run: claim for run in self._runs if (claim := run.latest_claim())}
-        self._waits_for = {run: root.run(claim["after"]) for run, claim in claims.items() if claim["after"]}
+        self._folder, self.root = job_folder, Root(job_folder.parents[2])
+        self.runs = [self.root.run(run_id) for run_id in run_ids]
+        self._unfinished = list(self.runs)
+        claims = {run: claim for run in self.runs if self._holds(claim := run.latest_claim()) and claim}
+        self._after = {run: list(map(self.root.run, claim["after"])) for run, claim in claims.items()}
+        # For each follow-up, the first run of its chain.
+        self._heads: dict[Run, Run] = {}
+        for run, claim in claims.items():
+            if follows := claim.get("follows"):
+                self._heads[run] = self._heads.get(first := self.root.run(follows), first)
+        self.look_outside()
+
+    def _holds(self, claim: Claim | None) -> bool:
+        return bool(claim and claim["job"].endswith(self._folder.name))
+
+    def look_outside(self) -> None:
+        """Find which of the runs that this lane waits for are still going on in other jobs."""
+        outside = {run for own in self._after.values() for run in own} - self._after.keys()
+        found = statuses([run for run in outside if not run.is_completed()])
+        self._going_on = {status.run for status in found if status.is_active}
 
     def open_attempt(self, run: Run) -> Attempt | None:
-        """The run's latest attempt, if this job holds it and there is more to do. Drops an orphaned follow-up."""
+        """The run's latest attempt, if this job holds it and there is more to do. Drops one that waits in vain."""
         attempt = run.latest_attempt()
-        claim = attempt.claim() if attempt else None
-        if not attempt or not claim or not claim["job"].endswith(self._folder.name) or run.is_completed():
+        if not attempt or not self._holds(attempt.claim()) or run.is_completed():
             return None
         outcome = attempt.outcome()
         if (outcome and not outcome.goes_on) or attempt.cancel_requested():
             return None
-        first = self._waits_for.get(run)
-        if first and not first.is_completed() and not self.open_attempt(first):
-            attempt.end(Outcome("cancelled", f"dropped, because {first.id} did not complete"))
-            return None
+        for first in self._after.get(run, ()):
+            if not (first in self._going_on or first.is_completed() or self.open_attempt(first)):
+                attempt.end(Outcome("cancelled", dropped_for(first.id)))
+                return None
         return attempt
 
     def unfinished(self) -> Iterator[Attempt]:
-        for run in list(self._runs):
+        for run in list(self._unfinished):
             if attempt := self.open_attempt(run):
                 yield attempt
             else:
-                self._runs.remove(run)
+                self._unfinished.remove(run)
 
     def is_ready(self, run: Run) -> bool:
-        return run not in self._waits_for or self._waits_for[run].is_completed()
+        return all(first.is_completed() for first in self._after.get(run, ()))
 
-    def follow_ups(self, run: Run) -> list[Run]:
-        return [later for later, first in self._waits_for.items() if first == run]
+    def with_those_after(self, runs: Sequence[Run]) -> list[Run]:
+        found = list(runs)
+        for later, own in self._after.items():
+            found += [later] if any(first in found for first in own) else []
+        return found
 
     def next_follow_up(self, ended: Run, running: Sequence[Run]) -> Run | None:
         """They take turns in the place of the run that they follow."""
-        first = self._waits_for.get(ended, ended)
-        waiting = [run for run in self.follow_ups(first) if run not in running and self.open_attempt(run)]
-        return waiting[0] if waiting and first.is_completed() else None
+        chain = (run for run, head in self._heads.items() if head == self._heads.get(ended, ended))
+        return next(
+            (run for run in chain if run not in running and self.open_attempt(run) and self.is_ready(run)), None
+        )
 
     def next_attempt(self, last: Attempt) -> Attempt | None:
         claim = last.claim()

@@ -18,6 +18,10 @@ class Manifest:
     env: dict[str, str]
     # Of the ranks' packages, where their Python is not the supervisor's.
     versions: dict[str, str] | None = None
+    # How many tasks of the array run at once.
+    throttle: int | None = None
+    # The folder of the job that this one queues as it ends.
+    next_job: str | None = None
 
     def write(self, job_folder: Path) -> None:
         files.write_json(job_folder / "manifest.json", dataclasses.asdict(self))

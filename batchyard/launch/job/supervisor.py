@@ -12,12 +12,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from batchyard.hpc_tech import secrets
+from batchyard.launch.choice import settle_choice
 from batchyard.launch.job import policy
+from batchyard.launch.job.dependencies import dependencies_of, move_waiting_jobs
 from batchyard.launch.job.lane import Lane
 from batchyard.launch.job.manifest import Manifest
 from batchyard.launch.job.records import record_start
+from batchyard.launch.job.relay import queue_next_job
 from batchyard.launch.job.watch import Watch
-from batchyard.runs.folder import Run
+from batchyard.runs.folder import Attempt, Run
 from batchyard.runs.outcome import Outcome, first_cause
 from batchyard.slurm import commands, executor, this_job
 from batchyard.spec.errors import Refused
@@ -79,6 +82,9 @@ class Supervisor:
             self._come_back()
         for attempt in self.lane.unfinished() if self.cause == "cancelled" else ():
             attempt.end(Outcome("cancelled", policy.STOP_REASONS["cancelled"]))
+        if self.manifest.next_job:
+            with _shielded():
+                queue_next_job(self.folder, self._hidden_variables())
         return int(self.has_failures)
 
     def _take_turn(self) -> bool:
@@ -105,7 +111,7 @@ class Supervisor:
         if attempt is None:
             return
         try:
-            spec = load_spec(run.spec_file)
+            spec = settle_choice(attempt)
         except Refused as refusal:
             attempt.end(Outcome("error", str(refusal)))
             self.has_failures = True
@@ -183,7 +189,7 @@ class Supervisor:
         if fate in ("timeout", "preempted", "node_fail"):
             # Past its time limit, a run that saves nothing would only start over.
             doomed = [watch.attempt.run for watch in self.watches if fate == "timeout" and not watch.attempt.progress()]
-            doomed += [later for run in doomed for later in self.lane.follow_ups(run)]
+            doomed = self.lane.with_those_after(doomed)
             if any(attempt.run not in doomed for attempt in self.lane.unfinished()):
                 self._submit_follow_on()
 
@@ -193,12 +199,15 @@ class Supervisor:
             watch.stop(cause, tell_ranks=tell_ranks)
 
     def _come_back(self) -> None:
+        self.lane.look_outside()
         unfinished = list(self.lane.unfinished())
         # Slurm would requeue even a job that has just been cancelled.
         self._handle_signals()
         if not unfinished or self.has_successor or self.cause == "cancelled" or self._drop_if_chains_are_forbidden():
             return
-        if not self.is_terminated and load_spec(unfinished[0].run.spec_file).cluster.requeue:
+        # A requeued job could not be told to wait for others.
+        may_start = any(self.lane.is_ready(attempt.run) for attempt in unfinished)
+        if may_start and not self.is_terminated and load_spec(unfinished[0].run.spec_file).cluster.requeue:
             try:
                 commands.requeue(this_job.job_id())
                 return
@@ -227,12 +236,12 @@ class Supervisor:
         if self._drop_if_chains_are_forbidden():
             return
         in_array = "SLURM_ARRAY_TASK_ID" in os.environ
-        options = [f"--dependency=afterany:{this_job.job_id()}", *([f"--array={this_job.lane()}"] if in_array else [])]
-        attempts = list(self.lane.unfinished())
-        # Slurm would save them. The next job opens the same seal, and its setup makes its own credentials again.
-        hidden = dict.fromkeys(secrets.withheld(self.sealed))
+        attempts, terms = list(self.lane.unfinished()), [f"afterany:{this_job.job_id()}"]
         try:
-            job_id = executor.submit(self.folder, *options, variables=hidden)
+            if attempts and not any(self.lane.is_ready(attempt.run) for attempt in attempts):
+                terms += self._awaited_jobs(attempts)
+            options = [*executor.waiting_for(terms), *([f"--array={this_job.lane()}"] if in_array else [])]
+            job_id = executor.submit(self.folder, *options, variables=self._hidden_variables())
             job_id += f"_{this_job.lane()}" if in_array else ""
         except commands.SlurmError as error:
             self.has_failures = True
@@ -241,3 +250,18 @@ class Supervisor:
             return
         for attempt in attempts:
             attempt.write("next_job" if attempt.has_started() else "job", {"id": job_id})
+        try:
+            move_waiting_jobs(self.lane.root, this_job.job_id(), self.lane.runs)
+        except commands.SlurmError as error:
+            print(f"The jobs that wait for this one were not told of its follow-on: {error}")
+
+    def _awaited_jobs(self, attempts: Sequence[Attempt]) -> list[str]:
+        """This job has started before the runs that it waits for have completed."""
+        (terms,) = dependencies_of([[attempt.run for attempt in attempts]])
+        if not terms and not any(self.lane.is_ready(attempt.run) for attempt in attempts):
+            raise commands.SlurmError("the runs that it waits for have no job")
+        return terms
+
+    def _hidden_variables(self) -> dict[str, str | None]:
+        """Slurm would save them. The next job opens the same seal, and its setup makes its own credentials again."""
+        return dict.fromkeys(secrets.withheld(self.sealed))

@@ -6,14 +6,14 @@ import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from batchyard.data_tools.inputs import is_held_out_by
 from batchyard.hpc_tech.rules import check_site
 from batchyard.hpc_tech.secrets import telltale_values
 from batchyard.hpc_tech.storage import check_root
+from batchyard.launch.compose.pipeline import in_entry
 from batchyard.launch.plan.environment import has_own_python
-from batchyard.launch.plan.planner import PlannedRun
+from batchyard.launch.plan.planned import PlannedRun
 from batchyard.launch.plan.software_checks import check_software
-from batchyard.runs.folder import Root
+from batchyard.launch.plan.specs import as_it_starts
 from batchyard.slurm.options import check_passed_options
 from batchyard.spec import keys
 from batchyard.spec.errors import Problem, Refused
@@ -23,20 +23,18 @@ from batchyard.spec.spec import PlannedSpec
 from batchyard.spec.validation import unknown_key
 
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z]{34}\b")
-# A follow-up's model and test set do not exist yet.
-_NOT_YET_KNOWN = ("model", "offline", "data-files")
 _SAME_FOR_ALL = ("root", "dry_run", "wait", "budget", "cluster.scheduler")
 
 
 def check_runs(runs: Sequence[PlannedRun]) -> Iterator[Problem]:
     secrets = telltale_values(name for run in runs for name in run.spec.cluster.secrets)
-    specs, seen = {run.id: run.spec for run in runs}, set()
-    for run in runs:
-        spec = run.spec
-        problems = [*_check_action(spec), *_check_secrets(spec, secrets)]
-        if run.after and run.after in specs:
-            problems = list(not_overruled(problems, ["overlap"]))
-            problems += _check_follow_up(spec, run.after, specs[run.after])
+    seen = set()
+    for run, spec in ((one, spec) for one in runs for spec in one.possible_specs):
+        try:
+            spec = as_it_starts(spec) if spec.awaited and not run.run.is_completed() else spec
+            problems = [*_check_action(spec), *_check_secrets(spec, secrets)]
+        except Refused as refusal:
+            problems = list(refusal.problems)
         if has_own_python(spec):
             # The action's checks have looked at this Python, which is not the one that the ranks run.
             problems = [problem for problem in problems if problem.check != "packages"]
@@ -48,10 +46,13 @@ def check_runs(runs: Sequence[PlannedRun]) -> Iterator[Problem]:
             problems += check_root(Path(spec.root), spec.cluster)
         if spec.sweep.share_node:
             problems = [problem for problem in problems if problem.check != "idle-gpus"] + list(_check_sharing(spec))
-        yield from not_overruled(problems, [*spec.skip_checks, *(_NOT_YET_KNOWN if run.after else ())])
+        for problem in not_overruled(problems, spec.skip_checks):
+            yield in_entry(run.entry, problem) if run.entry else problem
     for key in _SAME_FOR_ALL:
         if len({operator.attrgetter(key)(run.spec) for run in runs}) > 1:
-            yield Problem(key, None, "must be the same for all points of a sweep", "Submit them separately.")
+            yield Problem(
+                key, None, "must be the same for all points of a sweep or a pipeline", "Submit them separately."
+            )
 
 
 def not_overruled(problems: Iterable[Problem], skipped: Sequence[str]) -> Iterator[Problem]:
@@ -77,18 +78,6 @@ def _check_action(spec: PlannedSpec) -> Iterator[Problem]:
             reason = f"failed with {type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
             problems = [Problem("action.checks", name, reason, check="action")]
         yield from problems
-
-
-def _check_follow_up(spec: PlannedSpec, first_id: str, first: PlannedSpec) -> Iterator[Problem]:
-    """Its own checks cannot find the run before it, which has no folder yet."""
-    from batchyard.data_tools.checks import check_data
-    from batchyard.evaluation.overlap import check_overlap
-
-    if not spec.action.ignores("trainer") or "data" not in spec.action.reads:
-        return
-    yield from check_overlap(spec, (Root(Path(first.root)).run(first_id), first))
-    if is_held_out_by(spec.data, first_id) and (found := check_data(first, split=True)[0]) and not found.held_out:
-        yield Problem("then", first.then, "would find no held-out pairs", "Give files as data.validation.")
 
 
 def _check_secrets(spec: PlannedSpec, secrets: dict[str, str]) -> Iterator[Problem]:

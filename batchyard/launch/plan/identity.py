@@ -5,11 +5,13 @@ import hashlib
 import itertools
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from batchyard.data_tools.corpus import without_places
+from batchyard.launch.choice import Choice
 from batchyard.launch.own_code.kept import has_other_code
-from batchyard.runs.folder import Root
+from batchyard.runs.folder import Root, Run
 from batchyard.spec import keys
 from batchyard.spec.spec import PlannedSpec
 
@@ -18,8 +20,6 @@ _ALWAYS = (
     "placement.nodes", "placement.gpus_per_node", "placement.ranks_per_node", "placement.cpus_per_rank",
     "placement.node.gpu", "cluster.gpu_type",
 )  # fmt: skip
-# For an action that does not say what it uses.
-_ANY_USE = ("model", "data", "prompt", "peft", "deepspeed", "trainer", "generation", "metrics")
 # A file counts by its content, not its place: each key here is left out once the other stands for it.
 _STOOD_FOR = {
     "model.name": "fingerprints.model",
@@ -30,23 +30,39 @@ _STOOD_FOR = {
 }
 
 
-def run_id(spec: PlannedSpec) -> str:
-    digest = hashlib.sha256(json.dumps(_identity(spec), sort_keys=True).encode()).hexdigest()[:10]
+def run_id(spec: PlannedSpec, choice: Choice | None = None, after: Sequence[str] = ()) -> str:
+    """Give the id. It has a number where a run with the same hash is there, and is not what is asked for.
+
+    `after` are the runs that it only waits for. They are not in the hash, but once they change, it runs again.
+    """
+    digest = _hashed(_identity(spec))
+    if choice:
+        cases = {candidate: _hashed(_identity(own)) for candidate, own in choice.specs.items()}
+        digest = _hashed({"best": choice.metric, "of": cases})
     name = re.sub(r"[^\w.-]+", "-", spec.experiment or spec.action.name).strip(".-")[:60] or "run"
     plain = f"{name}-{digest}"
-    if not spec.fresh and "code" not in spec.fingerprints:
+    if not spec.fresh and not after and "code" not in spec.fingerprints:
         return plain
-    root, candidates = Root(Path(spec.root)), (f"{plain}-{number}" for number in itertools.count(2))
-    runs = map(root.run, itertools.chain([plain], candidates))
-    return next(run.id for run in runs if not (run.dir.exists() if spec.fresh else has_other_code(run)))
+
+    def is_another(run: Run) -> bool:
+        if spec.fresh or not run.dir.exists():
+            return run.dir.exists()
+        waited = {earlier for attempt in run.attempts() if (claim := attempt.claim()) for earlier in claim["after"]}
+        return ("code" in spec.fingerprints and has_other_code(run)) or not waited.issuperset(after)
+
+    root, numbered = Root(Path(spec.root)), (f"{plain}-{number}" for number in itertools.count(2))
+    return next(run.id for run in map(root.run, itertools.chain([plain], numbered)) if not is_another(run))
+
+
+def _hashed(tree: keys.Tree) -> str:
+    return hashlib.sha256(json.dumps(tree, sort_keys=True).encode()).hexdigest()[:10]
 
 
 def _identity(spec: PlannedSpec) -> keys.Tree:
     """Defaults and batchyard's own module names are left out, so that a release can add keys and move code."""
     action = spec.action
-    counted = (*_ANY_USE, *spec.sections) if action.uses is None else (*action.reads, *action.uses, *action.settings)
-    if action.uses and "trainer" in action.uses and spec.trainer.eval_translations:
-        counted = (*counted, "generation", "metrics")
+    counted = action.used_keys(translates=bool(spec.trainer.eval_translations))
+    counted += tuple(spec.sections) if action.uses is None else ()
     values = spec.model_dump(mode="json", include=_as_tree(*_ALWAYS, *counted), exclude_defaults=True)
     values["action"]["run"] = action.run.partition(":")[2] if action.is_shipped else action.run
     if "data" in spec.fingerprints and not spec.data.random_examples:

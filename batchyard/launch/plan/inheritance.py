@@ -1,5 +1,7 @@
 """The `inherit` key: a run's model is scored as it was trained."""
 
+from collections.abc import Mapping
+
 from batchyard.data_tools.inputs import RUN_PREFIX, SAMPLE_PREFIX
 from batchyard.data_tools.mixture import Mixture
 from batchyard.data_tools.rendering import language_names
@@ -14,23 +16,24 @@ _MODEL_KEYS = ("name", "revision", "tokenizer", "attention", "random_weights")
 _DATA_KEYS = ("source_lang", "target_lang", "both_directions", "max_length")
 
 
-def inherit(spec: Spec, point: Point, *, has_default_model: bool) -> Spec:
+def inherit(spec: Spec, point: Point, earlier: Mapping[str, PlannedSpec], *, has_default_model: bool) -> Spec:
     """From the run that the model names, or else from the one whose held-out pairs are the test set."""
-    root, path = root_of(spec), spec.data.path or ""
-    if run_id := spec.model.name and find_run(spec.model.name, root):
-        return inherit_from(spec, point, run_id, load_spec(root.run(run_id).spec_file))
-    found = root.matching(path.removeprefix(RUN_PREFIX)) if path.startswith(RUN_PREFIX) else []
+    root, name, path = root_of(spec), spec.model.name or "", spec.data.path or ""
+    if run_id := name if name in earlier else name and find_run(name, root):
+        return _inherit_from(spec, point, run_id, earlier.get(run_id) or load_spec(root.run(run_id).spec_file))
+    name = path.removeprefix(RUN_PREFIX) if path.startswith(RUN_PREFIX) else ""
+    found = [name] if name in earlier else root.matching(name)
     if len(found) != 1:
         return spec
-    trained = load_spec(root.run(found[0]).spec_file)
+    trained = earlier.get(found[0]) or load_spec(root.run(found[0]).spec_file)
     if has_default_model:
         # This is the run's baseline, so it is the model that the run started from.
         base = {name: getattr(trained.model, name) for name in _MODEL_KEYS if f"model.{name}" not in point}
         spec = spec.model_copy(update={"model": spec.model.model_copy(update=base)})
-    return inherit_from(spec, point, found[0], trained)
+    return _inherit_from(spec, point, found[0], trained)
 
 
-def inherit_from(spec: Spec, point: Point, run_id: str, trained: PlannedSpec) -> Spec:
+def _inherit_from(spec: Spec, point: Point, run_id: str, trained: PlannedSpec) -> Spec:
     """The command line still wins, and so does any test set but a sample."""
     run_id, trained = as_trained(run_id, trained, root_of(spec))
     if trained.data.task != "translation" or spec.data.task == "text":

@@ -4,7 +4,7 @@ import functools
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from batchyard.data_tools import inputs as data_inputs
 from batchyard.data_tools import prompts
@@ -22,19 +22,22 @@ from batchyard.spec.errors import Problem, Refused, nearest
 from batchyard.spec.functions import code_folder, import_function
 from batchyard.spec.model import DeepSpeedSpec, ModelSpec
 from batchyard.spec.paths import absolute
-from batchyard.spec.spec import Spec
+from batchyard.spec.spec import PlannedSpec, Spec
 
 
 def root_of(spec: Spec) -> Root:
     return Root.locate(spec.root, project_root(spec.cluster))
 
 
-def locate(spec: Spec, problems: list[Problem]) -> keys.Tree:
-    """The parts of the spec that change, with the root and the fingerprints."""
-    root = root_of(spec)
+def locate(spec: Spec, problems: list[Problem], awaited: Mapping[str, PlannedSpec]) -> keys.Tree:
+    """Give the parts of the spec that change, with the root and the fingerprints. An awaited run is not looked for."""
+    root, is_awaited = root_of(spec), spec.model.name in awaited
+    model_name = spec.model.name
+    if is_awaited:
+        spec = spec.model_copy(update={"model": spec.model.model_copy(update={"name": None})})
     readers = {
-        "model": lambda: _locate_model(_with_files_back(spec, root), root),
-        "data": lambda: locate_data(spec, root),
+        "model": lambda: _locate_model(spec, root),
+        "data": lambda: locate_data(spec, root, awaited),
         "prompt": lambda: prompts.resolve(spec.prompt, located.get("data", spec.data), str(root.dir)),
         "deepspeed": lambda: _read_deepspeed(spec.deepspeed),
     }
@@ -59,6 +62,9 @@ def locate(spec: Spec, problems: list[Problem]) -> keys.Tree:
     if "model" in located:
         located["model"], versions = pin(located["model"], spec, str(root.dir), problems)
         located["fingerprints"] |= versions
+    if is_awaited:
+        located["model"] = located.get("model", spec.model).model_copy(update={"name": model_name})
+        spec = spec.model_copy(update={"model": located["model"]})
     if spec.action.locate:
         try:
             located = keys.merged(located, import_function(spec.action.locate)(spec))
@@ -87,8 +93,8 @@ def find_run(name: str, root: Root, key: str = "model.name") -> str | None:
     return found[0] if found else None
 
 
-def _with_files_back(spec: Spec, root: Root) -> ModelSpec:
-    """The spec's model, once any completed run that it or its base comes from has its lost files again."""
+def bring_back_model(spec: Spec, root: Root) -> None:
+    """Restore the lost files of any completed run that the spec's model or its base comes from."""
     name = spec.model.name
     seen = set()
     while name and name not in seen and (run := _completed_run(name, root)):
@@ -100,7 +106,6 @@ def _with_files_back(spec: Spec, root: Root) -> ModelSpec:
             fix = "Fetch or copy its model/ back, or train it again with fresh=true."
             raise Refused(Problem("model.name", name, "has no model, and no checkpoint of its last step", fix))
         name = model_files.base_here(run.model_dir)
-    return spec.model
 
 
 def _completed_run(name: str, root: Root) -> Run | None:
@@ -115,7 +120,9 @@ def _completed_run(name: str, root: Root) -> Run | None:
     return run if os.path.isdir(run.dir / "attempts") and run.is_completed() else None  # noqa: PTH112
 
 
-def _locate_model(model: ModelSpec, root: Root) -> ModelSpec:
+def _locate_model(spec: Spec, root: Root) -> ModelSpec:
+    bring_back_model(spec, root)
+    model = spec.model
     names = {key: _full_name(f"model.{key}", getattr(model, key), root) for key in ("name", "tokenizer")}
     return model.model_copy(update=names)
 
@@ -129,6 +136,8 @@ def _full_name(key: str, name: str | None, root: Root) -> str | None:
         return str(path / "model" if is_run_folder else path)
     if name.startswith(("/", ".", "~")):
         raise Refused(Problem(key, name, "no such folder"))
+    if name.startswith(("from:", "best:")):
+        raise Refused(Problem(key, name, "names a run of a pipeline, and this is none", "Give a run's id."))
     return find_run(name, root, key) or name
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from batchyard.hpc_tech.secrets import telltale_values
 from batchyard.hpc_tech.storage import check_room
 from batchyard.launch.job.policy import max_requeues
-from batchyard.launch.plan.jobs import Job
+from batchyard.launch.plan.jobs import Job, links_in
 from batchyard.launch.snapshot import check_contents
 from batchyard.slurm import commands, limits
 from batchyard.slurm.executor import test_submission
@@ -56,12 +56,25 @@ def check_totals(jobs: Sequence[Job]) -> Iterator[Problem]:
     secrets = telltale_values(spec.cluster.secrets)
     for snapshot in {job.snapshot.dir: job.snapshot for job in jobs}.values():
         yield from check_contents(snapshot.contents, snapshot.left_out, secrets)
+    yield from _check_chains(jobs)
+
+
+def _check_chains(jobs: Sequence[Job]) -> Iterator[Problem]:
+    holders = {run.id: job for job in jobs for run in job.runs}
     for job in jobs:
-        queue = job.placement.queue
-        # A follow-up needs no turn of its own.
-        if queue and not queue.chaining and any(sum(not run.after for run in lane) > job.width for lane in job.lanes):
+        queue, cluster = job.placement.queue, job.spec.cluster.slurm_cluster
+        before = [other for run in job.runs for one in run.after if (other := holders.get(one, job)) is not job]
+        if any(other.spec.cluster.slurm_cluster != cluster for other in before):
+            reason = "differs between runs that wait for each other, and a job can wait only on its own cluster"
+            yield Problem("cluster.slurm_cluster", cluster, reason, "Submit them one after the other.")
+        if queue is None or queue.chaining:
+            continue
+        if any(list(links_in(lane).values()).count(0) > job.width for lane in job.lanes):
             reason = "this queue forbids chains of jobs, and the sweep needs several turns"
             yield Problem("cluster.qos", queue.qos, reason, "Submit fewer points.", "chaining")
+        elif any(other.placement.queue == queue for other in before):
+            reason = "this queue forbids chains of jobs, and these runs wait for each other"
+            yield Problem("cluster.qos", queue.qos, reason, "Choose another, or join them with then.", "chaining")
 
 
 def check_with_slurm(jobs: Sequence[Job], on_site: bool) -> Iterator[Problem]:

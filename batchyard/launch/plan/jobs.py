@@ -1,11 +1,14 @@
 """Lay runs out in jobs.
 
 Runs with the same request share a job array. Each task of the array is a *lane*: a list of runs. Normally that is one
-run, but when the site allows fewer tasks than there are runs, a lane requeues itself for its next turn.
+run, but when the site allows fewer tasks than there are runs, a lane requeues itself for its next turn. Runs that wait
+for others are in later jobs than those, unless they are follow-ups.
 """
 
+import dataclasses
 import math
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +17,7 @@ from batchyard.hpc_tech.billing import job_cost
 from batchyard.hpc_tech.placement import shared_node
 from batchyard.launch.job.policy import max_requeues, warning_seconds
 from batchyard.launch.plan.environment import rank_command
-from batchyard.launch.plan.planner import PlannedRun
+from batchyard.launch.plan.planned import PlannedRun
 from batchyard.launch.snapshot import Snapshot, entry_command, snapshot_of
 from batchyard.slurm import limits, options
 from batchyard.slurm.executor import write_script
@@ -23,6 +26,10 @@ from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.spec import PlannedSpec
 
 _SLURM_DEFAULT_ARRAY_SIZE = 1001
+# A partition and a QOS.
+_Queue = tuple[str | None, str | None]
+# The chains of one job: each a run with its follow-ups.
+_Group = list[list[PlannedRun]]
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,8 @@ class Job:
     placement: Placement
     snapshot: Snapshot
     script: str
+    # Whether the job before it queues it, as the site has no room for all at once.
+    is_relayed: bool = False
 
     @property
     def runs(self) -> list[PlannedRun]:
@@ -46,40 +55,87 @@ class Job:
     @property
     def cost(self) -> float:
         """If every run takes its whole time limit."""
-        stages = (
-            [run for run in lane if bool(run.after) == follows] for lane in self.lanes for follows in (False, True)
+        turns = (
+            math.ceil(count / self.width) for lane in self.lanes for count in Counter(links_in(lane).values()).values()
         )
-        return sum(math.ceil(len(runs) / self.width) for runs in stages) * job_cost(self.spec.cluster, self.placement)
+        return sum(turns) * job_cost(self.spec.cluster, self.placement)
 
     @property
     def cost_with_requeues(self) -> float:
         return self.cost * (1 + max_requeues(self.spec))
 
 
+def links_in(lane: Sequence[PlannedRun]) -> dict[str, int]:
+    """Give for each run how many others of the lane it follows. One that follows none needs a turn of its own."""
+    links: dict[str, int] = {}
+    for run in lane:
+        links[run.id] = links.get(run.follows or "", -1) + 1
+    return links
+
+
 def lay_out(runs: Sequence[PlannedRun], *, ask_slurm: bool) -> list[Job]:
-    """With `ask_slurm`, the live cluster's limits count as well as the profile's."""
-    groups: dict[object, list[list[PlannedRun]]] = {}
+    """Give the jobs, each after those that it waits for. With `ask_slurm`, the live cluster's limits count too."""
+    if runs and runs[0].spec.cluster.scheduler == "local":
+        return [_job([[run] for run in runs], lanes=1, width=1)]
+    groups = _groups(runs)
+    is_alone = sum(map(len, groups)) == 1
+    if not is_alone and _needs_relay(groups, ask_slurm):
+        return [_relayed(group, ask_slurm, is_first=group is groups[0]) for group in groups]
+    jobs: dict[int, Job] = {}
+    # The smallest first, so that the others get the places that those leave.
+    order = sorted(range(len(groups)), key=lambda number: len(groups[number]))
+    for place, number in enumerate(order):
+        spec, rivals = groups[number][0][0].spec, [groups[other][0][0].spec for other in order[place:]]
+        most = 1 if is_alone else _most_lanes(spec, list(jobs.values()), rivals, ask_slurm)
+        jobs[number] = _job_within(groups[number], most)
+    return [jobs[number] for number in range(len(groups))]
+
+
+def _groups(runs: Sequence[PlannedRun]) -> list[_Group]:
+    """Put together the runs that have one request, and as many jobs before them."""
+    groups: dict[tuple[int, object], _Group] = {}
     chains: dict[str, list[PlannedRun]] = {}
+    depths: dict[str, int] = {}
     for run in runs:
-        if run.after in chains:
-            chains[run.after].append(run)
+        if run.follows in chains:
+            chains[run.id], depths[run.id] = chains[run.follows], depths[run.follows]
         else:
-            chains[run.id] = [run]
-            groups.setdefault(_request_of(run.spec), []).append(chains[run.id])
-    jobs: list[Job] = []
-    for index, group in enumerate(sorted(groups.values(), key=len)):
-        spec = group[0][0].spec
-        if spec.cluster.scheduler == "local":
-            jobs.append(_job(group, lanes=1, width=1))
-            continue
-        node = spec.placement.node
-        width = min(len(group), node.gpus) if spec.sweep.share_node and node and node.gpus else 1
-        lanes = math.ceil(len(group) / width)
-        if len(chains) > 1:
-            rivals = [other[0][0].spec for other in sorted(groups.values(), key=len)[index:]]
-            lanes = min(lanes, _most_lanes(spec, jobs, rivals, ask_slurm))
-        jobs.append(_job(group, lanes, width))
-    return jobs
+            chains[run.id], depths[run.id] = [], 1 + max((depths.get(one, -1) for one in run.after), default=-1)
+            groups.setdefault((depths[run.id], _request_of(run.spec)), []).append(chains[run.id])
+        chains[run.id].append(run)
+    return [groups[key] for key in sorted(groups, key=lambda key: (key[0], len(groups[key])))]
+
+
+def _job_within(group: _Group, most_lanes: int) -> Job:
+    spec = group[0][0].spec
+    node = spec.placement.node
+    width = min(len(group), node.gpus) if spec.sweep.share_node and node and node.gpus else 1
+    return _job(group, min(math.ceil(len(group) / width), most_lanes), width)
+
+
+def _needs_relay(groups: Sequence[_Group], ask_slurm: bool) -> bool:
+    """Whether jobs wait for each other, and a queue has no room for them all but enough for one to queue the next."""
+    specs, ids = (
+        [group[0][0].spec for group in groups],
+        {run.id for group in groups for chain in group for run in chain},
+    )
+    waits = [any(not ids.isdisjoint(chain[0].after) for chain in group) for group in groups]
+    # A job hands on its environment, and its key to the sealed credentials.
+    handed_on = {spec.cluster.model_dump_json(include={"software", "env", "secrets", "sbatch"}) for spec in specs}
+    if not any(waits) or len(handed_on) > 1:
+        return False
+    needed = Counter[_Queue]()
+    for spec, does_wait in zip(specs, waits, strict=True):
+        needed[_queue_of(spec)] += 1 + (not does_wait and not spec.cluster.requeue)
+    free = {_queue_of(spec): found[0] - found[1] for spec in specs if (found := _submit_limit(spec, ask_slurm))}
+    return any(free[queue] < needed[queue] for queue in free) and min(free.values()) >= 2
+
+
+def _relayed(group: _Group, ask_slurm: bool, *, is_first: bool) -> Job:
+    """It has the queue to itself, but for the place of the job that queues it."""
+    spec = group[0][0].spec
+    job = _job_within(group, _most_lanes(spec, [], [spec], ask_slurm, spare=1))
+    return dataclasses.replace(job, is_relayed=not is_first)
 
 
 def sample_jobs(runs: Sequence[PlannedRun]) -> list[Job]:
@@ -95,21 +151,29 @@ def _request_of(spec: PlannedSpec) -> object:
     ), (warning_seconds(spec), max_requeues(spec))
 
 
-def _queue_of(spec: PlannedSpec) -> tuple[str | None, str | None]:
+def _queue_of(spec: PlannedSpec) -> _Queue:
     return spec.placement.partition, spec.placement.qos
 
 
-def _most_lanes(spec: PlannedSpec, laid_out: list[Job], to_lay_out: list[PlannedSpec], ask_slurm: bool) -> int:
-    """This job's share of what the array size and the submit limit allow."""
-    cluster, placement = spec.cluster, spec.placement
-    live = limits.of(cluster.slurm_cluster)
-    array_size = cluster.max_array_size or (ask_slurm and live.max_array_size) or _SLURM_DEFAULT_ARRAY_SIZE
-    known = [cluster.max_submitted, placement.queue and placement.queue.max_submitted]
+def _submit_limit(spec: PlannedSpec, ask_slurm: bool) -> tuple[int, int] | None:
+    """Give how many jobs the spec's queue takes from the user, and how many it has."""
+    cluster, queue, live = spec.cluster, spec.placement.queue, limits.of(spec.cluster.slurm_cluster)
+    known = [cluster.max_submitted, queue and queue.max_submitted]
     known.append(live.max_submitted(cluster.account, *_queue_of(spec)) if ask_slurm else None)
     limit = min((most for most in known if isinstance(most, int)), default=None)
-    if limit is None:
+    return None if limit is None else (limit, live.jobs_in_queue(*_queue_of(spec)) if ask_slurm else 0)
+
+
+def _most_lanes(
+    spec: PlannedSpec, laid_out: list[Job], to_lay_out: list[PlannedSpec], ask_slurm: bool, spare: int = 0
+) -> int:
+    """This job's share of what the array size and the submit limit allow."""
+    cluster = spec.cluster
+    live_size = ask_slurm and limits.of(cluster.slurm_cluster).max_array_size
+    array_size = cluster.max_array_size or live_size or _SLURM_DEFAULT_ARRAY_SIZE
+    if not (found := _submit_limit(spec, ask_slurm)):
         return array_size
-    queued = live.jobs_in_queue(*_queue_of(spec)) if ask_slurm else 0
+    limit, queued = found
     free = limit - queued - sum(len(job.lanes) for job in laid_out if _queue_of(job.spec) == _queue_of(spec))
     jobs = sum(_queue_of(other) == _queue_of(spec) for other in to_lay_out)
     if free < jobs:
@@ -117,7 +181,7 @@ def _most_lanes(spec: PlannedSpec, laid_out: list[Job], to_lay_out: list[Planned
         fix = "Wait for some to end, or sweep fewer kinds of resources at once."
         raise Refused(Problem("cluster.max_submitted", limit, reason, fix))
     # A follow-on job is submitted while its lane still holds a place.
-    return min(array_size, max(1, free // jobs // (1 if cluster.requeue else 2)))
+    return min(array_size, max(1, (free - spare) // jobs // (1 if cluster.requeue else 2)))
 
 
 def _job(chains: list[list[PlannedRun]], lanes: int, width: int) -> Job:

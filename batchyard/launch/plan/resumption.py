@@ -7,14 +7,18 @@ from typing import Any
 
 from batchyard.data_tools.fingerprints import fingerprint
 from batchyard.data_tools.rendering import language_names
+from batchyard.launch.choice import chosen_spec
 from batchyard.launch.compose.composer import Composer, apply_values
+from batchyard.launch.compose.overrides import within_run
 from batchyard.launch.compose.sweep import parse_words
 from batchyard.launch.job.manifest import submitted_from
-from batchyard.launch.plan.planner import Plan, PlannedRun, Planner
+from batchyard.launch.plan.planned import Plan, PlannedRun
+from batchyard.launch.plan.planner import Planner
+from batchyard.launch.plan.runs import up_to
 from batchyard.runs import files
 from batchyard.runs.folder import Run
 from batchyard.spec import keys
-from batchyard.spec.errors import Problem, Refused
+from batchyard.spec.errors import Problem, Refused, nearest
 from batchyard.spec.spec import PlannedSpec
 from batchyard.spec.storage import load_spec
 from batchyard.spec.validation import unknown_key
@@ -30,29 +34,41 @@ _PER_SUBMISSION = ("placement", "fingerprints", "wait", "dry_run", "fresh", "the
 
 
 def plan_resumption(runs: Sequence[Run], words: Sequence[str]) -> Plan:
+    """The runs come after those that they wait for."""
     planner, plan = Planner(), Plan()
-    composer = planner.composer
-    changes = _read_changes(words, composer)
-    groups = {name: changes.pop(name) for name in list(changes) if name in composer.groups}
+    composer, planned = planner.composer, dict[str, PlannedRun]()
+    all_changes, names = _read_changes(words, composer), set[str | None]()
     for run in runs:
-        stored = load_spec(run.spec_file)
+        stored, claim = chosen_spec(run), run.latest_claim()
+        names.add(stored.name)
+        own = {
+            within_run(key): value for key, value in all_changes.items() if key.startswith(f"pipeline.{stored.name}.")
+        }
+        changes = {key: value for key, value in all_changes.items() if within_run(key) == key} | own
+        groups = {name: changes.pop(name) for name in list(changes) if name in composer.groups}
         tree = stored.model_dump(exclude=set(_PER_SUBMISSION)) | {"action": _todays_action(stored, composer)}
         if stored.prompt.templates:
             tree["prompt"]["language_names"] = language_names(stored.prompt, stored.data)
         if Path(stored.root) != run.root.dir:
             tree = _moved(tree, stored.root, run.root.dir) | {"root": str(run.root.dir)}
         tree |= {name: composer.compose(groups).get(name) for name in groups}
-        spec = planner.spec_of(apply_values(tree, changes), plan.problems)
+        after = tuple(claim["after"]) if claim else ()
+        earlier = {key: spec for one in after if one in planned for key, spec in up_to(planned[one]).items()}
+        spec = planner.spec_of(apply_values(tree, changes), plan.problems, earlier)
         if spec is None:
             continue
         if "data" in stored.fingerprints and fingerprint(spec.data, spec.root) != stored.fingerprints["data"]:
             fix = "Restore the data, or submit the command again to start a new run on it."
             plan.problems.append(Problem("data", None, f"has changed since {run.id} was submitted", fix))
-        claim = run.latest_claim()
         spec = spec.model_copy(update={"fingerprints": stored.fingerprints})
-        plan.runs.append(PlannedRun(run.id, spec, claim["point"] if claim else "", claim["after"] if claim else None))
-    # A follow-up is laid out behind the run that it waits for.
-    plan.runs.sort(key=lambda run: run.after is not None)
+        point, follows = (claim["point"], claim.get("follows")) if claim else ("", None)
+        planned[run.id] = PlannedRun(run.id, spec, point, after, follows)
+    for key in all_changes:
+        if within_run(key) != key and (name := key.split(".")[1]) not in names:
+            plan.problems.append(
+                Problem(key, None, "none of these runs has that name", nearest(name, filter(None, names)))
+            )
+    plan.runs = list(planned.values())
     return plan
 
 
@@ -116,9 +132,9 @@ def _moved(value: Any, old_root: str, root: Path) -> Any:
 def _read_changes(words: Sequence[str], composer: Composer) -> keys.Tree:
     axes, problems = parse_words(words, composer), []
     for key, axis in axes.items():
-        if not keys.types_of(key):
-            problems.append(unknown_key(key, None))
-        elif not any(key == allowed or key.startswith(f"{allowed}.") for allowed in _CHANGEABLE):
+        if not keys.types_of(inner := within_run(key)):
+            problems.append(unknown_key(inner, None))
+        elif not any(inner == allowed or inner.startswith(f"{allowed}.") for allowed in _CHANGEABLE):
             fix = "Submit it as a new run. resume takes resources, cluster, recovery and micro-batch settings."
             problems.append(Problem(key, None, "would change the result", fix))
         elif axis.count != 1:

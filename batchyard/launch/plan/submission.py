@@ -1,17 +1,18 @@
 """Decide what a submission will do: which runs to skip, which jobs to queue, and whether it may go ahead."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from batchyard.launch import lost_files
-from batchyard.launch.control.status import Status, statuses
+from batchyard.launch.compose.overrides import within_run
 from batchyard.launch.plan.check_names import check_skipped_names
 from batchyard.launch.plan.checks import check_runs, not_overruled
 from batchyard.launch.plan.job_checks import check_totals, check_with_slurm, is_on_site
 from batchyard.launch.plan.jobs import Job, lay_out, sample_jobs
-from batchyard.launch.plan.planner import Plan, PlannedRun
+from batchyard.launch.plan.planned import Plan, PlannedRun
 from batchyard.launch.plan.shared_root import check_shared_root
+from batchyard.launch.status import Status, statuses
 from batchyard.spec.errors import Problem, Refused, has_error
 
 # These look at this machine, which in a dry run may not be the site.
@@ -33,6 +34,7 @@ class Submission:
     earlier: dict[str, Status]
     notes: list[Problem]
     on_site: bool
+    name: str | None = None
 
     @property
     def skipped(self) -> list[PlannedRun]:
@@ -56,9 +58,7 @@ def prepare(plan: Plan, overruled: Sequence[str] = ()) -> Submission:
     if doubtful := next((status for status in earlier.values() if status.doubtful), None):
         fix = "Try again when Slurm answers, so that it does not run twice."
         problems.append(Problem("", None, f"{doubtful.id} may still be queued ({doubtful.reason})", fix))
-    active = {status.id for status in earlier.values() if status.is_active}
-    settled = active | {status.id for status in earlier.values() if status.state == "completed"}
-    to_run = [run for run in plan.runs if run.id not in settled and run.after not in active]
+    to_run = _runs_to_start(plan.runs, earlier)
 
     jobs: list[Job] = []
     try:
@@ -67,7 +67,8 @@ def prepare(plan: Plan, overruled: Sequence[str] = ()) -> Submission:
         problems += refusal.problems
     if jobs:
         # Slurm would only repeat, less clearly, what is already known to be wrong with the request.
-        request_is_sound = not has_error(found for found in problems if found.key.startswith(("cluster", "resources")))
+        of_request = (found for found in problems if within_run(found.key).startswith(("cluster", "resources")))
+        request_is_sound = not has_error(of_request)
         repeats = sample_jobs(plan.repeats)
         late = [*check_totals(jobs), *(check_with_slurm(jobs + repeats, on_site) if request_is_sound else ())]
         late += dict.fromkeys(found for job in jobs for found in check_shared_root(job.spec, on_site))
@@ -77,7 +78,24 @@ def prepare(plan: Plan, overruled: Sequence[str] = ()) -> Submission:
     problems = [problem for problem in problems if problem.level != "unchecked" or spec.dry_run]
     if has_error(problems):
         raise Refused(*(problem for problem in problems if problem.level != "note"))
-    return Submission(plan.runs, jobs, earlier, problems, on_site)
+    return Submission(plan.runs, jobs, earlier, problems, on_site, plan.name)
+
+
+def _runs_to_start(runs: Sequence[PlannedRun], earlier: Mapping[str, Status]) -> list[PlannedRun]:
+    """Leave out what is done or under way, and what would have to wait for a run that Slurm cannot make it wait for."""
+    chosen, blocking = [], set[str]()
+    for run in runs:
+        status, cluster = earlier.get(run.id), run.spec.cluster
+        if status and status.is_active:
+            is_in_queue = status.job_id and not status.job_id.startswith("local") and cluster.scheduler == "slurm"
+            blocking |= set() if is_in_queue and status.slurm_cluster == cluster.slurm_cluster else {run.id}
+        elif status and status.state == "completed":
+            continue
+        elif blocking.isdisjoint(run.after):
+            chosen.append(run)
+        else:
+            blocking.add(run.id)
+    return chosen
 
 
 def _restore_specs(runs: Sequence[PlannedRun]) -> None:

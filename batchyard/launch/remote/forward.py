@@ -100,7 +100,5 @@ def forward_spec(command: str | None, words: Sequence[str], *, as_json: bool, ad
     link = link_to(site, specs, words, environment)
     paths = {one.name: one.named_at(place) for one, place in places.items()} | link.bundle.settings
     there = [*added, "cluster.host=null", "cluster.transfer_host=null", f"root={site.root.dir}"]
-    if isinstance(rows := specs[0].sweep.rows, str) and rows in paths:
-        there.append(f"sweep.rows={paths[rows]}")
     request = {"command": command, "typed": list(words), "words": [*words, *there], "paths": paths}
     return link.call(site, {**request, "json": as_json, "overruled": "queued-scripts" in specs[0].skip_checks})

@@ -12,6 +12,7 @@ from batchyard.data_tools.inputs import is_hub_id, is_path
 from batchyard.data_tools.readers import shards
 from batchyard.hpc_tech.staging.listings import OF_VERSION
 from batchyard.launch.compose.composer import Composer
+from batchyard.launch.compose.pipeline import entries_of, split_pipelines
 from batchyard.launch.compose.sweep import expand
 from batchyard.models import adapters, locate
 from batchyard.runs.folder import Root
@@ -137,15 +138,22 @@ def with_names(value: Any, change: Callable[[str, str], str], key: str = "") -> 
 def specs_of(words: Sequence[str]) -> list[Spec]:
     """Composed and valid, with nothing located: a name may mean a run or a file that only the site has."""
     composer, specs = Composer(), []
-    for point in expand(words, composer):
-        trees = [composer.compose(point)]
-        if then := trees[0].get("then"):
+    single, pipelines = split_pipelines(expand(words, composer), composer)
+    trees = list(map(composer.compose, single))
+    for points in pipelines:
+        trees += [entry.tree for own in entries_of(points, composer).values() for entry in own]
+        # The pipeline's own table of points is read on the site too.
+        trees.append(keys.with_value(trees[-1], "sweep.rows", keys.get(composer.unresolved(points[0]), "sweep.rows")))
+    followed = set()
+    for tree in trees:
+        if (then := tree.get("then")) and then not in followed:
+            followed.add(then)
             follow_up = keys.without(composer.compose({"experiment": then}), "model.name")
-            trees.append(follow_up | {name: trees[0].get(name) for name in ("cluster", "root")})
-        for spec, problems in map(validate, trees):
-            if spec is None or has_error(problems):
-                raise Refused(*problems)
-            specs.append(spec)
+            trees.append(follow_up | {name: tree.get(name) for name in ("cluster", "root")})
+        spec, problems = validate(tree)
+        if spec is None or has_error(problems):
+            raise Refused(*problems)
+        specs.append(spec)
     if len({(spec.cluster.name, spec.cluster.host, spec.root, str(spec.cluster.software)) for spec in specs}) > 1:
         fix = "Stage and submit them separately."
         raise Refused(Problem("", None, "The points differ in their site, root or software", fix))

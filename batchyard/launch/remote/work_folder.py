@@ -7,9 +7,9 @@ from pathlib import Path
 
 from batchyard.console.messages import warn
 from batchyard.launch.control.select import select_runs
-from batchyard.launch.control.status import statuses
 from batchyard.launch.job.manifest import Manifest
 from batchyard.launch.own_code.kept import kept_for
+from batchyard.launch.status import statuses
 from batchyard.runs.folder import Root, Run
 from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.storage import load_spec

@@ -1,11 +1,11 @@
 """The true state of runs, from their folders and one look at the scheduler."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from batchyard.runs import processes
+from batchyard.runs import files, processes
 from batchyard.runs.folder import Attempt, Claim, JobRecord, Run
 from batchyard.runs.outcome import Outcome, first_cause
 from batchyard.slurm import limits, states
@@ -36,6 +36,9 @@ class Status:
     # The scheduler could not be asked, so the state is the last one known.
     doubtful: bool = False
     slurm_cluster: str | None = None
+    name: str | None = None
+    # The ids of the runs that it waits for.
+    after: Sequence[str] = ()
 
     @property
     def id(self) -> str:
@@ -47,7 +50,14 @@ class Status:
 
     def as_json(self) -> dict[str, Any]:
         fields = {"job_id": self.job_id, "dir": str(self.run.dir), "step": self.step, "reason": self.reason}
-        return {"id": self.id, "state": self.state, **fields, "point": self.point}
+        return {
+            "id": self.id,
+            "state": self.state,
+            **fields,
+            "point": self.point,
+            "name": self.name,
+            "after": list(self.after),
+        }
 
     def become(self, state: State, reason: str | None = None) -> None:
         self.state, self.reason = state, reason or None
@@ -70,15 +80,49 @@ class _Open:
 
 def statuses(runs: Sequence[Run]) -> list[Status]:
     """Folders are read before Slurm is asked, and again for a job that is gone, so no race shows a false end."""
-    found = [Status(run) for run in runs]
-    unsettled = [entry for status in found if (entry := _read_folder(status))]
+    found, unsettled, to_read = dict[Run, Status](), list[_Open](), list(runs)
+    for run in to_read:
+        if run not in found:
+            status = found[run] = Status(run)
+            unsettled += filter(None, [_read_folder(status)])
+            to_read += map(run.root.run, status.after) if status.state != "completed" else ()
     on_slurm = [entry for entry in unsettled if entry.claim["scheduler"] == "slurm"]
     for entry in unsettled:
         if entry.claim["scheduler"] == "local":
             _ask_process(entry)
     for cluster in {entry.status.slurm_cluster for entry in on_slurm}:
         _ask_slurm([entry for entry in on_slurm if entry.status.slurm_cluster == cluster], cluster)
-    return found
+    causes: dict[Run, Run | None] = {}
+    for run in runs:
+        _explain_waiting(found[run], found, causes)
+    return [found[run] for run in runs]
+
+
+def dropped_for(run_id: str) -> str:
+    return f"dropped, because {run_id} did not complete"
+
+
+def _explain_waiting(status: Status, found: Mapping[Run, Status], causes: dict[Run, Run | None]) -> Run | None:
+    """Say which run an unstarted one waits for. Returns the run whose end keeps this one from completing, if any.
+
+    A run that waits in vain counts as dropped at once, though Slurm may take a while to drop its job.
+    """
+    run = status.run
+    if run in causes or status.state == "completed":
+        return causes.get(run)
+    causes[run] = None if status.is_active else run
+    attempt = run.attempt(status.attempt)
+    if not status.after or attempt.has_started():
+        return causes[run]
+    waited = [one for one in map(found.__getitem__, map(run.root.run, status.after)) if one.state != "completed"]
+    ended = {one.id: cause for one in waited if (cause := _explain_waiting(one, found, causes))}
+    if ended and not attempt.cancel_requested():
+        first, cause = next(iter(ended.items()))
+        status.become("cancelled", dropped_for(cause.id) + f", and it waits for {first}" * (first != cause.id))
+        causes[run] = cause
+    elif waited and status.is_active and not status.doubtful:
+        status.become("pending", f"waiting for {waited[0].id}" + f" and {len(waited) - 1} more" * (len(waited) > 1))
+    return causes[run]
 
 
 def _read_folder(status: Status) -> _Open | None:
@@ -96,6 +140,7 @@ def _read_folder(status: Status) -> _Open | None:
     # The submitter may have written it and ended in between.
     job = job or attempt.job()
     status.attempt, status.point, status.submitted = attempt.number, claim["point"], claim["time"]
+    status.name, status.after = claim.get("name"), claim["after"]
     status.job_id, status.slurm_cluster = job["id"] if job else None, claim.get("slurm_cluster")
     status.step = attempt.progress().get("step")
     if status.step is None and attempt.number > 1:
@@ -127,8 +172,6 @@ def _alive(entry: _Open, *, running: bool, why_waiting: str = "") -> None:
         entry.status.become("running", "being cancelled" if cancelling else entry.attempt.progress().get("phase"))
     elif outcome:
         entry.status.become("pending", f"{outcome.describe()}; it will go on" + f" ({why_waiting})" * bool(why_waiting))
-    elif entry.claim["after"]:
-        entry.status.become("pending", f"waiting for {entry.claim['after']}")
     else:
         entry.status.become("pending", "waiting for its turn" if running else why_waiting)
 
@@ -146,7 +189,8 @@ def _gone(entry: _Open, state: State, reason: str) -> None:
     elif cause and cause.kind == "error":
         entry.status.become("failed", cause.describe())
     elif entry.job is None:
-        entry.status.become("interrupted", "its submitter died before the job was queued")
+        who = "the job before it ended" if entry.claim.get("relayed") else "its submitter died"
+        entry.status.become("interrupted", f"{who} before the job was queued")
     else:
         entry.status.become(state, reason)
 
@@ -187,6 +231,8 @@ def _ask_slurm(entries: list[_Open], cluster: str | None) -> None:
         if job := queued.get(entry.key):
             entry.status.job_id = job.id
             _alive(entry, running=job.is_running, why_waiting=job.reason)
+        elif entry.job is None and entry.claim.get("relayed") and _has_queued_job(entry, queued):
+            _alive(entry, running=False, why_waiting="waiting for a place in the queue")
         elif is_elsewhere(entry.claim):
             _doubt(entry, f"its job is on the cluster {entry.claim['cluster']}; ask there to be sure")
         elif entry.claim["user"] != processes.user_name() and entry.key not in ended:
@@ -195,12 +241,14 @@ def _ask_slurm(entries: list[_Open], cluster: str | None) -> None:
             _gone(entry, *_explain_end(ended.get(entry.key), entry))
 
 
+def _has_queued_job(entry: _Open, queued: Mapping[states.JobKey, states.JobState]) -> bool:
+    """Whether any job of the run's submission is still there to queue the next."""
+    folders = files.names_in((entry.status.run.root.dir / entry.claim["job"]).parent)
+    return any(folder in folders for folder, _ in queued)
+
+
 def _explain_end(job: states.JobState | None, entry: _Open) -> tuple[State, str]:
     state = job.state if job else ""
-    # Slurm's accounting does not always say that a dependency was why.
-    ahead = entry.claim.get("prepared_by") if state in ("", "CANCELLED") and not entry.attempt.has_started() else None
-    if ahead and not entry.status.run.root.run(ahead).is_completed():
-        return "cancelled", f"dropped, because {ahead} did not complete"
     if state == "CANCELLED":
         return "cancelled", "cancelled in Slurm"
     if state in ("FAILED", "OUT_OF_MEMORY", "BOOT_FAIL"):

@@ -1,0 +1,257 @@
+"""Expand a pipeline into the points of its named runs, each with the keys that reach it."""
+
+import dataclasses
+import graphlib
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from batchyard.launch.compose.composer import Composer, Point
+from batchyard.launch.compose.overrides import DELETE, Axis, Typed
+from batchyard.launch.compose.sweep import points_of
+from batchyard.spec import keys
+from batchyard.spec.actions import SHARED_SECTIONS, ActionSpec
+from batchyard.spec.errors import Problem, Refused, nearest
+from batchyard.spec.spec import Spec
+from batchyard.spec.validation import unknown_key
+
+_REFERENCE = re.compile(r"(from|best):([\w-]+)")
+# They say what one run is, or what the pipeline as a whole is.
+_NEVER_SHARED = ("action", "inherit", "then")
+_OF_THE_WHOLE = ("experiment", "pipeline", "name", "sweep.grid", "sweep.rows")
+# Whoever sets one of the first keys decides all of the second.
+_DECIDED_TOGETHER = (
+    ({"model", "model.name"}, {"model", "model.name", "model.revision"}),
+    ({"data", "data.path", "data.sources"}, {"data.path", "data.source", "data.target", "data.sources"}),
+    ({"data.source", "data.target"}, {"data.path", "data.sources"}),
+    ({"prompt"}, {"prompt.name"}),
+)
+
+
+@dataclass(frozen=True)
+class Reference:
+    """`from:NAME` or `best:NAME`, and the key that holds it."""
+
+    key: str
+    kind: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.name}"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One of a pipeline's named runs, at one point."""
+
+    name: str
+    # The number of the whole command's point, whose runs take from each other.
+    number: int
+    point: Point
+    tree: keys.Tree
+    after: tuple[str, ...]
+
+    @property
+    def references(self) -> list[Reference]:
+        return list(_references(self.tree))
+
+    def tree_with(self, ids: Mapping[str, str]) -> keys.Tree:
+        """Give the config as one would type it by hand, with the ids that its references stand for."""
+
+        def replaced(key: str, value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: replaced(key, item) for name, item in value.items()}
+            if isinstance(value, list):
+                return [replaced(key, item) for item in value]
+            return Typed("run:" * (key == "data") + ids[value]) if isinstance(value, str) and value in ids else value
+
+        sections = {reference.key.partition(".")[0] for reference in self.references}
+        return self.tree | {name: replaced(name, self.tree[name]) for name in sections}
+
+
+def split_pipelines(points: Sequence[Point], composer: Composer) -> tuple[list[Point], list[list[Point]]]:
+    """Give the points that are single runs, and those of each pipeline."""
+    by_experiment: dict[Any, list[Point]] = {}
+    for point in points:
+        by_experiment.setdefault(point.get("experiment"), []).append(point)
+    single, pipelines = [], []
+    for experiment, own in by_experiment.items():
+        is_typed = any(key.partition(".")[0] == "pipeline" for key in {key for point in own for key in point})
+        if is_typed or (experiment and composer.base({"experiment": experiment}).get("pipeline")):
+            pipelines.append(own)
+        else:
+            single += own
+    return single, pipelines
+
+
+def entries_of(points: Sequence[Point], composer: Composer) -> dict[str, list[Entry]]:
+    """Give each name's entries. A name comes after all that it waits for."""
+    entries: dict[str, list[Entry]] = {}
+    offered, reached, problems = dict[str, Any](), set[str](), list[Problem]()
+    for number, point in enumerate(points):
+        bare = _bare_keys(point, composer)
+        offered |= bare
+        for name, (written, typed) in _definitions(point, composer).items():
+            try:
+                shared = _reaching(bare, written, typed, composer)
+                own = _over(_over(shared, written), typed)
+                entries.setdefault(name, []).extend(_expanded(name, number, own, composer))
+                reached |= shared.keys()
+            except Refused as refusal:
+                problems += (in_entry(name, problem) for problem in refusal.problems)
+    if problems := problems or [_unreached(key, value) for key, value in offered.items() if key not in reached]:
+        raise Refused(*problems)
+    return {name: entries[name] for name in _in_order(entries)}
+
+
+def in_entry(name: str, problem: Problem) -> Problem:
+    """Say which of the pipeline's runs a problem is about, unless they all have it."""
+    if not problem.key or problem.key.partition(".")[0] in ("pipeline", "cluster", "root", "budget", "skip_checks"):
+        return problem
+    return dataclasses.replace(problem, key=f"pipeline.{name}.{problem.key}")
+
+
+def _is_under(key: str, parents: Sequence[str]) -> bool:
+    return any(key == parent or key.startswith(f"{parent}.") for parent in parents)
+
+
+def _flat(tree: keys.Tree) -> dict[str, Any]:
+    """Give sections as dotted keys. Deeper mappings stay whole, since their own keys may hold dots."""
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
+    return flat
+
+
+def _bare_keys(point: Point, composer: Composer) -> dict[str, Any]:
+    """Give the keys outside `pipeline`: those of the command line, and under them the pipeline's own file's."""
+    written: dict[str, Any] = {}
+    if point.get("experiment"):
+        groups = composer.groups_chosen_by(point)
+        others = _flat(composer.base({**groups, **point, "experiment": None}))
+        written = {key: value for key, value in _flat(composer.base(point)).items() if others.get(key) != value}
+        written = groups | written
+    return {key: value for key, value in _over(written, point).items() if not _is_under(key, _OF_THE_WHOLE)}
+
+
+def _definitions(point: Point, composer: Composer) -> dict[str, tuple[Point, Point]]:
+    """Give for each name what its entry says, and what `pipeline.NAME.KEY` says."""
+    listed = composer.base(point).get("pipeline") or {}
+    typed: dict[str, dict[str, Any]] = {}
+    for key, value in point.items():
+        section, name, inner = (*key.split(".", 2), "", "")[:3]
+        if section == "pipeline" and inner:
+            typed.setdefault(name, {})[inner] = value
+        elif section == "pipeline" and (name or "pipeline" not in composer.groups):
+            listed = keys.merged(listed, {name: value} if name else value)
+    if not isinstance(listed, dict):
+        raise Refused(Problem("pipeline", None, "must map each run's name to its keys", "See docs/pipelines.md."))
+    found: dict[str, tuple[Point, Point]] = {}
+    for name in dict.fromkeys([*listed, *typed]):
+        key, written, own = f"pipeline.{name}", listed.get(name, {}), typed.get(name, {})
+        if written is None or written is DELETE:
+            continue
+        if not re.fullmatch(r"[\w-]+", str(name)):
+            raise Refused(Problem(key, None, "not a valid name", "Use letters, digits, dashes and underscores."))
+        if not isinstance(written, dict):
+            raise Refused(Problem(key, written, "must hold the run's keys", f"Write: {{experiment: {written}}}"))
+        if not any(part.partition(".")[0] in ("experiment", "action") for part in (*written, *own)):
+            fix = "" if name in listed else nearest(name, map(str, listed))
+            reason = "says neither its experiment nor its action" if name in listed else "the pipeline has no such run"
+            raise Refused(Problem(key, None, reason, fix or "Give it an experiment or an action."))
+        found[str(name)] = (_flat(written), own)
+    if not found:
+        raise Refused(Problem("pipeline", None, "has no runs"))
+    return found
+
+
+def _left_open(lower: Point, higher: Collection[str]) -> dict[str, Any]:
+    """Give what other keys do not decide. A mapping stays, for theirs to be merged into it."""
+    decided = {key for deciding, others in _DECIDED_TOGETHER if not deciding.isdisjoint(higher) for key in others}
+    return {key: value for key, value in lower.items() if isinstance(value, dict) or key not in {*decided, *higher}}
+
+
+def _over(lower: Point, higher: Point) -> dict[str, Any]:
+    return _left_open(lower, higher) | {key: keys.merged(lower.get(key), value) for key, value in higher.items()}
+
+
+def _reaching(bare: Point, written: Point, typed: Point, composer: Composer) -> Point:
+    """Give the bare keys that a run uses, and that its own entry leaves open."""
+    own = {key: value for key, value in _over(written, typed).items() if key != "after"}
+    tree = composer.unresolved(own)
+    try:
+        action = ActionSpec.model_validate(tree.get("action"))
+    except ValueError:
+        # Planning says what is wrong with it.
+        return bare
+    translates = "trainer.eval_translations"
+    used = action.used_keys(translates=bool(bare.get(translates) or keys.get(tree, translates)))
+    if action.uses is None:
+        used = (*action.reads, *action.settings, *(() if action.is_shipped else SHARED_SECTIONS))
+    # What a reference or the entry's own sweep decides is as good as written there.
+    taken = {found.key for found in _references(tree)}
+    decided = {*taken, *_swept_by(written), *(["model.random_weights"] if "model.name" in taken else [])}
+
+    def reaches(key: str) -> bool:
+        section = key.partition(".")[0]
+        is_general = section in Spec.model_fields and section not in (*SHARED_SECTIONS, *_NEVER_SHARED)
+        return is_general or _is_under(key, used) or f"${{{key}}}" in str(tree)
+
+    return {key: value for key, value in _left_open(bare, {*decided, *written}).items() if reaches(key)}
+
+
+def _swept_by(written: Point) -> Iterator[str]:
+    rows = written.get("sweep.rows")
+    for swept in (written.get("sweep.grid"), *(rows if isinstance(rows, list) else ())):
+        yield from (key for key, _ in keys.leaves(swept or {}))
+
+
+def _unreached(key: str, value: Any) -> Problem:
+    value = None if value is DELETE else value
+    if not keys.types_of(key):
+        return unknown_key(key, value)
+    reason = "reaches none of the pipeline's runs: each has its own, or does not use it"
+    return Problem(key, value, reason, f"Set it for one, as pipeline.NAME.{key}.")
+
+
+def _expanded(name: str, number: int, own: dict[str, Any], composer: Composer) -> Iterator[Entry]:
+    after = own.pop("after", None)
+    after = () if after is None or after is DELETE else after if isinstance(after, list) else [after]
+    for point in points_of({key: Axis.of(key, [value]) for key, value in own.items()}, composer):
+        tree = composer.compose(point)
+        if tree.get("pipeline"):
+            raise Refused(Problem("experiment", tree["experiment"], "is itself a pipeline", "List its runs here."))
+        yield Entry(name, number, point, tree | {"name": name}, tuple(map(str, after)))
+
+
+def _references(value: Any, key: str = "") -> Iterator[Reference]:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _references(item, f"{key}.{name}".lstrip(".")) if key or name != "sweep" else ()
+    elif isinstance(value, list):
+        for item in value:
+            yield from _references(item, key)
+    elif isinstance(value, str) and (found := _REFERENCE.fullmatch(value)):
+        yield Reference(key, found[1], found[2])
+
+
+def _in_order(entries: Mapping[str, Sequence[Entry]]) -> list[str]:
+    """Keep the order in which they are written, as far as their needs allow."""
+    needs: dict[str, dict[str, Problem]] = {name: {} for name in entries}
+    for entry in (entry for own in entries.values() for entry in own):
+        named = [(found.name, found.key, str(found)) for found in entry.references]
+        for other, key, value in (*named, *((other, "after", other) for other in entry.after)):
+            problem = Problem(key, value, "the pipeline has no such run", nearest(other, entries))
+            needs[entry.name][other] = in_entry(entry.name, problem)
+    if unknown := [problem for own in needs.values() for other, problem in own.items() if other not in entries]:
+        raise Refused(*unknown)
+    try:
+        graphlib.TopologicalSorter(needs).prepare()
+    except graphlib.CycleError as error:
+        circle = " waits for ".join(reversed(error.args[1]))
+        raise Refused(Problem("pipeline", None, f"{circle}, so none could start")) from None
+    ordered: list[str] = []
+    while len(ordered) < len(needs):
+        ordered.append(next(name for name, own in needs.items() if name not in ordered and own.keys() <= {*ordered}))
+    return ordered

@@ -1,0 +1,60 @@
+"""Can `best:NAME` tell its candidates apart, and by what?"""
+
+import contextlib
+from collections.abc import Hashable, Sequence
+
+from batchyard.data_tools.corpus import Corpus
+from batchyard.data_tools.fingerprints import fingerprint
+from batchyard.launch.compose.pipeline import Reference
+from batchyard.models.fingerprints import of_files
+from batchyard.models.source import tokenizer_files
+from batchyard.spec.data import DataSpec
+from batchyard.spec.errors import Problem, Refused, RunError
+from batchyard.spec.metrics import METRICS
+from batchyard.spec.spec import PlannedSpec
+
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+def deciding_metric(reference: Reference, candidates: Sequence[PlannedSpec]) -> str:
+    """Give the figure that the candidates are ranked by. Raises `Refused` unless it measures the same for all."""
+    name, metric = reference.name, candidates[0].trainer.deciding_score
+
+    def refusal(reason: str, fix: str = "", check: str = "") -> Refused:
+        return Refused(Problem(reference.key, str(reference), reason, fix, check))
+
+    for spec in candidates:
+        if not spec.action.trains or ("data" in spec.action.reads and not spec.data.validation):
+            fix = "Give it data.validation." if spec.action.trains else "Choose among runs that train."
+            raise refusal(f"{name} has no validation figure to choose by", fix)
+        if spec.trainer.deciding_score != metric:
+            raise refusal(f"the runs of {name} differ in trainer.metric_for_best_model")
+    if "best" in candidates[0].skip_checks:
+        return metric
+    by_data = {spec.data.model_dump_json(exclude={"max_length"}): spec for spec in candidates}
+    if len(by_data) > 1 and len(set(map(_validated_on, by_data.values())) - {None}) > 1:
+        reason = f"the runs of {name} validate on different examples, so their figures cannot be compared"
+        raise refusal(reason, "Give them the same files as data.validation.", "best")
+    if metric in METRICS and METRICS[metric].tokens and len(set(map(_vocabulary, candidates)) - {None}) > 1:
+        reason = f"the runs of {name} have different tokenizers, so their losses cannot be compared"
+        raise refusal(reason, "Choose by their translations, with trainer.metric_for_best_model=chrf.", "best")
+    return metric
+
+
+def _validated_on(spec: PlannedSpec) -> Hashable:
+    """None where the data's own check will say what is wrong."""
+    data = spec.data
+    if source := data.validation_source:
+        files = fingerprint(DataSpec(sources=[source]), spec.root)
+        return files, data.source_lang, data.target_lang, data.both_directions
+    if data.names_any(spec.awaited):
+        return data.model_dump_json(exclude={"max_length"})
+    with contextlib.suppress(RunError, OSError):
+        return frozenset((one.source, one.target) for one in Corpus(data, spec.root, split=True) if one.held_out)
+    return None
+
+
+def _vocabulary(spec: PlannedSpec) -> str | None:
+    folder = tokenizer_files(spec) if "model" in spec.action.reads else None
+    found = [folder / name for name in _VOCABULARIES if (folder / name).exists()] if folder else []
+    return of_files(found[:1], spec.root, remember=False) if found else None
