@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from batchyard.api import Cost, RunInfo, RunPlan, find_runs, plan, submit
+    from batchyard.data_tools.inputs import data_path
     from batchyard.hpc_tech.devices import connect
+    from batchyard.models.source import model_path
     from batchyard.runs.context import Context
     from batchyard.spec.errors import Interrupted, Problem, Refused, RunError
     from batchyard.spec.settings import Settings
@@ -16,12 +18,14 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Context", "Cost", "Interrupted", "PlannedSpec", "Problem", "Refused", "RunError", "RunInfo", "RunPlan",
-    "Settings", "connect", "find_runs", "plan", "submit",
+    "Settings", "connect", "data_path", "find_runs", "model_path", "plan", "submit",
 ]  # fmt: skip
 
 _OUTSIDE_API = {
     "connect": "hpc_tech.devices",
     "Context": "runs.context",
+    "data_path": "data_tools.inputs",
+    "model_path": "models.source",
     "PlannedSpec": "spec.spec",
     "Settings": "spec.settings",
     **dict.fromkeys(("Interrupted", "Problem", "Refused", "RunError"), "spec.errors"),

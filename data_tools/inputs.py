@@ -10,7 +10,8 @@ from pathlib import Path
 
 from batchyard.runs.folder import Root, Run
 from batchyard.spec.data import DataSpec
-from batchyard.spec.errors import Refused
+from batchyard.spec.errors import Refused, RunError
+from batchyard.spec.spec import PlannedSpec
 from batchyard.spec.storage import load_spec
 
 SAMPLES_DIR = Path(__file__).parent / "samples"
@@ -46,6 +47,13 @@ def file_of(name: str, root: str) -> Path:
     if name.startswith(RUN_PREFIX):
         return _data_of(Root(Path(root)).run(name.removeprefix(RUN_PREFIX)))
     return sample_names().get(name, SAMPLES_DIR / name) if name.startswith(SAMPLE_PREFIX) else Path(name)
+
+
+def data_path(spec: PlannedSpec) -> str:
+    """Give `data.path` as a path or a Hub id, also where it names a run or a sample."""
+    if not spec.data.path:
+        raise RunError("data.path is not set.")
+    return str(file_of(spec.data.path, spec.root))
 
 
 def _data_of(run: Run) -> Path:

@@ -12,7 +12,6 @@ from batchyard.data_tools.mixture import Mixture
 from batchyard.data_tools.tokenizing import Encoder
 from batchyard.evaluation import perplexity
 from batchyard.evaluation.base_model import with_base_model
-from batchyard.evaluation.overlap import seen_in_training
 from batchyard.evaluation.scores import compare, score
 from batchyard.evaluation.sharing import share_out
 from batchyard.evaluation.translator import Translation, Translator
@@ -20,6 +19,7 @@ from batchyard.hpc_tech import devices
 from batchyard.models.attention import why_unsuited
 from batchyard.models.loading import load_for_inference
 from batchyard.models.overflow import watch_for_overflow
+from batchyard.models.overlap import seen_in_training
 from batchyard.models.source import ModelSource
 from batchyard.runs import files
 from batchyard.runs.context import Context

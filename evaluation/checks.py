@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 
 from batchyard.data_tools.checks import check_data, describe_sources
 from batchyard.evaluation.fit import check_memory
-from batchyard.evaluation.overlap import check_overlap
 from batchyard.models.checks import check_installed, check_model
 from batchyard.models.lengths import Lengths
+from batchyard.models.overlap import check_overlap
 from batchyard.models.positions import check_positions
 from batchyard.models.trial import check_tokenizer
 from batchyard.spec.errors import Problem

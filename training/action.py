@@ -13,11 +13,11 @@ from batchyard.data_tools.random_tokens import RandomExamples
 from batchyard.data_tools.rendering import special_tokens
 from batchyard.data_tools.token_cache import TokenCache, counts, describe
 from batchyard.data_tools.tokenizing import TokenizedDataset
-from batchyard.evaluation.overlap import seen_in_validation
 from batchyard.hpc_tech import devices
 from batchyard.models.attention import why_unsuited
 from batchyard.models.fusing import fuse
 from batchyard.models.kernels import drop_wrong_sdpa_kernels
+from batchyard.models.overlap import seen_in_validation
 from batchyard.models.positions import usable_positions
 from batchyard.models.source import ModelSource
 from batchyard.runs.checkpoints import Checkpoints

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from batchyard.data_tools.checks import Summary, check_data, describe_sources
-from batchyard.evaluation.overlap import check_validation_overlap
 from batchyard.models.checks import check_installed, check_model, model_folder
 from batchyard.models.lengths import Lengths
 from batchyard.models.memory import matches_target
+from batchyard.models.overlap import check_validation_overlap
 from batchyard.models.positions import check_positions
 from batchyard.models.shape import read_tensors
 from batchyard.models.source import ModelSource

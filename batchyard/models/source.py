@@ -170,6 +170,13 @@ class ModelSource:
         return tokenizer
 
 
+def model_path(spec: PlannedSpec) -> str:
+    """Give what `from_pretrained` takes for `model.name`: its folder, or a Hub id that has not been downloaded."""
+    source = ModelSource(spec)
+    source.verify()
+    return str(source.folder) if locate.is_downloaded(source.folder) else source.name
+
+
 def tokenizer_files(spec: PlannedSpec) -> Path | None:
     """Give the folder that the run's tokenizer loads from, if it is on this machine."""
     if spec.model.tokenizer or not spec.model.name:

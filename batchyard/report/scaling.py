@@ -60,7 +60,7 @@ def _rate(entry: Entry) -> float:
 
 
 def _all_else(entry: Entry, batch_shared_by: int) -> str:
-    settings = {key: value for key, value in entry.settings.items() if key not in _LAYOUT}
+    settings = {key: value for key, value in entry.settings.items() if key not in (*_LAYOUT, "name")}
     for key, value in settings.items():
         if key.endswith(".global_batch_size") and isinstance(value, int) and value > 0:
             settings[key] = Fraction(value, batch_shared_by)

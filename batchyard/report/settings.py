@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from batchyard.models.locate import source_run
+from batchyard.models.locate import as_trained, source_run
 from batchyard.runs.folder import Root
 from batchyard.spec import keys
 from batchyard.spec.errors import Refused
@@ -67,7 +67,7 @@ def with_training(settings: Settings, root: Root) -> Settings:
         own.setdefault("model.quantization", "4bit")
     with contextlib.suppress(Refused):
         if (name := own.get("model.name")) and (run := source_run(name, root)):
-            theirs = settings_of(load_spec(run.spec_file))
+            theirs = settings_of(as_trained(run.id, load_spec(run.spec_file), root)[1])
             theirs |= {f"trained.{key}": theirs[key] for key in ("model.name", "data.path") if key in theirs}
             if own.get("data.path") == f"run:{run.id}":
                 del own["data.path"]

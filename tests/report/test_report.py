@@ -228,7 +228,7 @@ def test_real_logs(report, name, words, expected):
 def test_an_engine_without_a_global_batch_scales_weakly_and_an_edited_config_is_not_compared(user, planned, report):
     for name, nodes, length in (("one", 1, 64), ("two", 2, 64), ("edited", 4, 99)):
         (spec,) = planned(*LEONARDO, f"resources.nodes={nodes}")
-        spec["action"]["name"] = "primus"
+        spec["action"] |= {"name": "primus", "uses": ["primus"]}
         spec["primus"] = {"backend": "torchtitan", "content": {"training": {"local_batch_size": 2, "seq_len": length}}}
         write_run(user, name, spec, {"tokens_per_second": 100.0 * nodes, "tokens_per_step": 8 * length * nodes})
     assert {name: row.get("scaling") for name, row in report().items()} == {

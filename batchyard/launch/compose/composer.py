@@ -52,7 +52,8 @@ class Composer:
     def groups_chosen_by(self, point: Point) -> dict[str, str | None]:
         """Give the options that the point's experiment chooses in place of the defaults."""
         own, usual = (
-            self._defaults(choices).overrides.known_choices for choices in ((("experiment", str(point["experiment"])),), ())
+            self._defaults(choices).overrides.known_choices
+            for choices in ((("experiment", str(point["experiment"])),), ())
         )
         return {group: own[group] for group in self.groups if own.get(group) != usual.get(group)}
 

@@ -8,6 +8,7 @@ import atexit
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,14 +16,14 @@ from pathlib import Path
 
 from batchyard.console.messages import counted
 from batchyard.data_tools import inputs
+from batchyard.data_tools.corpus import Corpus
 from batchyard.data_tools.examples import Example
 from batchyard.data_tools.excluding import excluded_sentences
-from batchyard.data_tools.mixture import Mixture
 from batchyard.data_tools.sentences import Identifying
-from batchyard.evaluation.overlap import shared_examples, tested_on
 from batchyard.launch.compose.overrides import Typed
 from batchyard.launch.compose.pipeline import Entry
 from batchyard.launch.plan.planned import PlannedRun
+from batchyard.models.overlap import tested_on, would_learn
 from batchyard.runs import files
 from batchyard.spec import keys
 from batchyard.spec.errors import Problem, Refused, RunError
@@ -62,16 +63,17 @@ class KeptOut:
         if key in self._compared or (is_held_out and tested.data == earlier.spec.data):
             return
         self._compared.add(key)
-        if not (shared := shared_examples(tested, earlier.spec, is_held_out=is_held_out)):
+        corpus = Corpus(tested.data, tested.root, split=is_held_out)
+        tests = [example for example in corpus if example.held_out == is_held_out and not example.backward]
+        if not (shared := would_learn(earlier.spec, tests, corpus.mixture.task_of)):
             return
-        names = (not is_held_out and _own_files(tested, shared, earlier.spec)) or [_written(tested, shared)]
+        sentences = sorted(set(itertools.chain.from_iterable(map(Identifying(corpus.mixture.task_of, tests), tests))))
+        names = (not is_held_out and _own_files(tested, sentences, earlier.spec)) or [_written(tested, sentences)]
         known = self._files.setdefault(str(earlier.entry), [])
         if added := [name for name in names if name not in known]:
             known += added
             has = "may have" if earlier.spec.data.names_any(earlier.spec.awaited) else "has"
-            reason = (
-                f"The data of {earlier.entry} {has} {counted(len(shared), 'example')} that {test.name} is scored on"
-            )
+            reason = f"The data of {earlier.entry} {has} {counted(shared, 'example')} that {test.name} is scored on"
             fix = f"They are kept out of it, as by data.exclude=[{','.join(known)}]."
             self.warnings.append(Problem("", None, reason, fix, "overlap", "warning"))
 
@@ -90,8 +92,8 @@ def _can_exclude(run: PlannedRun) -> bool:
     return is_entrys_own and action.is_shipped and action.trains and "data" in run.spec.fingerprints
 
 
-def _own_files(tested: PlannedSpec, shared: Sequence[Example], trained: PlannedSpec) -> list[str]:
-    """Give the test set's files, if the training run reads them so that it finds the shared examples."""
+def _own_files(tested: PlannedSpec, sentences: Sequence[str], trained: PlannedSpec) -> list[str]:
+    """Give the test set's files, if the training run reads them so that it finds every sentence."""
     names = list(inputs.all_inputs(tested.data))
     if not all(inputs.file_of(name, tested.root).is_file() for name in names):
         return []
@@ -99,16 +101,12 @@ def _own_files(tested: PlannedSpec, shared: Sequence[Example], trained: PlannedS
         search = excluded_sentences(trained.data.model_copy(update={"exclude": names}), trained.root)
     except RunError:
         return []
-    task_of = Mixture(tested.data).task_of
-    identifying = Identifying(task_of, shared)
-    sides = (Example("", text) for example in shared for text in identifying(example))
-    return names if all(search.found_in(side, "translation") for side in sides) else []
+    return names if all(search.found_in(Example("", text), "translation") for text in sentences) else []
 
 
-def _written(tested: PlannedSpec, shared: Sequence[Example]) -> str:
+def _written(tested: PlannedSpec, sentences: Sequence[str]) -> str:
     """Write the sentences to a file that is named by its content. A dry run leaves the root alone."""
-    identifying = Identifying(Mixture(tested.data).task_of, shared)
-    text = files.as_json_lines([{"text": text} for text in sorted({one for it in shared for one in identifying(it)})])
+    text = files.as_json_lines([{"text": sentence} for sentence in sentences])
     folder = Path(tempfile.mkdtemp()) if tested.dry_run else Path(tested.root, "kept-out")
     if tested.dry_run:
         atexit.register(shutil.rmtree, folder, ignore_errors=True)

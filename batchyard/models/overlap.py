@@ -91,15 +91,12 @@ def tested_on(spec: PlannedSpec) -> tuple[PlannedSpec, bool] | None:
     return (tested, is_held_out) if is_known and not tested.data.names_any(tested.awaited) else None
 
 
-def shared_examples(tested: PlannedSpec, trained: PlannedSpec, *, is_held_out: bool) -> list[Example]:
-    """List the test examples that a run would learn: all of them, if its data is not known yet."""
-    corpus = Corpus(tested.data, tested.root, is_held_out)
-    tests = [example for example in corpus if example.held_out == is_held_out and not example.backward]
+def would_learn(trained: PlannedSpec, tests: Sequence[Example], task_of: TaskOf) -> int:
+    """Count the test examples that a run would learn: all of them, if its data is not known yet."""
     if trained.data.names_any(trained.awaited):
-        return tests
+        return len(tests)
     learned = [_as_learned("", trained.root, trained)]
-    seen = _find_seen(tests, corpus.mixture.task_of, learned, remember=not tested.dry_run).examples
-    return [example for example in tests if example in seen]
+    return _find_seen(tests, task_of, learned, remember=not trained.dry_run).among(tests) or 0
 
 
 def check_overlap(spec: PlannedSpec) -> Iterator[Problem]:
