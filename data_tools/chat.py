@@ -1,109 +1,196 @@
-"""Put a conversation into the model's chat template, and mark what is learned of it."""
+"""Mark what is learned of a conversation in the model's chat template: all that the model would write itself."""
 
-import datetime
 import functools
+import json
 import os
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from batchyard.data_tools.chat_template import ASK, REASONING, REPLY, ChatTemplate, Message, Settings, Tools, exchange
 from batchyard.spec.errors import RunError
 
-# Notes to the tokenizing step, which takes them out: no token may span a CUT, and a reply within a prompt is learned.
+# Notes to the tokenizing step, which takes them out: no token may span a CUT, and a reply within a prompt is learned,
+# with the special token after it.
 MARK = "\ufdd0\ufdef"
 CUT, REPLY_BEGINS, REPLY_ENDS = f"{MARK}|", f"{MARK}(", f"{MARK})"
 THINK_TAG = re.compile(r"(</?think>)")
 _REPLY_MARK = re.compile(f"{MARK}[()]")
-# Llama 3's chat template writes today's date, which would make a prompt differ from one day to the next.
-_TODAY, _FIXED_DATE = re.compile(r"""strftime_now\((["'])(.*?)\1\)"""), datetime.date(2024, 7, 26)
+_MARKED_REPLY = re.compile(f"{re.escape(REPLY_BEGINS)}(.*?){re.escape(REPLY_ENDS)}", re.S)
+_THINK_BLOCK = re.compile(r"\s*(?:<think>)?(.*?)</think>\s*", re.S)
+# A template does not know this for the end of a think block, and so cannot cut the reasoning off there.
+_HIDDEN_END = f"</{MARK}think>"
 # In characters: enough of a generation prompt's end to find it again.
 _ENDING = 8
 
-Message = dict[str, Any]
-Tools = list[Any] | None
 
+class Chat:
+    def __init__(self, template: ChatTemplate, special: re.Pattern[str]) -> None:
+        self.template, self._special = template, special
+        self._last_special = re.compile(rf"(?:{special.pattern})\Z")
 
-class ChatTemplate:
-    def __init__(self, tokenizer: Any, special: re.Pattern[str]) -> None:
-        if not tokenizer.chat_template:
-            raise RunError(
-                "the model has no chat template. Use an instruction-tuned one, or its tokenizer as model.tokenizer."
-            )
-        self._tokenizer, self._special = tokenizer, special
-
-    def render(self, messages: Sequence[Message], tools: Tools = None) -> tuple[str, str]:
+    def render(self, messages: Sequence[Message], tools: Tools, variables: Mapping[str, Any]) -> tuple[str, str]:
         """Give the prompt that generation would get, with its learned replies marked, and the last reply."""
-        *earlier, last = messages
-        learned = [one["role"] == "assistant" and one.get("weight", 1) for one in earlier]
+        *earlier, last = messages = [self._with_reasoning_in_place(one) for one in messages]
+        settings = Settings(tools, "reasoning_content" in last or "</think>" in last["content"], variables)
         marked = [
-            _marked(one | {"content": one["content"].strip()}) if is_learned and "tool_calls" not in one else one
-            for one, is_learned in zip(earlier, learned, strict=True)
+            _marked(one | {"content": one["content"].strip()}) if _is_learned(one) and "tool_calls" not in one else one
+            for one in earlier
         ]
-        opening, completion = self._last_reply(marked, last, tools)
-        searched = 0
-        for index, message in enumerate(earlier):
-            if learned[index] and "tool_calls" in message:
-                opening, searched = self._with_call_marked(opening, searched, messages[: index + 1], tools)
-        _require_all(opening + completion, messages, tools)
+        opening, completion = self._last_reply(marked, last, settings)
+        _require(_what_is_seen(messages, tools), opening)
+        _require(_what_is_written(last), completion)
+        if REPLY_BEGINS in opening:
+            opening = self._with_whole_replies(opening)
+        # From the end, since a marked call would not be counted among those before another.
+        for index in reversed(range(len(earlier))):
+            if "tool_calls" in earlier[index]:
+                opening = self._with_call_marked(opening, marked[:index], earlier[index], settings)
         return opening, completion
 
-    def _last_reply(self, earlier: Sequence[Message], last: Message, tools: Tools) -> tuple[str, str]:
-        thinks = "reasoning_content" in last or "</think>" in last["content"]
-        opening = self._apply(earlier, tools, asks=True, thinks=thinks)
-        if "tool_calls" in last:
-            whole = self._apply([*earlier, last], tools, asks=False, thinks=thinks)
-            plain_opening, whole = (_REPLY_MARK.sub("", text) for text in (opening, whole))
-            reply = whole[len(os.path.commonprefix([plain_opening, whole])) :]  # noqa: RUF071
-            return opening if whole.startswith(plain_opening) else whole.removesuffix(reply), reply.rstrip()
+    def _with_reasoning_in_place(self, turn: Message) -> Message:
+        if turn["role"] != "assistant" or "</think>" not in turn["content"] or "reasoning_content" in turn:
+            return turn
+        if not (self.template.wants_reasoning_apart and (block := _THINK_BLOCK.match(turn["content"]))):
+            return turn
+        reasoning = {"reasoning_content": block[1].strip()} if block[1].strip() else {}
+        return turn | {"content": turn["content"][block.end() :]} | reasoning
 
-        whole = self._apply([*earlier, _marked(last)], tools, asks=False, thinks=thinks)
-        ends = [found.end() for found in re.finditer(re.escape(REPLY_ENDS), whole)]
-        begins = whole.find(REPLY_BEGINS, ends[-2] if len(ends) > 1 else 0)
-        if not ends or begins < 0:
-            raise RunError("the model's chat template changes a reply, so that what to learn cannot be told.")
-        # What follows the token that ends the turn is never generated.
-        end = self._special.search(whole, ends[-1])
-        head, reply = whole[:begins], _REPLY_MARK.sub("", whole[begins : end.end()] if end else whole[begins:].rstrip())
+    def _last_reply(self, earlier: Sequence[Message], last: Message, settings: Settings) -> tuple[str, str]:
+        opening = self.template.apply(earlier, settings, asks=True)
+        head, reply = self._as_last_turn(earlier, last, settings, opening)
+        if (block := _THINK_BLOCK.match(last["content"])) and not _has(reply, block[1]):
+            # DeepSeek's templates serve a history, and cut the reasoning off even the last reply.
+            whole = last | {"content": last["content"].replace("</think>", _HIDDEN_END)}
+            head, reply = self._as_last_turn(earlier, whole, settings, opening)
+            reply = reply.replace(_HIDDEN_END, "</think>")
         if head.startswith(opening):
             return opening, head[len(opening) :] + reply
         if opening.startswith(head) and reply.startswith(opening[len(head) :]):
             return opening, (head + reply)[len(opening) :]
-        if thinks or opening.rfind("<think>") > opening.rfind("</think>"):
+        is_thinking = opening.rfind("<think>") > opening.rfind("</think>")
+        if is_thinking and "</think>" in reply:
+            return opening, reply.removeprefix("<think>").lstrip()
+        if settings.thinks or is_thinking:
             # The prompt's think block is not this reply's, so it is learned as the template writes it.
             return (before := head.rstrip(" ")), head[len(before) :] + reply
         # The template writes the prompt otherwise once a reply follows it. Its space before the reply still counts.
         gap = head.rpartition(opening[-_ENDING:])[2]
         return opening, (gap if gap.isspace() else "") + reply
 
-    def _with_call_marked(self, text: str, start: int, messages: Sequence[Message], tools: Tools) -> tuple[str, int]:
-        """Find a tool call by how it reads as the last turn, since a mark inside it would change its form."""
-        call = self._last_reply(messages[:-1], messages[-1], tools)[1]
-        for wanted in (call, call.rpartition("</think>")[2].lstrip()):
-            if (at := text.find(wanted, start)) >= 0:
-                marked = f"{text[:at]}{REPLY_BEGINS}{wanted}{REPLY_ENDS}{CUT}"
-                return marked + text[at + len(wanted) :], len(marked)
-        raise RunError("the model's chat template changes a tool call, so that what to learn cannot be told.")
+    def _as_last_turn(
+        self, earlier: Sequence[Message], last: Message, settings: Settings, opening: str
+    ) -> tuple[str, str]:
+        """Split the whole conversation's text where its last reply begins. What follows that one's end is left out."""
+        if "tool_calls" in last:
+            return self._as_last_call(earlier, last, settings, opening)
+        whole = self.template.apply([*earlier, _marked(last)], settings, asks=False)
+        ends = [found.end() for found in re.finditer(re.escape(REPLY_ENDS), whole)]
+        begins = whole.find(REPLY_BEGINS, ends[-2] if len(ends) > 1 else 0)
+        if not ends or begins < 0:
+            raise RunError("the model's chat template changes a reply, so that what to learn cannot be told.")
+        return whole[:begins], _REPLY_MARK.sub("", whole[begins : ends[-1]]) + self._closing(whole[ends[-1] :])
+
+    def _as_last_call(
+        self, earlier: Sequence[Message], call: Message, settings: Settings, opening: str
+    ) -> tuple[str, str]:
+        """A mark inside a call would change its form, so it begins where the text departs from a plain reply's."""
+        whole, begins = self.template.apply([*earlier, call], settings, asks=False), len(opening)
+        if not whole.startswith(opening):
+            plain = _without(call, "tool_calls") | {"content": call["content"] or REPLY}
+            begins = _shared(whole, self._as_last_turn(earlier, plain, settings, opening)[0])
+        reply = whole[begins:].rstrip()
+        if not self._last_special.search(reply):
+            reply += self._opens_a_result
+        return whole[:begins], reply
+
+    def _closing(self, rest: str) -> str:
+        """Give the part of the text after a last reply that the model writes, up to the token that ends its turn."""
+        if not (first := self._special.search(rest)):
+            # GLM has no such token, and ends a reply by opening the next turn.
+            opener = None if rest.strip() else self._special.match(self._after_a_reply)
+            return opener[0] if opener else rest.rstrip()
+        # Command R closes the reply and then the turn. An end of text, as Phi writes after the last turn, is no part.
+        return rest.rstrip() if self._after_a_reply.startswith(rest.rstrip()) else rest[: first.end()]
 
     @functools.cached_property
-    def _source(self) -> str:
-        return _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[2])), self._tokenizer.get_chat_template())
+    def _opens_a_result(self) -> str:
+        """The special token that follows a call at once, by which a template without an end token ends it."""
+        called = exchange(ASK, "", tool_calls=[{"type": "function", "function": {"name": ASK, "arguments": {}}}])
+        whole, longer = (self.template.tried([*called, *more]) for more in ([], [{"role": "tool", "content": REPLY}]))
+        found = self._special.match(longer, len(whole)) if longer.startswith(whole) else None
+        return found[0] if found else ""
 
-    def _apply(self, messages: Sequence[Message], tools: Tools, *, asks: bool, thinks: bool) -> str:
-        from jinja2 import TemplateError
+    @functools.cached_property
+    def _after_a_reply(self) -> str:
+        """What the template writes between a reply and the next question."""
+        text = self.template.tried([*exchange(ASK, REPLY), *exchange(ASK, "")[:1]], asks=True)
+        return text.partition(REPLY)[2].partition(ASK)[0]
 
-        # Templates differ in what they call the reasoning.
-        turns = [
-            one | dict.fromkeys(("thinking", "reasoning"), one["reasoning_content"])
-            if "reasoning_content" in one
-            else one
-            for one in messages
-        ]
-        options = {"add_generation_prompt": asks, "enable_thinking": thinks, "chat_template": self._source}
-        try:
-            return self._tokenizer.apply_chat_template(turns, tools=tools, tokenize=False, **options)
-        except (TemplateError, TypeError) as error:
-            roles = ", ".join(one["role"] for one in messages)
-            raise RunError(f"the model's chat template refuses the turns {roles}: {error}") from None
+    @functools.cached_property
+    def _around_replies(self) -> tuple[list[tuple[str, str]], str]:
+        """What the model writes around a reply's text: each lead after the end of its prompt, and the closing."""
+        leads, closing = [], ""
+        for more in ({"reasoning_content": REASONING}, {}):
+            turns = exchange(ASK, REPLY, **more)
+            opening = self.template.tried(turns[:1], asks=True, thinks=bool(more))
+            whole = self.template.tried(turns, thinks=bool(more))
+            if whole.startswith(opening):
+                leads.append((opening[-_ENDING:], re.split(f"{REASONING}|{REPLY}", whole[len(opening) :])[0]))
+            closing = self._closing(whole.partition(REPLY)[2])
+        return leads, self._last_special.sub("", closing)
+
+    def _with_whole_replies(self, text: str) -> str:
+        """Widen the marks of earlier replies to what is learned of a last one, such as a space or a channel's name."""
+        leads, closing = self._around_replies
+        # The texts between the replies, and by turns the replies.
+        parts = _MARKED_REPLY.split(text)
+        for index in range(1, len(parts), 2):
+            before, reply, after = parts[index - 1 : index + 2]
+            lead = next((lead for prompt, lead in leads if before.endswith(prompt + lead)), "")
+            ending = closing if after.startswith(closing) else ""
+            reply = f"{REPLY_BEGINS}{lead}{reply.replace(REPLY_BEGINS, '')}{ending}{REPLY_ENDS}"
+            parts[index - 1 : index + 2] = before.removesuffix(lead), reply, after.removeprefix(ending)
+        return "".join(parts)
+
+    def _with_call_marked(self, text: str, earlier: Sequence[Message], call: Message, settings: Settings) -> str:
+        """Find an earlier tool call by how it reads as the last turn."""
+        for form in _forms_in_a_history(call):
+            before, written = self._last_reply(earlier, form, settings)
+            _require(_what_is_written(_without(form, "reasoning_content")), written)
+            if not _is_learned(call):
+                return text
+            written = self._last_special.sub("", written)
+            for wanted in (written, written.rpartition("</think>")[2].lstrip()):
+                if "reasoning_content" in form and wanted != written:
+                    break
+                # The same call may have been made before, or be quoted.
+                parts = text.split(wanted, before.count(wanted) + 1)
+                if len(parts) == before.count(wanted) + 2:
+                    return f"{wanted.join(parts[:-1])}{REPLY_BEGINS}{wanted}{REPLY_ENDS}{parts[-1]}"
+        raise RunError("the model's chat template changes a tool call, so that what to learn cannot be told.")
+
+
+def _is_learned(turn: Message) -> bool:
+    return turn["role"] == "assistant" and bool(turn.get("weight", 1))
+
+
+def _without(turn: Message, key: str) -> Message:
+    return {name: value for name, value in turn.items() if name != key}
+
+
+def _shared(one: str, other: str) -> int:
+    return len(os.path.commonprefix([one, other]))  # noqa: RUF071
+
+
+def _forms_in_a_history(call: Message) -> Iterator[Message]:
+    """Once a reply follows, a template may drop a call's reasoning, and the text beside it as reasoning too."""
+    yield call
+    if "reasoning_content" in call:
+        yield (call := _without(call, "reasoning_content"))
+    if call["content"]:
+        yield call | {"content": ""}
 
 
 def _marked(reply: Message) -> Message:
@@ -116,18 +203,32 @@ def _marked(reply: Message) -> Message:
     return reply | {"content": content} | ({"reasoning_content": REPLY_BEGINS + reasoning.strip()} if reasoning else {})
 
 
-def _require_all(text: str, messages: Sequence[Message], tools: Tools) -> None:
+def _what_is_seen(messages: Sequence[Message], tools: Tools) -> Iterator[tuple[str, str, int]]:
+    yield from (("the tools", tool.get("function", tool).get("name", ""), 1) for tool in tools or ())
+    yield from ((f"the {one['role']} turn", one["content"], 1) for one in messages if one["role"] != "assistant")
+
+
+def _what_is_written(reply: Message) -> Iterator[tuple[str, str, int]]:
+    if "reasoning_content" in reply:
+        yield "the reasoning", reply["reasoning_content"], 1
+    if "tool_calls" in reply:
+        names = Counter(call["function"]["name"] for call in reply["tool_calls"])
+        yield from (("a tool call", name, times) for name, times in names.items())
+        yield "the text beside a tool call", reply["content"].rpartition("</think>")[2], 1
+
+
+def _has(text: str, content: str, times: int = 1) -> bool:
+    """Look for a content whole, and else by its longest word, since a template may quote or escape it."""
+    if times == 1 and content.strip() in text:
+        return True
+    word = max(re.findall(r"\w+", THINK_TAG.sub(" ", content)), key=len, default="")
+    return max(text.count(word), text.count(json.dumps(word)[1:-1])) >= times
+
+
+def _require(wanted: Iterable[tuple[str, str, int]], text: str) -> None:
     """Refuse a template that passes over part of a conversation without a word."""
-    last = messages[-1]
-    wanted = [("the tools", tool.get("function", tool).get("name", "")) for tool in tools or ()]
-    wanted += [("a tool call", call["function"]["name"]) for one in messages for call in one.get("tool_calls", ())]
-    wanted += [
-        (f"the {one['role']} turn", one["content"]) for one in messages if one["role"] not in ("user", "assistant")
-    ]
-    wanted += [("the reasoning", last["reasoning_content"])] if "reasoning_content" in last else []
-    for what, content in wanted:
-        # By its longest word, since a template may quote or escape the text.
-        if max(re.findall(r"[A-Za-z0-9]+", content), key=len, default="") not in text:
+    for what, content, times in wanted:
+        if not _has(text, content, times):
             raise RunError(
                 f"the model's chat template leaves out {what}. Take that out of the data, or use another model."
             )

@@ -16,7 +16,7 @@ class Example(NamedTuple):
     held_out: bool = False
     # The name of its source, where there are several.
     origin: str = ""
-    # As JSON: a conversation's tools, and what each turn has besides its role and content.
+    # As JSON: a conversation's tools and variables for the template, and what each turn has besides its role and content.
     details: str = ""
 
     @property
@@ -30,3 +30,8 @@ class Example(NamedTuple):
         details = json.loads(self.details) if self.details else {"turns": [{}] * len(self.messages), "tools": None}
         turns = zip(self.messages, details["turns"], strict=True)
         return [{"role": role, "content": content, **extras} for (role, content), extras in turns], details["tools"]
+
+    def template_inputs(self) -> tuple[list[Any] | None, dict[str, Any]]:
+        """Give a conversation's tools, and its own variables for the chat template."""
+        details = json.loads(self.details) if self.details else {}
+        return details.get("tools"), details.get("variables", {})

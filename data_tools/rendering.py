@@ -4,10 +4,12 @@ import hashlib
 import re
 from typing import Any
 
-from batchyard.data_tools import format_1_languages
-from batchyard.data_tools.chat import CUT, THINK_TAG, ChatTemplate, Message, Tools
+from batchyard.data_tools import format_1_chat, format_1_languages
+from batchyard.data_tools.chat import CUT, THINK_TAG, Chat
+from batchyard.data_tools.chat_template import ChatTemplate, Message, exchange
 from batchyard.data_tools.examples import Example
 from batchyard.spec.data import DataSpec, PromptSpec
+from batchyard.spec.spec import FORMAT_VERSION
 
 _PLACEHOLDER = re.compile(r"\{(input|source_language|target_language)\}")
 
@@ -24,22 +26,25 @@ def language_names(prompt: PromptSpec, data: DataSpec) -> dict[str, str]:
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, prompt: PromptSpec, data: DataSpec) -> None:
+    def __init__(
+        self, tokenizer: Any, prompt: PromptSpec, data: DataSpec, format_version: int = FORMAT_VERSION
+    ) -> None:
         self._tokenizer, self._prompt, self._data = tokenizer, prompt, data
         self._language_names = language_names(prompt, data)
         names = sorted(filter(None, (*special_tokens(tokenizer).values(), tokenizer.unk_token)), key=len, reverse=True)
         self.special = re.compile("|".join(map(re.escape, names)) or "(?!)")
         self.task, self.shots = data.task, {tuple(pair) for pair in prompt.shot_pairs or ()}
-        self._chat = ChatTemplate(tokenizer, self.special) if prompt.chat_template or data.task == "chat" else None
+        self._is_format_1 = format_version == 1
+        if prompt.chat_template or data.task == "chat":
+            self._chat = Chat(ChatTemplate(tokenizer), self.special)
 
     def render(self, example: Example) -> tuple[str, str]:
         if self._data.task == "chat":
-            messages, tools = example.conversation()
-            return self._as_chat([one | {"content": self._as_turn(one["content"])} for one in messages], tools)
+            return self._as_chat([self._as_turn(one) for one in example.conversation()[0]], example)
         if self._data.task == "completion":
             # These are ready-made, so a special token in them is meant.
-            turns = _exchange(example.source, example.target)
-            return self._as_chat(turns) if self._prompt.chat_template else (example.source, example.target)
+            turns = exchange(example.source, example.target)
+            return self._as_chat(turns, example) if self._prompt.chat_template else (example.source, example.target)
 
         before, _, after = self._template(example).partition("{output}")
         shots = [pair[::-1] if example.backward else pair for pair in self._prompt.shot_pairs or ()]
@@ -49,8 +54,8 @@ class Renderer:
         ]
         if self._prompt.chat_template:
             # The few-shot replies are only seen.
-            shown = [turn | {"weight": 0} for ask, answer in exchanges[:-1] for turn in _exchange(ask.rstrip(), answer)]
-            return self._as_chat([*shown, *_exchange(exchanges[-1][0].rstrip(), exchanges[-1][1])])
+            shown = [turn | {"weight": 0} for ask, answer in exchanges[:-1] for turn in exchange(ask.rstrip(), answer)]
+            return self._as_chat([*shown, *exchange(exchanges[-1][0].rstrip(), exchanges[-1][1])], example)
         bos, text = self._tokenizer.bos_token or "", ""
         for ask, answer in exchanges[:-1]:
             text += f"{ask.removeprefix(bos) if text else ask}{answer}\n\n"
@@ -86,16 +91,18 @@ class Renderer:
         """A `</s>` in a sentence is four characters, and not the end token."""
         return self.special.sub(lambda match: match[0][0] + CUT + match[0][1:], sentence)
 
-    def _as_turn(self, content: str) -> str:
-        """Like `_as_text`, but think tags keep their meaning."""
-        return "".join(part if THINK_TAG.fullmatch(part) else self._as_text(part) for part in THINK_TAG.split(content))
+    def _as_turn(self, turn: Message) -> Message:
+        """Like `_as_text` for a turn's texts, but think tags keep their meaning."""
 
-    def _as_chat(self, messages: list[Message], tools: Tools = None) -> tuple[str, str]:
-        assert self._chat
+        def plain(part: str) -> str:
+            return part if THINK_TAG.fullmatch(part) and not self._is_format_1 else self._as_text(part)
+
+        keys = turn.keys() & {"content", "reasoning_content"}
+        return turn | {key: "".join(map(plain, THINK_TAG.split(turn[key]))) for key in keys}
+
+    def _as_chat(self, messages: list[Message], example: Example) -> tuple[str, str]:
         if self._prompt.system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._prompt.system}, *messages]
-        return self._chat.render(messages, tools)
-
-
-def _exchange(ask: str, reply: str) -> list[Message]:
-    return [{"role": "user", "content": ask}, {"role": "assistant", "content": reply}]
+        if self._is_format_1:
+            return format_1_chat.render(self._chat.template, self.special, messages)
+        return self._chat.render(messages, *example.template_inputs())

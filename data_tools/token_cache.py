@@ -113,7 +113,9 @@ class TokenCache:
 
     def _write(self, folder: Path, on_progress: Callable[[int], None]) -> Manifest:
         corpus, began = submitted_corpus(self._spec, split=True), time.monotonic()
-        encoder = Encoder(self._tokenizer, self._spec.prompt, self._spec.data, self._positions)
+        encoder = Encoder(
+            self._tokenizer, self._spec.prompt, self._spec.data, self._positions, self._spec.format_version
+        )
         display = ProgressDisplay(live=bool(sys.__stderr__ and sys.__stderr__.isatty()))
 
         def show(done: int) -> None:

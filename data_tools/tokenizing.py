@@ -14,6 +14,7 @@ from batchyard.data_tools.examples import Example
 from batchyard.data_tools.mixture import Mixture
 from batchyard.data_tools.rendering import Renderer, special_tokens
 from batchyard.spec.data import DataSpec, PromptSpec
+from batchyard.spec.spec import FORMAT_VERSION
 
 _CHUNK_EXAMPLES, _CHUNK_CHARACTERS = 2048, 2_000_000
 _MARKS = re.compile(f"({MARK}.)")
@@ -34,12 +35,20 @@ class TokenizedDataset(Sequence[Tokenized]):
 class Encoder:
     """`dropped` counts what `encode` leaves out. Nothing is ever cut short."""
 
-    def __init__(self, tokenizer: Any, prompt: PromptSpec, data: DataSpec, positions: int | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        prompt: PromptSpec,
+        data: DataSpec,
+        positions: int | None = None,
+        format_version: int = FORMAT_VERSION,
+    ) -> None:
         """`positions` limits an example's length where `data.max_length` does not."""
         self.tokenizer, self.dropped, mixture = tokenizer, Counter[str](), Mixture(data)
         origins = {*mixture.parts, *([""] if data.validation_inputs else [])}
         self.renderers = {
-            name: Renderer(tokenizer, mixture.prompt_of(name, prompt), mixture.data_of(name)) for name in origins
+            name: Renderer(tokenizer, mixture.prompt_of(name, prompt), mixture.data_of(name), format_version)
+            for name in origins
         }
         self._data, self._limit = data, data.max_length or positions
         self._closing = re.compile(rf"\s*(?:{next(iter(self.renderers.values())).special.pattern})")

@@ -36,7 +36,7 @@ def evaluate(spec: PlannedSpec, context: Context, base: PlannedSpec | None = Non
     device = devices.connect(spec, context)
     source = ModelSource(spec).open(needs_hub=base is not None and not ModelSource(base).is_here)
     corpus = submitted_corpus(spec, split=False)
-    encoder = Encoder(source.load_tokenizer(), spec.prompt, spec.data)
+    encoder = Encoder(source.load_tokenizer(), spec.prompt, spec.data, format_version=spec.format_version)
 
     def load(source: ModelSource) -> Any:
         model = load_for_inference(source, device, devices.resolve_precision(spec.model.precision, device))

@@ -131,7 +131,7 @@ class Validator:
         from batchyard.evaluation.translator import Translator
 
         context, spec, pairs = self._context, self._spec, self._pairs
-        encoder = Encoder(self._trainer.processing_class, spec.prompt, spec.data)
+        encoder = Encoder(self._trainer.processing_class, spec.prompt, spec.data, format_version=spec.format_version)
         mine = dict(list(enumerate(pairs))[context.rank :: context.world_size])
         done: dict[int, Any] = {}
         with self._in_lockstep():
