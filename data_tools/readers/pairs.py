@@ -3,7 +3,7 @@
 import functools
 from pathlib import Path
 
-from batchyard.data_tools.languages import code_of
+from batchyard.data_tools.languages import code_of, labels_for
 from batchyard.data_tools.readers import columns
 from batchyard.data_tools.readers.reading import Reading, Records
 
@@ -13,6 +13,9 @@ OTHER_LANGUAGES = "in other languages"
 def other_language(known: str, reading: Reading) -> str:
     """The language of a side that the file does not name."""
     source, target = reading.data.source_lang, reading.data.target_lang
+    if code_of(source) == code_of(target):
+        # Only their scripts or regions tell the two apart.
+        return source if labels_for(known, (source, target)) == [target] else target
     return source if code_of(known) == code_of(target) else target
 
 

@@ -100,6 +100,22 @@ def test_a_file_in_other_languages_is_refused(tmp_path, name):
         read(path=write(tmp_path / name, FORMATS[name][0]), target_lang="fr")
 
 
+@pytest.mark.parametrize(("one", "other"), [("sr-Cyrl", "sr-Latn"), ("pt-PT", "pt-BR"), ("zh_TW", "zh_CN")])
+def test_a_script_or_a_region_tells_the_direction(tmp_path, one, other):
+    def wmt(*directions):
+        side = '<{0} lang="{1}"><seg id="1">{0} {1}</seg></{0}>'.format
+        documents = "".join(f"<doc>{side('src', source)}{side('ref', target)}</doc>" for source, target in directions)
+        return write(tmp_path / "wmt.xml", f"<dataset>{documents}</dataset>")
+
+    corpus = corpus_of(path=wmt((other, one), (one, other)), source_lang=one, target_lang=other)
+    assert (pairs_in(corpus), corpus.dropped) == ([(f"src {one}", f"ref {other}")], {"in another direction": 1})
+    assert read(path=wmt(("en", one), (other, "en")), target_lang=other) == [("ref en", f"src {other}")]
+    unit = "<trans-unit><source>a</source><target>b</target></trans-unit>"
+    xliff = write(tmp_path / "a.xlf", f'<xliff><file source-language="{one}">{unit}</file></xliff>')
+    assert read(path=xliff, source_lang=one, target_lang=other) == [("a", "b")]
+    assert read(path=xliff, source_lang=other, target_lang=one) == [("b", "a")]
+
+
 def sgm(*documents):
     written = (
         f'<DOC sysid={by} docid="{name}">\n<p>\n<seg id="1"> {text} </seg>\n</p>\n</DOC>\n'
