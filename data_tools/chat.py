@@ -50,8 +50,15 @@ class Chat:
         return opening, completion
 
     def _with_reasoning_in_place(self, turn: Message) -> Message:
-        if turn["role"] != "assistant" or "</think>" not in turn["content"] or "reasoning_content" in turn:
+        """Put it in a field or in a think block, whichever the template takes."""
+        has_block = "</think>" in turn["content"]
+        if turn["role"] != "assistant" or has_block == ("reasoning_content" in turn):
             return turn
+        if not has_block:
+            if not self.template.wants_reasoning_within:
+                return turn
+            content = f"<think>\n{turn['reasoning_content'].strip()}\n</think>\n\n{turn['content'].lstrip()}"
+            return _without(turn, "reasoning_content") | {"content": content}
         if not (self.template.wants_reasoning_apart and (block := _THINK_BLOCK.match(turn["content"]))):
             return turn
         reasoning = {"reasoning_content": block[1].strip()} if block[1].strip() else {}
@@ -137,7 +144,8 @@ class Chat:
             opening = self.template.tried(turns[:1], asks=True, thinks=bool(more))
             whole = self.template.tried(turns, thinks=bool(more))
             if whole.startswith(opening):
-                leads.append((opening[-_ENDING:], re.split(f"{REASONING}|{REPLY}", whole[len(opening) :])[0]))
+                lead = re.split(f"{REASONING}|{REPLY}", whole[len(opening) :])[0]
+                leads.append((opening.rpartition(ASK)[2][-_ENDING:], lead))
             closing = self._closing(whole.partition(REPLY)[2])
         return leads, self._last_special.sub("", closing)
 
@@ -204,7 +212,9 @@ def _marked(reply: Message) -> Message:
 
 
 def _what_is_seen(messages: Sequence[Message], tools: Tools) -> Iterator[tuple[str, str, int]]:
-    yield from (("the tools", tool.get("function", tool).get("name", ""), 1) for tool in tools or ())
+    # A tool's name alone may be that of a call.
+    described = (tool.get("function") or tool for tool in tools or ())
+    yield from (("the tools", str(one.get(key) or ""), 1) for one in described for key in ("name", "description"))
     yield from ((f"the {one['role']} turn", one["content"], 1) for one in messages if one["role"] != "assistant")
 
 

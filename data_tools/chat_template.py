@@ -75,6 +75,13 @@ class ChatTemplate:
         return REASONING in apart and apart.count("</think>") != within.count("</think>")
 
     @functools.cached_property
+    def wants_reasoning_within(self) -> bool:
+        """Whether its prompt opens a think block, which only a reply's own text can fill."""
+        turns = exchange(ASK, REPLY, reasoning_content=REASONING)
+        opens = self.tried(turns[:1], asks=True, thinks=True).rstrip().endswith("<think>")
+        return opens and REASONING not in self.tried(turns, thinks=True)
+
+    @functools.cached_property
     def _takes_parts(self) -> bool:
         """Whether it takes content only as a list of parts, as some templates for images do."""
 

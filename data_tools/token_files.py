@@ -155,8 +155,8 @@ def _as_record(example: Example, mixture: Mixture) -> dict[str, Any]:
     data = mixture.data_of(example.origin)
     record: dict[str, Any] = {"set": example.origin} if example.origin else {}
     if data.task == "chat":
-        messages, tools = example.conversation()
-        return record | {"messages": messages} | ({"tools": tools} if tools else {})
+        given = zip(("tools", "chat_template_kwargs"), example.template_inputs(), strict=True)
+        return record | {"messages": example.conversation()[0]} | {name: value for name, value in given if value}
     if data.task == "text":
         return record | {"text": example.target}
     names = (data.source_lang, data.target_lang) if data.task == "translation" else ("prompt", "completion")

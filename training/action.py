@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import transformers
 
+from batchyard.data_tools.examples import Example
 from batchyard.data_tools.random_tokens import RandomExamples
 from batchyard.data_tools.rendering import special_tokens
 from batchyard.data_tools.token_cache import TokenCache, counts, describe
-from batchyard.data_tools.tokenizing import TokenizedDataset
+from batchyard.data_tools.tokenizing import Encoder, TokenizedDataset
 from batchyard.hpc_tech import devices
 from batchyard.models.attention import why_unsuited
 from batchyard.models.fusing import fuse
@@ -22,6 +23,7 @@ from batchyard.models.positions import usable_positions
 from batchyard.models.source import ModelSource
 from batchyard.runs.checkpoints import Checkpoints
 from batchyard.runs.context import Context
+from batchyard.spec.errors import RunError
 from batchyard.spec.spec import PlannedSpec
 from batchyard.training import resharding, trackers
 from batchyard.training.arguments import training_arguments
@@ -90,6 +92,21 @@ def train(spec: PlannedSpec, context: Context) -> dict[str, Any]:
     return metrics | (seen_in_validation(spec) if data.held_out and context.rank == 0 else {})
 
 
+def _last_tokens_by_source(spec: PlannedSpec, tokenizer: Any) -> set[int]:
+    """Give the token that each source's replies end with. A sample of the examples may miss a small source."""
+    encoder = Encoder(tokenizer, spec.prompt, spec.data, format_version=spec.format_version)
+    turns = (("user", "a"), ("assistant", "b"))
+    names = [name for name, renderer in encoder.renderers.items() if renderer.task != "text"]
+    try:
+        return {
+            int(one.ids[-1])
+            for _, one in encoder.encode(Example("a", "b", False, turns, origin=name) for name in names)
+        }
+    except RunError:
+        # The template wants more than these turns.
+        return set()
+
+
 def _tokenized_data(source: ModelSource, context: Context) -> _Data:
     tokenizer = source.load_tokenizer()
     cache, manifest = TokenCache(source.spec, tokenizer, usable_positions(source.spec)), None
@@ -104,8 +121,9 @@ def _tokenized_data(source: ModelSource, context: Context) -> _Data:
     trained, held_out = cache.examples()
     scored = {"eval_tokens": int(held_out.lengths(np.arange(len(held_out))).sum())} if held_out else {}
     # A block of running text ends anywhere.
-    last = set() if source.spec.data.task == "text" else trained.last_tokens() - {tokenizer.bos_token_id}
-    ends = sorted(special_tokens(tokenizer).keys() & last)
+    last = set() if source.spec.data.task == "text" else trained.last_tokens()
+    last |= _last_tokens_by_source(source.spec, tokenizer)
+    ends = sorted((special_tokens(tokenizer).keys() & last) - {tokenizer.bos_token_id})
     return _Data(
         trained,
         held_out,

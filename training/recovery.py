@@ -17,6 +17,7 @@ from batchyard.spec.durations import to_seconds
 from batchyard.spec.errors import Interrupted
 from batchyard.spec.spec import PlannedSpec
 from batchyard.training import resharding
+from batchyard.training.model import keep_published_settings
 from batchyard.training.recording import Recorder
 from batchyard.training.saving import Saver
 from batchyard.training.trainer import StepTrainer
@@ -145,7 +146,11 @@ class RecoveringTrainer(StepTrainer):
             if self.is_deepspeed_enabled and self.spec.peft.method == "none":
                 # ZeRO's weights are views of one buffer, and Transformers would clone them all on the GPU.
                 state = {name: tensor.cpu() for name, tensor in state.items()}
+            keep_published_settings(self.model.generation_config)
             save_model(output_dir, state)
+            if self.spec.peft.method != "none":
+                # PEFT leaves it out, and with it the end token that the adapter was taught.
+                self.model.generation_config.save_pretrained(output_dir)
             files.follow_umask(Path(output_dir))
 
         if state_dict is None:

@@ -52,6 +52,9 @@ def load_model(
 def _with_adapter(model: Any, source: ModelSource, *, trains: bool) -> Any:
     from peft import PeftModel
 
+    # PEFT would keep the base's, which may lack the end token that the adapter was taught.
+    if source.folder and (source.folder / "generation_config.json").is_file():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(source.folder)
     try:
         return PeftModel.from_pretrained(
             model,

@@ -29,8 +29,20 @@ def _records(batches: Iterable[Any], total: int, reading: Reading) -> Records:
     count = 0
     reading.follow(lambda: count / max(total, 1))
     for batch in batches:
-        yield from enumerate(batch.to_pylist(), count + 1)
+        records = batch.to_pylist()
+        padded = [field.name for field in batch.schema if "struct<" in str(field.type) and field.name != "translation"]
+        for name in padded if reading.format_version > 1 else ():
+            for record in records:
+                record[name] = _without_nulls(record[name])
+        yield from enumerate(records, count + 1)
         count += batch.num_rows
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each object in a column the keys of all, so that a tool call would have every tool's arguments."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
 
 
 def parquet_records(path: Path, reading: Reading) -> Records:

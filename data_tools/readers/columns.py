@@ -143,9 +143,13 @@ def _example(record: dict[str, Any], choice: Choice, format_version: int) -> Exa
         return Example("", text_of(cells[0]).strip())
     if format_version == 1:
         return format_1.example_of(cells, task)
+    if task != "translation":
+        conversations.refuse_unwanted(record)
     if choice.names[0].strip().lower() == _ALPACA[0] and choice.names[-1].strip().lower() == _ALPACA[1]:
         turns = list(conversations.alpaca_turns(cells[0], cells[1], record))
     elif len(cells) == 1 or isinstance(cells[0], list):
+        if len(cells) > 1 and task == "chat":
+            cells[0] = conversations.context_turns(cells[0])
         turns = [turn for cell in cells if cell is not None for turn in (cell if isinstance(cell, list) else [cell])]
     elif task == "translation":
         return Example(text_of(cells[0]).strip(), text_of(cells[1]).strip())

@@ -11,6 +11,8 @@ _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "ass
 _ROLES |= dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool")
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_WEIGHT_KEYS = ("weight", "label", "train", "training", "loss")
+_TEXT_KEYS = ("text", "content", "value")
 
 
 class LeftOut(Exception):
@@ -34,13 +36,32 @@ def example_of(turns: Sequence[Any], record: Mapping[str, Any]) -> Example:
     last = {message["role"]: message for message in messages}
     reply = last.get("assistant", {"content": ""})
     extras = [{key: value for key, value in one.items() if key not in ("role", "content")} for one in messages]
-    tools = _parsed(record.get("tools") or None, "tools")
+    tools = [_tool(tool) for tool in _parsed(record.get("tools") or record.get("functions") or None, "tools") or ()]
+    details: dict[str, Any] = {"turns": extras, "tools": tools or None}
+    if variables := (_parsed(record.get("chat_template_kwargs") or None, "chat_template_kwargs") or [{}])[0]:
+        details["variables"] = variables
     return Example(
         last.get("user", {"content": ""})["content"],
         reply["content"] or (json.dumps(reply["tool_calls"], ensure_ascii=False) if "tool_calls" in reply else ""),
         messages=tuple((message["role"], message["content"]) for message in messages),
-        details=json.dumps({"turns": extras, "tools": tools}, ensure_ascii=False) if tools or any(extras) else "",
+        details=json.dumps(details, ensure_ascii=False) if tools or variables or any(extras) else "",
     )
+
+
+def refuse_unwanted(record: Mapping[str, Any]) -> None:
+    """Raises ValueError for a reply that a file of unpaired preferences marks as one to avoid."""
+    for name in ("label", "kto_tag"):
+        if record.get(name) is False:
+            raise ValueError(
+                f"has {name} false, which in a preference file marks a reply to avoid. "
+                "Take out such records, or the column if it means something else"
+            )
+
+
+def context_turns(turns: Sequence[Any]) -> list[Any]:
+    """Give the turns of a prompt that has its completion apart. Its replies are only seen, unless they say otherwise."""
+    messages = map(_turn, turns)
+    return [one | {"weight": 0} if _weight(one, None) is None else one for one in messages]
 
 
 def alpaca_turns(instruction: Any, output: Any, record: Mapping[str, Any]) -> Iterator[Message]:
@@ -62,12 +83,24 @@ def text_of(cell: Any) -> str:
     raise ValueError(f"has {str(cell)[:40]} where text should be. Name the columns with text as data.columns")
 
 
-def _message(turn: Any) -> Message:
-    """Give a turn in the form that chat templates take."""
-    role = turn.get("role", turn.get("from")) if isinstance(turn, dict) else None
-    if not isinstance(role, str):
+def _turn(turn: Any) -> Message:
+    """Give a turn as an object, which a dataset's `Json` column holds as text."""
+    if isinstance(turn, str) and turn.startswith("{"):
+        (turn, *_) = _parsed(turn, "message") or [None]
+    if not (isinstance(turn, dict) and isinstance(turn.get("role", turn.get("from")), str)):
         raise ValueError(f'has {str(turn)[:40]!r} where a message should be: {{"role": ..., "content": ...}}')
-    role, content = role.strip().lower(), _content(turn.get("content", turn.get("value")))
+    return turn
+
+
+def _weight(turn: Message, default: int | None = 1) -> Any:
+    return next((turn[key] for key in _WEIGHT_KEYS if turn.get(key) is not None), default)
+
+
+def _message(given: Any) -> Message:
+    """Give a turn in the form that chat templates take."""
+    turn = _turn(given)
+    role, parts = turn.get("role", turn.get("from")).strip().lower(), turn.get("content", turn.get("value"))
+    content = _content(parts)
     calls = turn.get("tool_calls") or turn.get("function_call")
     if role in ("function_call", "tool_call"):
         role, content, calls = "assistant", "", content
@@ -80,7 +113,10 @@ def _message(turn: Any) -> Message:
         message["reasoning_content"] = reasoning
     if role == "tool":
         message |= {key: turn[key] for key in ("name", "tool_call_id") if turn.get(key)}
-    weight = next((turn[key] for key in ("weight", "label", "train", "loss") if turn.get(key) is not None), 1)
+    weight = _weight(turn)
+    weights = [_weight(part, weight) for part in parts if isinstance(part, dict)] if isinstance(parts, list) else []
+    if role == "assistant" and (turn.get("train_detail") or any(own != weight for own in weights)):
+        raise ValueError("has a reply that is to be learned in part. Give the whole reply a weight of 1 or 0")
     if role == "assistant" and weight not in (0, 1):
         raise ValueError(f"has a reply of weight {str(weight)[:40]}, and a reply is learned (1) or not (0)")
     return message | ({"weight": 0} if role == "assistant" and not weight else {})
@@ -92,19 +128,29 @@ def _content(content: Any) -> str:
     parts = [part if isinstance(part, dict) else {"text": part} for part in content]
     if other := next((part["type"] for part in parts if not str(part.get("type", "text")).endswith("text")), None):
         raise ValueError(f"has content of the type {str(other)[:40]!r}, and only text is trained on")
-    return "".join(text_of(part.get("text", part.get("content"))) for part in parts)
+    if unknown := next((part for part in parts if part.keys() - {"type"} and part.keys().isdisjoint(_TEXT_KEYS)), None):
+        raise ValueError(f"has the part {str(unknown)[:40]!r}, with no text under `text`")
+    return "".join(text_of(next((part[key] for key in _TEXT_KEYS if part.get(key) is not None), "")) for part in parts)
 
 
 def _parsed(value: Any, what: str) -> list[Any] | None:
     """Give a list of objects, which a record may hold as JSON text."""
     try:
         value = json.loads(value) if isinstance(value, str) else value
+        items = value if isinstance(value, list) else [] if value is None else [value]
+        items = [json.loads(item) if isinstance(item, str) else item for item in items]
     except ValueError:
-        raise ValueError(f"has {value[:40]!r} as its {what}, which is not JSON") from None
-    items = value if isinstance(value, list) else [] if value is None else [value]
+        raise ValueError(f"has {str(value)[:40]!r} as its {what}, which is not JSON") from None
     if not all(isinstance(item, dict) for item in items):
         raise ValueError(f"has {str(value)[:40]!r} as its {what}, where JSON objects should be")
     return items or None
+
+
+def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """ShareGPT and OpenAI's older format have a function bare, and templates look for it under `function`."""
+    if "function" in tool or "name" not in tool or tool.get("type", "function") != "function":
+        return tool
+    return {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
 
 
 def _call(call: dict[str, Any]) -> dict[str, Any]:

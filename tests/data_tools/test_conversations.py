@@ -1,24 +1,21 @@
 """All that a conversation's record holds is learned, seen, counted or refused, under real chat templates."""
 
-import importlib.util
+import functools
 import json
-import re
 from pathlib import Path
 
 import pytest
 
-from batchyard.data_tools.chat import REPLY_BEGINS, REPLY_ENDS
 from batchyard.data_tools.corpus import Corpus
 from batchyard.data_tools.rendering import Renderer
 from batchyard.data_tools.tokenizing import Encoder
 from batchyard.spec.data import DataSpec, PromptSpec
 from batchyard.spec.errors import RunError
 
+from support.chat_templates import TEMPLATES, chat_tokenizer
 from support.tiny_model import write_tiny_model
 from support.user import read_rows, result
 
-TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
-MARKERS = r"<[|｜][\w▁]+[|｜]>|<\w+_of_turn>|<turn\|>|<end_of_utterance>"
 TOOLS = [{"type": "function", "function": {"name": "bus_times", "description": "Lists buses.", "parameters": {}}}]
 CALL = {"function": {"name": "bus_times", "arguments": '{"line": 7}'}}
 
@@ -50,15 +47,7 @@ def read(tmp_path):
 
 @pytest.fixture
 def tokenizer_with(tiny_model):
-    from transformers import AutoTokenizer
-
-    def make(template):
-        tokenizer = AutoTokenizer.from_pretrained(tiny_model)
-        tokenizer.chat_template = template if "{" in template else (TEMPLATES / f"{template}.jinja").read_text()
-        tokenizer.add_tokens(sorted(set(re.findall(MARKERS, tokenizer.chat_template))), special_tokens=True)
-        return tokenizer
-
-    return make
+    return functools.partial(chat_tokenizer, tiny_model)
 
 
 def test_other_forms_of_a_conversation_are_the_same_example(read):
@@ -68,10 +57,47 @@ def test_other_forms_of_a_conversation_are_the_same_example(read):
     parts = [{"type": "text", "text": "Add.\n\n"}, {"type": "text", "text": "1, 2"}]
     for record in (
         talk(parts, "3", system="Be brief."),
+        talk([{"type": "text", "value": "Add.\n\n1, 2"}], "3", system="Be brief.", label=True),
         {"instruction": "Add.", "input": "1, 2", "output": 3, "system": "Be brief."},
         talk("Add.\n\n1, 2", reply("3", weight=1, tool_calls=None), system="Be brief.", tools=""),
     ):
         assert read(record) == plain
+
+
+def test_other_forms_of_tools_are_the_same_example(read):
+    plain = read(talk("a", reply("", tool_calls=[CALL]), tools=TOOLS))
+    bare = [tool["function"] for tool in TOOLS]
+    for record in (
+        talk("a", reply("", function_call=CALL["function"]), functions=bare),
+        talk("a", reply("", tool_calls=[json.dumps(CALL)]), tools=[json.dumps(tool) for tool in TOOLS]),
+        talk("a", {"from": "function_call", "value": json.dumps(CALL["function"])}, tools=json.dumps(bare)),
+    ):
+        assert read(record) == plain
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("as_json", [False, True])
+def test_parquet_gives_no_call_the_arguments_of_the_others(read, tmp_path, as_json):
+    import datasets
+
+    def called(name, **arguments):
+        call = {"function": {"name": name, "arguments": arguments}}
+        tool = {"name": name, "parameters": {"properties": {key: {"type": "string"} for key in arguments}}}
+        return talk("a", reply("", tool_calls=[call]), tools=[tool])
+
+    records = [called("bus", line="7"), called("ferry", port="Split")]
+    features = dict.fromkeys(records[0], datasets.List(datasets.Json()))
+    dataset = datasets.Dataset.from_list(records, features=datasets.Features(features) if as_json else None)
+    dataset.to_parquet(path := tmp_path / "a.parquet")
+    assert list(Corpus(DataSpec(path=str(path), validation=0), "", True)) == read(*records)
+
+
+@pytest.mark.slow
+def test_a_run_of_format_1_goes_on_with_the_tokens_that_it_began_with(read, tokenizer_with):
+    tokenizer = tokenizer_with("gptoss")
+    encoder = Encoder(tokenizer, PromptSpec(), DataSpec(task="chat"), format_version=1)
+    ((_, (ids, is_learned)),) = encoder.encode(read(talk("a", "B.", "c", "D.")))
+    assert tokenizer.decode(ids[is_learned]) == "B.<|end|><|channel|>final<|message|>D.<|return|>"
 
 
 def test_a_conversation_that_ends_with_no_reply_to_learn_is_counted(read):
@@ -93,6 +119,12 @@ def test_a_run_of_format_1_goes_on_with_the_conversations_that_it_began_with(rea
         (talk({"role": "narrator", "content": "a"}, "b"), "narrator"),
         (talk("a", reply("b", weight=0.5)), "weight 0.5"),
         (talk({"role": "system", "content": "a"}, "b", system="c"), "another text"),
+        ({"prompt": "a", "completion": "b", "label": False}, "label false"),
+        (talk("a", "b", kto_tag=False), "kto_tag false"),
+        (talk("a", reply("b", train_detail=[{"begin_offset": 0, "end_offset": 0, "train": False}])), "in part"),
+        (talk("a", reply([{"type": "text", "text": "b", "weight": 0}, {"text": "c"}])), "in part"),
+        (talk([{"type": "text", "string": "a"}], "b"), "no text"),
+        (talk("a", "b", chat_template_kwargs="low"), "chat_template_kwargs"),
         ({"prompt": "a", "completion": "b", "system": "c"}, "needs a chat template"),
     ],
 )
@@ -107,6 +139,7 @@ LATE_SYSTEM = (
 )
 THOUGHT = "<think>\nWhy.\n</think>\n\n"
 CALLED = '<tool_call>\n{"name": "bus_times", "arguments": {"line": 7}}\n</tool_call><|im_end|>'
+FINAL = "<|channel|>final<|message|>B.<|return|>"
 CASES = [
     ("smollm2", talk("a", reply("Wrong.", weight=0), "c", "Right."), "Wrong.", "Right.<|im_end|>"),
     ("qwen3", talk("a", THOUGHT + "B.", "c", THOUGHT + "D."), "", f"B.<|im_end|>{THOUGHT}D.<|im_end|>"),
@@ -120,6 +153,10 @@ CASES = [
         "06:10",
         f"{CALLED}D.<|im_end|>",
     ),
+    ("olmo3_think", talk("a", reply("B.", reasoning_content="Why.")), "", "\nWhy.\n</think>\n\nB.</s>"),
+    ("smolvlm", talk("a", "B."), "User: a", " B.<end_of_utterance>"),
+    ("gptoss", talk("a", "B.", chat_template_kwargs={"reasoning_effort": "low"}), "Reasoning: low", FINAL),
+    ("smollm2", {"prompt": talk("a", "B.", "c")["messages"], "completion": [reply("D.")]}, "B.", "D.<|im_end|>"),
     ("olmo3_think", talk("a", "B."), "assistant\nB.", "B.</s>"),
     ("gptoss", talk("a", "an"), "", "<|channel|>final<|message|>an<|return|>"),
     (LATE_SYSTEM, talk("a", "B.", system="Brief."), "Brief.", " B.</s>"),
@@ -136,28 +173,18 @@ def test_what_is_seen_and_what_is_learned(read, tokenizer_with, template, record
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("record", [talk("a", "b", tools=TOOLS), talk("a", reply("b", reasoning_content="Because."))])
-def test_a_template_that_leaves_something_out_is_refused(read, tokenizer_with, record):
+@pytest.mark.parametrize(
+    ("template", "record"),
+    [
+        ("smollm2", talk("a", "b", tools=TOOLS)),
+        ("smollm2", talk("a", reply("b", reasoning_content="Because."))),
+        ("gptoss", talk("a", reply("", tool_calls=[CALL, {"name": "ferry_times"}]))),
+        ("llama3_1", talk("a", reply("Checking.", tool_calls=[CALL]))),
+    ],
+)
+def test_a_template_that_leaves_something_out_is_refused(read, tokenizer_with, template, record):
     with pytest.raises(RunError, match="chat template leaves out"):
-        Renderer(tokenizer_with("smollm2"), PromptSpec(), DataSpec(task="chat")).render(*read(record))
-
-
-@pytest.mark.slow
-def test_every_reply_and_no_question_is_learned_under_each_of_trls_templates(read, tokenizer_with):
-    (example,) = read(talk("First question?", "First reply.", "Second question?", "Second reply."))
-    names = sorted(path.name.removesuffix("_training.jinja") for path in TEMPLATES.glob("*_training.jinja"))
-    wrong = {}
-    for name in names:
-        try:
-            prompt, completion = Renderer(tokenizer_with(name), PromptSpec(), DataSpec(task="chat")).render(example)
-        except RunError as error:
-            wrong[name] = str(error)
-            continue
-        if not (f"{REPLY_BEGINS}First reply.{REPLY_ENDS}" in prompt and "Second reply." in completion):
-            wrong[name] = (prompt, completion)
-        assert "question" not in completion and prompt.count("Second question?") == 1, name
-    # These are for images, and take content only in parts.
-    assert len(names) > 50 and all(re.match("idefics|llava|smolvlm", name) for name in wrong)
+        Renderer(tokenizer_with(template), PromptSpec(), DataSpec(task="chat")).render(*read(record))
 
 
 def with_template(folder, name):
@@ -191,6 +218,27 @@ def test_an_adapter_that_could_not_learn_to_stop_is_refused(user, cli):
     assert "never learned </s>" in cli(*words, status=2).stderr
     cli(*words, "peft.modules_to_save=[lm_head]")
     cli(*words, "peft=none")
+
+
+@pytest.mark.slow
+def test_a_model_an_adapter_and_its_merge_stop_at_the_token_that_was_taught(user, run_here, tokenizer_with):
+    model = write_tiny_model(user.cwd / "model")
+    tokenizer = tokenizer_with("{% for turn in messages %}{{ turn.content }}<s>{% endfor %}")
+    # So that it is a special token with no other job.
+    tokenizer.bos_token = "</s>"
+    tokenizer.add_tokens(["<s>"], special_tokens=True)
+    tokenizer.save_pretrained(model)
+    # Transformers refuses to save a temperature without sampling, which some models are published with.
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": 1, "temperature": 0.9}))
+    user.write("a.jsonl", json.dumps(talk("a", "b")))
+    user.write("a.txt", "Running text.\n")
+    sources = "data.sources=[{name:text,path:a.txt},{name:chat,path:a.jsonl}]"
+    words = (f"model.name={model}", sources, "data.validation=0", "trainer.max_steps=1")
+    whole, adapter = run_here("action=training", *words), run_here("action=training", *words, "peft=lora")
+    merged = run_here("action=prepare", "prepare.merge=true", f"model.name={adapter.name}")
+    for run in (whole, adapter, merged):
+        saved = json.loads((run / "model/generation_config.json").read_text())
+        assert (sorted(saved["eos_token_id"]), saved["temperature"]) == ([0, 1], 0.9)
 
 
 @pytest.mark.slow
