@@ -53,12 +53,12 @@ class ChatTemplate:
         """With `asks`, the text ends in the prompt for a reply."""
         turns = [_in_parts(one) for one in messages] if self._takes_parts else messages
         try:
-            return self._apply(turns, settings, asks=asks)
+            return self.apply_as_given(turns, settings, asks=asks)
         except RunError:
             if not any("tool_calls" in one for one in turns):
                 raise
             # DeepSeek's templates join a call's arguments to other text.
-            return self._apply([_with_arguments_as_text(one) for one in turns], settings, asks=asks)
+            return self.apply_as_given([_with_arguments_as_text(one) for one in turns], settings, asks=asks)
 
     def tried(self, messages: Sequence[Message], *, asks: bool = False, thinks: bool = False) -> str:
         """Like `apply` for turns that are not the user's data, so that a refusal gives no text instead."""
@@ -87,13 +87,13 @@ class ChatTemplate:
 
         def keeps(turns: list[Message]) -> bool:
             try:
-                return REPLY in self._apply(turns, Settings(), asks=False)
+                return REPLY in self.apply_as_given(turns, Settings(), asks=False)
             except RunError:
                 return False
 
         return not keeps(exchange(ASK, REPLY)) and keeps([_in_parts(one) for one in exchange(ASK, REPLY)])
 
-    def _apply(self, messages: Sequence[Message], settings: Settings, *, asks: bool) -> str:
+    def apply_as_given(self, messages: Sequence[Message], settings: Settings, *, asks: bool) -> str:
         from jinja2 import TemplateError
 
         # Templates differ in what they call the reasoning, and the switch for it.

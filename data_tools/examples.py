@@ -16,7 +16,7 @@ class Example(NamedTuple):
     held_out: bool = False
     # The name of its source, where there are several.
     origin: str = ""
-    # As JSON: a conversation's tools and variables for the template, and what each turn has besides its role and content.
+    # As JSON: a conversation's tools and template variables, and what each turn has besides its role and content.
     details: str = ""
 
     @property

@@ -15,8 +15,8 @@ def render(template: ChatTemplate, special: re.Pattern[str], messages: Sequence[
         else one
         for one in messages[:-1]
     ]
-    opening, reply = template.apply(earlier, Settings(), asks=True), messages[-1]["content"].strip()
-    whole = template.apply([*earlier, messages[-1]], Settings(), asks=False)
+    opening, reply = template.apply_as_given(earlier, Settings(), asks=True), messages[-1]["content"].strip()
+    whole = template.apply_as_given([*earlier, messages[-1]], Settings(), asks=False)
     reply_at = len(opening) if whole.startswith(opening) else whole.rfind(reply)
     if reply_at < 0:
         raise RunError("the model's chat template changes a reply, so that what to learn cannot be told.")

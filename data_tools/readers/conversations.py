@@ -59,7 +59,7 @@ def refuse_unwanted(record: Mapping[str, Any]) -> None:
 
 
 def context_turns(turns: Sequence[Any]) -> list[Any]:
-    """Give the turns of a prompt that has its completion apart. Its replies are only seen, unless they say otherwise."""
+    """Give the turns of a prompt that has its completion apart. Its replies are only seen, unless weighted."""
     messages = map(_turn, turns)
     return [one | {"weight": 0} if _weight(one, None) is None else one for one in messages]
 
