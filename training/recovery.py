@@ -140,17 +140,17 @@ class RecoveringTrainer(StepTrainer):
         if not self.args.should_save:
             return
         Path(output_dir).mkdir(parents=True, exist_ok=True)
-        save_model = super()._save
+        # Taken now, since a validation may swap in its own while a thread saves.
+        save_model, generation_config = super()._save, self.model.generation_config
+        keep_published_settings(generation_config)
 
         def save(state: dict[str, Any]) -> None:
             if self.is_deepspeed_enabled and self.spec.peft.method == "none":
                 # ZeRO's weights are views of one buffer, and Transformers would clone them all on the GPU.
                 state = {name: tensor.cpu() for name, tensor in state.items()}
-            keep_published_settings(self.model.generation_config)
             save_model(output_dir, state)
-            if self.spec.peft.method != "none":
-                # PEFT leaves it out, and with it the end token that the adapter was taught.
-                self.model.generation_config.save_pretrained(output_dir)
+            # PEFT leaves it out, and with it the end token that an adapter was taught.
+            generation_config.save_pretrained(output_dir)
             files.follow_umask(Path(output_dir))
 
         if state_dict is None:
