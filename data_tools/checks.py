@@ -122,9 +122,9 @@ def _summarize(examples: Iterator[Example], corpus: Corpus) -> list[Any]:
 
 def _shape(example: Example) -> Any:
     """Give what a chat template may trip over: which role follows which, and what the turns hold."""
-    messages, tools = example.conversation()
+    messages, (tools, variables) = example.conversation()[0], example.template_inputs()
     turns = [(one["role"], "</think>" in one["content"], *one) for one in messages]
-    return turns[0], turns[-1], frozenset(itertools.pairwise(turns)), bool(tools)
+    return turns[0], turns[-1], frozenset(itertools.pairwise(turns)), bool(tools), frozenset(variables)
 
 
 def _keyed_sources(data: DataSpec) -> Iterator[tuple[str, SourceSpec]]:

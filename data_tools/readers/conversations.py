@@ -99,7 +99,7 @@ def _weight(turn: Message, default: int | None = 1) -> Any:
 def _message(given: Any) -> Message:
     """Give a turn in the form that chat templates take."""
     turn = _turn(given)
-    role, parts = turn.get("role", turn.get("from")).strip().lower(), turn.get("content", turn.get("value"))
+    role, parts = str(turn.get("role", turn.get("from"))).strip().lower(), turn.get("content", turn.get("value"))
     content = _content(parts)
     calls = turn.get("tool_calls") or turn.get("function_call")
     if role in ("function_call", "tool_call"):
