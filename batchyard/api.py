@@ -1,7 +1,6 @@
 """Plan, submit and read runs from Python, with the words of the command line."""
 
 import os
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,11 +10,12 @@ from batchyard.console.messages import print_problems
 from batchyard.launch.control.carry_out import carry_out
 from batchyard.launch.control.select import select_runs
 from batchyard.launch.plan.planner import Planner
-from batchyard.launch.plan.submission import Submission, prepare
+from batchyard.launch.plan.submission import Submission, checked_submission
 from batchyard.launch.status import Status, statuses
 from batchyard.runs import files
 from batchyard.runs.folder import Root, Run
 from batchyard.spec.errors import Problem, Refused
+from batchyard.spec.memo import remembering
 from batchyard.spec.spec import PlannedSpec
 from batchyard.spec.storage import load_spec
 
@@ -76,22 +76,25 @@ class RunInfo:
         return files.read_json_lines(Run(self.dir).metrics_file)
 
 
+@remembering()
 def plan(*words: str) -> list[RunPlan]:
     """Check these `KEY=VALUE` words as a dry run does, and start nothing. Raises `Refused`."""
-    submission = _prepare([*words, "dry_run=true"])
+    submission = _submission_of([*words, "dry_run=true"])
     print_problems(submission.notes)
     return plans_of(submission)
 
 
+@remembering()
 def submit(*words: str) -> list[RunInfo]:
     """Run or queue these words, never in the calling process. Raises `Refused`; a run that fails is returned."""
-    submission = _prepare(words)
+    submission = _submission_of(words)
     if submission.runs[0].spec.dry_run:
         raise Refused(Problem("dry_run", "true", "would submit nothing", "Call batchyard.plan instead."))
     final = carry_out(submission, may_run_here=False)
     return _described(final or statuses([run.run for run in submission.runs]))
 
 
+@remembering()
 def find_runs(name: str | None = None, *, root: str | os.PathLike[str] | None = None) -> list[RunInfo]:
     """By an id, a unique prefix, a sweep's id or a job id, or else all, oldest first. Raises `Refused`."""
     found = statuses(select_runs(Root.locate(None if root is None else os.fspath(root)), name))
@@ -112,24 +115,15 @@ def plans_of(submission: Submission) -> list[RunPlan]:
     return plans
 
 
-def forget_what_was_read() -> None:
-    """A command reads each file once. Files change under a notebook, so each call starts as a command does."""
-    for module in [module for name, module in sys.modules.copy().items() if name.startswith("batchyard.")]:
-        for value in list(vars(module).values()):
-            if callable(value) and hasattr(value, "cache_clear"):
-                value.cache_clear()
-
-
-def _prepare(words: Sequence[str]) -> Submission:
+def _submission_of(words: Sequence[str]) -> Submission:
     if odd := [word for word in words if not isinstance(word, str)]:
         raise TypeError(f"Give each KEY=VALUE word as a str argument of its own, not {odd[0]!r}")
-    forget_what_was_read()
     planned = Planner().plan(words)
     for cluster in (run.spec.cluster for run in planned.runs):
         if cluster.host and cluster.scheduler != "local":
             fix = "Use the command with --json, or call this on the site with cluster.host=null."
             raise Refused(Problem("cluster.host", cluster.host, "the Python interface does not go through ssh", fix))
-    return prepare(planned)
+    return checked_submission(planned)
 
 
 def _described(found: Sequence[Status]) -> list[RunInfo]:

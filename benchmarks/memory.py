@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from batchyard.models.checks import model_shape
-from batchyard.models.memory import GIB, Layout, adapter_parameters, peak_bytes
+from batchyard.models.memory import GIB, MemorySettings, adapter_parameters, peak_bytes
 from batchyard.models.shape import read_shape
 from batchyard.models.source import SAMPLES
 from batchyard.runs.context import Context
 from batchyard.spec.model import PeftSpec
 from batchyard.spec.spec import PlannedSpec
-from batchyard.training.fit import layout_of
+from batchyard.training.memory_checks import memory_settings
 
 MICRO = "trainer.per_device_train_batch_size"
 ON_CPU = [
@@ -56,7 +56,7 @@ def measure(spec: PlannedSpec, context: Context) -> dict[str, Any]:
     on_gpu, shape = torch.cuda.is_available(), model_shape(spec)
     assert shape is not None
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
-    estimate = peak_bytes(shape, layout_of(spec, shape, spec.data.block_length, on_gpu=on_gpu))
+    estimate = peak_bytes(shape, memory_settings(spec, shape, spec.data.block_length, on_gpu=on_gpu))
     return {"measured": torch.cuda.max_memory_allocated() if on_gpu else resident, "estimate": estimate}
 
 
@@ -80,7 +80,7 @@ def published() -> None:
         ("QLoRA", {"quantization": "4bit", **lora}, 8.475),
     ]
     for name, settings, measured in rows:
-        layout = Layout(3, 1, 350, half_gradients=True, **settings)
+        layout = MemorySettings(3, 1, 350, half_gradients=True, **settings)
         print_row(f"Llama-2 7B, MI210: {name}", peak_bytes(shape, layout), measured * GIB)
 
 

@@ -1,7 +1,6 @@
 """Will the data load?"""
 
 import contextlib
-import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator
@@ -19,6 +18,7 @@ from batchyard.data_tools.readers import Reading, shards
 from batchyard.data_tools.readers.arrow import is_saved_dataset
 from batchyard.spec.data import INPUT_KEYS, DataSpec, SourceSpec
 from batchyard.spec.errors import Problem, RunError, nearest
+from batchyard.spec.memo import remembered
 from batchyard.spec.spec import PlannedSpec
 
 _WORTH_REMEMBERING_EXAMPLES, _WORTH_REMEMBERING_SECONDS = 50_000, 10
@@ -64,7 +64,7 @@ def _check_known_part(spec: PlannedSpec, split: bool) -> tuple[Problem, ...]:
     return problems
 
 
-@functools.lru_cache(maxsize=8)
+@remembered
 def _check(data_json: str, root: str, split: bool, format_version: int, remember: bool) -> Verdict:
     data = DataSpec.model_validate_json(data_json)
     # A run of format 1 goes on with the examples that it began with.

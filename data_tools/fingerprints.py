@@ -1,6 +1,5 @@
 """A fingerprint of the data's content, wherever it lies."""
 
-import functools
 import hashlib
 from pathlib import Path
 
@@ -8,6 +7,7 @@ from batchyard.data_tools import findings, inputs, waiting
 from batchyard.data_tools.readers import arrow, format_of, selection, shards
 from batchyard.spec.data import DataSpec, SourceSpec
 from batchyard.spec.errors import RunError
+from batchyard.spec.memo import remembered
 
 _WORTH_REMEMBERING_BYTES = 10_000_000
 
@@ -54,7 +54,7 @@ def _stamp(path: Path) -> tuple[int, ...]:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-@functools.cache
+@remembered
 def _hash_file(path: Path, stamp: tuple[int, ...], root: str, remember: bool) -> str:
     key, is_large = ["sha256", str(path), stamp], (size := stamp[0]) >= _WORTH_REMEMBERING_BYTES
     if is_large and (known := findings.recall(key, root)):

@@ -1,6 +1,5 @@
 """Settle a spec's data when its run is planned: where its inputs are, and what its task is."""
 
-import functools
 from collections.abc import Callable, Collection, Mapping
 
 from batchyard.data_tools import inputs
@@ -10,6 +9,7 @@ from batchyard.runs.folder import Root
 from batchyard.spec import keys
 from batchyard.spec.data import INPUT_KEYS, DataSpec, Input, SourceSpec
 from batchyard.spec.errors import Problem, Refused
+from batchyard.spec.memo import remembered
 from batchyard.spec.paths import absolute
 from batchyard.spec.spec import PlannedSpec, Spec
 
@@ -112,6 +112,6 @@ def _with_tasks_once(data: DataSpec, root: str) -> DataSpec:
     return _with_tasks(data.model_dump_json(exclude={"max_length"}), root)
 
 
-@functools.lru_cache(maxsize=64)
+@remembered
 def _with_tasks(data_json: str, root: str) -> DataSpec:
     return with_tasks(DataSpec.model_validate_json(data_json), root)

@@ -3,7 +3,6 @@
 A file maps the instruction's language, then the source language (or `any`), to a list of templates.
 """
 
-import functools
 import itertools
 import random
 from pathlib import Path
@@ -15,6 +14,7 @@ from batchyard.data_tools.holding_out import LOOK_AHEAD
 from batchyard.data_tools.mixture import Mixture
 from batchyard.spec.data import DataSpec, PromptSpec
 from batchyard.spec.errors import Problem, Refused, RunError, nearest
+from batchyard.spec.memo import remembered
 from batchyard.spec.yaml_files import read_yaml
 
 SHIPPED_DIR = Path(__file__).parents[1] / "prompts"
@@ -94,7 +94,7 @@ def _check_use(prompt: PromptSpec, task: str) -> None:
         raise Refused(Problem("prompt.system", None, "needs a chat template", "Add prompt.chat_template=true."))
 
 
-@functools.cache
+@remembered
 def _read_templates(name: str, language: str, source_lang: str) -> list[str]:
     known = {path.stem: path for folder in (SHIPPED_DIR, Path("prompts")) for path in folder.glob("*.y*ml")}
     path = Path(name).expanduser()
@@ -148,7 +148,7 @@ def _draw_shots(
     return random.Random(prompt.seed).sample(pool, prompt.shots)
 
 
-@functools.lru_cache(maxsize=4)
+@remembered
 def _pool(data_json: str, root: str, origin: str | None) -> list[tuple[str, str]]:
     data = DataSpec.model_validate_json(data_json)
     # Enough to be split as the whole is, which is then not read.

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from batchyard.data_tools.checks import check_data, describe_sources
-from batchyard.evaluation.fit import check_memory
+from batchyard.evaluation.memory_checks import check_memory
 from batchyard.models.checks import check_installed, check_model
 from batchyard.models.lengths import Lengths
 from batchyard.models.overlap import check_overlap

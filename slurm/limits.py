@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from batchyard.runs.processes import user_name
 from batchyard.slurm.commands import SlurmError, call, fields_of
+from batchyard.spec.memo import remembered
 
 Row = dict[str, str]
 
@@ -25,7 +26,7 @@ def _table(entity: str, fields: str, *where: str) -> list[Row]:
     return [dict(zip(names, row, strict=True)) for row in rows if len(row) == len(names)]
 
 
-@functools.cache
+@remembered
 def of(cluster: str | None) -> "Limits":
     """The limits of the cluster that `-M` would name, or of this machine's own. Each is asked for once."""
     return Limits(cluster)

@@ -69,7 +69,6 @@ def user(tmp_path, laptop_env):
 @pytest.fixture
 def cli(user, monkeypatch, capsys):
     """Like `user.run`, in this process, for what does not start a job."""
-    from batchyard.api import forget_what_was_read
     from batchyard.cli import main
 
     monkeypatch.chdir(user.cwd)
@@ -80,7 +79,6 @@ def cli(user, monkeypatch, capsys):
         monkeypatch.setenv(name, value)
 
     def run(*words, status=0):
-        forget_what_was_read()
         # A run in this process sets variables, which later tests must not inherit.
         with mock.patch.dict(os.environ):
             returned, (out, err) = main([str(word) for word in words]), capsys.readouterr()

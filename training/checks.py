@@ -1,6 +1,5 @@
 """What can be known about a training run before it starts."""
 
-import functools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,9 +14,10 @@ from batchyard.models.shape import read_tensors
 from batchyard.models.source import ModelSource
 from batchyard.models.trial import check_tokenizer
 from batchyard.spec.errors import Problem, nearest
+from batchyard.spec.memo import remembered
 from batchyard.spec.spec import PlannedSpec
 from batchyard.training.deepspeed_checks import check_deepspeed
-from batchyard.training.fit import check_memory
+from batchyard.training.memory_checks import check_memory
 
 _TRACKERS = ("tensorboard", "mlflow", "wandb")
 
@@ -131,7 +131,7 @@ def _check_adapter(spec: PlannedSpec) -> Iterator[Problem]:
         yield from _check_targets(folder, targets if isinstance(targets, str) else tuple(targets))
 
 
-@functools.cache
+@remembered
 def _check_targets(folder: Path, targets: str | tuple[str, ...]) -> list[Problem]:
     # A head that is tied to the embedding has no tensor of its own.
     modules = {name.removesuffix(".weight") for name, shape in read_tensors(folder).items() if len(shape) == 2}

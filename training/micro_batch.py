@@ -12,7 +12,8 @@ from batchyard.models.source import ModelSource, folder_of
 from batchyard.runs import files
 from batchyard.runs.context import Context
 from batchyard.runs.out_of_memory import is_out_of_memory
-from batchyard.training.fit import layout_of
+from batchyard.spec.memo import forget
+from batchyard.training.memory_checks import memory_settings
 
 # Beyond these a pass is no faster a token, and below the second a GPU idles.
 _MOST_TOKENS = {"cpu": 768, "cuda": 16384}
@@ -78,13 +79,13 @@ def _smaller(choice: Choice, share: float, longest: int, *, may_recompute: bool)
 def _choose(source: ModelSource, kind: str, capacity: int, longest: int) -> Choice:
     spec, trainer = source.spec, source.spec.trainer
     # The model may have been downloaded since it was last looked for.
-    folder_of.cache_clear()
+    forget(folder_of)
     shape, examples = model_shape(spec), trainer.per_device_train_batch_size
 
     def fits(tokens: float, recompute: bool, sums_locally: bool = False) -> bool:
         if shape is None:
             return tokens <= max(longest, _LEAST_TOKENS_ON_GPU) and not sums_locally
-        layout = layout_of(spec, shape, longest, on_gpu=kind == "cuda")
+        layout = memory_settings(spec, shape, longest, on_gpu=kind == "cuda")
         layout = dataclasses.replace(layout, micro_batch=tokens / longest, recompute=recompute)
         return pass_bytes(shape, dataclasses.replace(layout, sums_locally=sums_locally)) <= _USABLE_SHARE * capacity
 

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 
 from batchyard.spec.errors import Refused
+from batchyard.spec.memo import remembering
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -27,8 +28,13 @@ def _dispatch(arguments: list[str]) -> int:
         from batchyard.cli.commands import run_command
 
         return run_command(arguments)
-    from batchyard.cli.launch import launch
+    from batchyard.cli.arguments import settings_of
+    from batchyard.cli.launch import launch, read_options
 
+    if (options := read_options(arguments)).help or options.shell_completion or not arguments:
+        from batchyard.cli import help_text
+
+        return (help_text.complete if options.shell_completion else help_text.show)(settings_of(options))
     return launch(arguments)
 
 
@@ -41,7 +47,8 @@ def guarded(command: Callable[[], int]) -> int:
     gc.set_threshold(500_000)
     atexit.register(gc.freeze)
     try:
-        return command()
+        with remembering():
+            return command()
     except Refused as refusal:
         from batchyard.console.messages import print_problems
 

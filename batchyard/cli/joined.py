@@ -8,7 +8,7 @@ from batchyard.launch.job.foreground import Launcher, run_here
 from batchyard.launch.job.worker import exit_now
 from batchyard.launch.plan.planned import Plan
 from batchyard.launch.plan.planner import Planner
-from batchyard.launch.plan.submission import prepare
+from batchyard.launch.plan.submission import checked_submission
 from batchyard.launch.status import statuses
 from batchyard.runs.folder import Attempt
 from batchyard.spec.errors import Problem, Refused
@@ -43,7 +43,7 @@ def _claim(plan: Plan, launcher: Launcher) -> str:
     if plan.runs and (ranks := plan.runs[0].spec.placement.ranks) != launcher.rank.world_size:
         reason = f"asks for {ranks} ranks, and the launcher started {launcher.rank.world_size}"
         raise Refused(Problem("resources", None, reason, "Leave the number of ranks to the launcher."))
-    submission = prepare(plan, overruled=["local-nodes"])
+    submission = checked_submission(plan, overruled=["local-nodes"])
     print_problems(submission.notes)
     summary.show_skipped(submission)
     jobs = submit.claim(submission)[1] if submission.jobs else []

@@ -13,7 +13,7 @@ from batchyard.hpc_tech.ranks import LAUNCHERS, Rank
 from batchyard.launch.control.carry_out import carry_out
 from batchyard.launch.plan.planned import Plan
 from batchyard.launch.plan.planner import Planner
-from batchyard.launch.plan.submission import prepare
+from batchyard.launch.plan.submission import checked_submission
 from batchyard.launch.remote.hints import has_host, suggesting_stage
 from batchyard.launch.status import Status, statuses
 from batchyard.spec.errors import Problem, Refused, has_error
@@ -34,17 +34,16 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def launch(arguments: list[str]) -> int:
+def read_options(arguments: list[str]) -> argparse.Namespace:
     options, unknown = make_parser().parse_known_intermixed_args(arguments)
     if unknown:
         fix = "Settings are written KEY=VALUE, without dashes; see --help."
         raise Refused(Problem("", None, f"No such option: {unknown[0]}", fix))
-    words = settings_of(options)
+    return options
 
-    if options.help or options.shell_completion or not arguments:
-        from batchyard.cli import help_text
 
-        return help_text.complete(words) if options.shell_completion else help_text.show(words)
+def launch(arguments: list[str]) -> int:
+    words = settings_of(options := read_options(arguments))
     if options.cfg:
         return _show_specs(Planner().plan(words), as_json=options.json)
     if any(map(Rank.from_launcher, LAUNCHERS)):
@@ -73,7 +72,7 @@ def _show_specs(plan: Plan, *, as_json: bool) -> int:
 
 def run_plan(plan: Plan, *, as_json: bool) -> int:
     with stdout_to_stderr() if as_json else contextlib.nullcontext():
-        submission = prepare(plan)
+        submission = checked_submission(plan)
         final = carry_out(submission, scripts=not as_json, report=_report)
     if as_json and submission.runs[0].spec.dry_run:
         print(json.dumps([_as_json(planned) for planned in plans_of(submission)]))

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from batchyard.launch.remote import site_words
+from batchyard.console.messages import site_words
 from batchyard.runs import files
 from batchyard.spec.errors import Problem, Refused
 

@@ -10,6 +10,7 @@ from batchyard.spec.errors import Problem, Refused, has_error
 
 _LABELS = {"error": ("error", 31), "warning": ("warning", 33), "unchecked": ("not checked", 2), "note": ("note", 2)}
 _MOST_PER_KEY, _MOST_NOTES = 4, 20
+SITE_VARIABLE = "BATCHYARD_SITE_WORDS"
 STOPPING = "\nStopping after this step, with its work saved. Press Ctrl-C again to stop at once."
 # Read now, because a rank that runs in this process puts its own Python first on the PATH.
 _IN_ACTIVE_ENVIRONMENT = Path(sys.executable).parent == Path(os.environ.get("PATH", "").split(os.pathsep)[0])
@@ -59,6 +60,11 @@ def command_line(*words: str) -> str:
     python = Path(sys.executable)
     shown = python.relative_to(Path.cwd()) if python.is_relative_to(Path.cwd()) else python
     return shlex.join(["python" if _IN_ACTIVE_ENVIRONMENT else str(shown), script, *words])
+
+
+def site_words() -> list[str]:
+    """What a suggested command needs to reach this site, when the user is on another machine."""
+    return shlex.split(os.environ.get(SITE_VARIABLE, ""))
 
 
 def counted(count: int, noun: str) -> str:

@@ -11,7 +11,7 @@ from batchyard.hpc_tech.storage import free_bytes, try_writing
 from batchyard.launch.control.carry_out import carry_out
 from batchyard.launch.plan.checks import not_overruled
 from batchyard.launch.plan.planned import Plan
-from batchyard.launch.plan.submission import Submission, prepare
+from batchyard.launch.plan.submission import Submission, checked_submission
 from batchyard.models.checks import check_installed, check_model
 from batchyard.runs import files
 from batchyard.slurm import commands, limits
@@ -41,7 +41,7 @@ def examine(plan: Plan, stage_command: str) -> list[Finding]:
         raise Refused(*plan.problems or [Problem("", None, "doctor takes one spec, not a sweep")])
     spec, submission = plan.runs[0].spec, None
     try:
-        submission = prepare(plan)
+        submission = checked_submission(plan)
         problems = submission.notes
     except Refused as refusal:
         problems = list(refusal.problems)

@@ -1,7 +1,6 @@
 """A copy of the code as submitted, named by its content, which jobs run in place of the live files."""
 
 import contextlib
-import functools
 import hashlib
 import os
 import re
@@ -13,6 +12,7 @@ import batchyard
 from batchyard.runs import files
 from batchyard.runs.folder import Root
 from batchyard.spec.errors import Problem, Refused
+from batchyard.spec.memo import remembered
 
 _USER_SUFFIXES = (".py", ".yaml", ".yml")
 _SKIPPED_FOLDERS = {"__pycache__", "node_modules", "outputs", "multirun", "wandb", "site-packages"}
@@ -65,7 +65,7 @@ def entry_command(python: str, snapshot_dir: Path, module: str) -> list[str]:
     return [python, "-u", str(snapshot_dir), module]
 
 
-@functools.cache
+@remembered
 def snapshot_of(user_folders: frozenset[str | None], root: Path) -> Snapshot:
     contents, left_out = {"__main__.py": _MAIN} | package_files(root), list[str]()
     for folder in sorted(filter(None, user_folders)):

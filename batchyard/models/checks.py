@@ -1,7 +1,6 @@
 """Will the model and its tokenizer load where the job runs?"""
 
 import dataclasses
-import functools
 import importlib.util
 import os
 import shlex
@@ -16,6 +15,7 @@ from batchyard.models.weight_names import MEND_WEIGHTS, find_misfit
 from batchyard.runs import files
 from batchyard.runs.folder import Root
 from batchyard.spec.errors import Problem, has_error, nearest
+from batchyard.spec.memo import remembered
 from batchyard.spec.spec import PlannedSpec
 
 
@@ -82,7 +82,7 @@ def _check_config_alone(spec: PlannedSpec, name: str) -> Iterator[Problem]:
         yield Problem("model.name", name, "has no tokenizer", "Add data.random_examples=1000, or name a real model.")
 
 
-@functools.cache
+@remembered
 def _check_files(name: str, root: str, revision: str | None, internet: bool) -> tuple[Problem, ...]:
     folder, on_hub = folder_of(name, root, revision), not Path(name).is_absolute()
     if run := locate.source_run(name, Root(Path(root))):
@@ -134,7 +134,7 @@ def _find_damage(folder: Path) -> str | None:
     return None
 
 
-@functools.cache
+@remembered
 def _is_installed(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
 

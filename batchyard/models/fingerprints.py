@@ -1,6 +1,5 @@
 """Fingerprints of all the bytes of a model or of other large files, wherever they lie."""
 
-import functools
 import hashlib
 import json
 import os
@@ -13,6 +12,7 @@ from batchyard.data_tools import findings, waiting
 from batchyard.models import format_1, locate
 from batchyard.runs import files
 from batchyard.runs.folder import Run
+from batchyard.spec.memo import remembered
 
 # What loading may read. A note or a log that is left beside the weights must not make them another model.
 _TOKENIZER_FILES = (
@@ -83,7 +83,7 @@ def _of_file(path: Path, root: str, remember: bool) -> str:
         return "unreadable"
 
 
-@functools.cache
+@remembered
 def _hash_file(path: Path, stamp: tuple[int, ...], root: str, remember: bool) -> str:
     key, is_large = ["xxh3_128", str(path.resolve()), stamp], (size := stamp[0]) >= _WORTH_REMEMBERING_BYTES
     if is_large and (known := findings.recall(key, root)):

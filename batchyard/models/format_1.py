@@ -1,7 +1,6 @@
 """What runs of format 1 need: their fingerprints sampled the files, and their adapters have no record of a folder."""
 
 import contextlib
-import functools
 import hashlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 from batchyard.models import locate
 from batchyard.runs.folder import Run
 from batchyard.spec.errors import Refused
+from batchyard.spec.memo import remembered
 from batchyard.spec.storage import load_spec
 
 _DIGITS, _SAMPLE_BYTES, _SAMPLE_RECORDS = 16, 1 << 16, 1024
@@ -38,7 +38,7 @@ def sample_arrays(arrays: Iterable[Any]) -> str:
     return digest.hexdigest()[:_DIGITS]
 
 
-@functools.cache
+@remembered
 def base_fingerprint(adapter: Path) -> str | None:
     """Read it from the spec of the run that holds this adapter, or of the run whose adapter that one trained on."""
     run = Run(adapter.parent.parent if adapter.parent.name == "checkpoints" else adapter.parent)

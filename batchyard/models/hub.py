@@ -1,14 +1,14 @@
 """The little that planning asks of the Hub: a model's config, and with it its commit."""
 
 import contextlib
-import functools
 
 from batchyard.models import locate
 from batchyard.models.source import folder_of
 from batchyard.spec.errors import Problem
+from batchyard.spec.memo import forget, remembered
 
 
-@functools.cache
+@remembered
 def answers(name: str, revision: str | None) -> bool:
     """Ask once. With no network, a download would try again for half a minute."""
     import huggingface_hub as hub
@@ -22,7 +22,7 @@ def answers(name: str, revision: str | None) -> bool:
         return False
 
 
-@functools.cache
+@remembered
 def download_config(name: str, revision: str | None) -> list[Problem]:
     """Fetch the config into the Hub's cache, or tell why it cannot be had."""
     import huggingface_hub as hub
@@ -32,7 +32,7 @@ def download_config(name: str, revision: str | None) -> list[Problem]:
         for config in locate.CONFIGS:
             with contextlib.suppress(errors.RemoteEntryNotFoundError):
                 hub.hf_hub_download(name, config, revision=revision)
-                folder_of.cache_clear()
+                forget(folder_of)
                 return []
     except errors.GatedRepoError:
         fix = f"Ask for access at https://huggingface.co/{name}, then run `hf auth login` or export HF_TOKEN."

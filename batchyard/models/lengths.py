@@ -1,6 +1,5 @@
 """How long a spec's examples are in tokens, before the queue. The tokenizer runs only where bytes leave a doubt."""
 
-import functools
 import hashlib
 import importlib.util
 import re
@@ -16,6 +15,7 @@ from batchyard.models.checks import model_shape
 from batchyard.models.source import tokenizer_files
 from batchyard.spec.data import DataSpec, PromptSpec
 from batchyard.spec.errors import Problem
+from batchyard.spec.memo import remembered
 from batchyard.spec.spec import PlannedSpec
 
 # About what a chat template adds to a turn. Rendering it would take Transformers, and with it torch.
@@ -85,8 +85,7 @@ class Lengths:
             # Few tokenizers make as much as a token of every two bytes.
             return Measured(min(self._bytes // 2, self.at_most), 0)
         data = (spec.data.model_dump_json(exclude={"max_length"}), spec.fingerprints["data"], spec.format_version)
-        counting = (file, self._wrapping, self._turns, self._limit)
-        return _measure(*data, spec.root, self._split, not spec.dry_run, *counting)
+        return _measure(*data, spec.root, self._split, not spec.dry_run, file, self._wrapping, self._turns, self._limit)
 
 
 def _wrapping_of(prompt: PromptSpec) -> tuple[str, int]:
@@ -100,7 +99,7 @@ def _wrapping_of(prompt: PromptSpec) -> tuple[str, int]:
     return text, (2 * len(shots) + 3) * prompt.chat_template
 
 
-@functools.lru_cache(maxsize=64)
+@remembered
 def _measure(
     data_json: str,
     fingerprint: str,

@@ -1,10 +1,10 @@
 """Estimate one rank's peak memory in training and in inference. docs/checks.md gives the measured error."""
 
-import functools
 import re
 from dataclasses import dataclass
 
 from batchyard.models.shape import ModelShape
+from batchyard.spec.memo import remembered
 from batchyard.spec.model import PeftSpec
 
 GIB = 2**30
@@ -16,7 +16,7 @@ LOSS_CHUNK, CAPPED_QUERIES = 1 << 25, 512
 
 
 @dataclass(frozen=True)
-class Layout:
+class MemorySettings:
     """All that memory depends on, besides the model."""
 
     ranks: int
@@ -54,7 +54,7 @@ def adapter_parameters(shape: ModelShape, peft: PeftSpec) -> int:
     return peft.r * _adapted_width(shape, targets if isinstance(targets, str) else tuple(targets))
 
 
-@functools.cache
+@remembered
 def _adapted_width(shape: ModelShape, targets: str | tuple[str, ...]) -> int:
     if targets == "all-linear":
         return sum(map(sum, shape.linears.values()))
@@ -62,124 +62,130 @@ def _adapted_width(shape: ModelShape, targets: str | tuple[str, ...]) -> int:
     return sum(sum(sizes) for name, sizes in shape.matrices.items() if matches_target(name, wanted))
 
 
-@functools.cache
-def peak_bytes(shape: ModelShape, layout: Layout) -> float:
+@remembered
+def peak_bytes(shape: ModelShape, settings: MemorySettings) -> float:
     """In a pass, or in the update that follows once its activations are gone."""
-    at_update = _weights(shape, layout) + _training_state(shape, layout) + _update(shape, layout)
-    return max(pass_bytes(shape, layout), at_update)
+    at_update = _weights(shape, settings) + _training_state(shape, settings) + _update(shape, settings)
+    return max(pass_bytes(shape, settings), at_update)
 
 
-def pass_bytes(shape: ModelShape, layout: Layout) -> float:
+def pass_bytes(shape: ModelShape, settings: MemorySettings) -> float:
     """Activations peak as the backward pass starts and gradients as it ends, but accumulation holds both at once."""
-    return _weights(shape, layout) + _training_state(shape, layout) + _activations(shape, layout)
+    return _weights(shape, settings) + _training_state(shape, settings) + _activations(shape, settings)
 
 
-def offloaded_bytes(shape: ModelShape, layout: Layout) -> float:
+def offloaded_bytes(shape: ModelShape, settings: MemorySettings) -> float:
     """Count what one rank keeps in the host's memory. An offloaded optimizer has fp32 weights and gradients there."""
-    optimizer = _trained(shape, layout) * (8 + layout.optimizer_bytes) if layout.offload_optimizer else 0
-    return (optimizer + (shape.parameters * _width(layout) if layout.offload_parameters else 0)) / layout.ranks
+    optimizer = _trained(shape, settings) * (8 + settings.optimizer_bytes) if settings.offload_optimizer else 0
+    return (optimizer + (shape.parameters * _width(settings) if settings.offload_parameters else 0)) / settings.ranks
 
 
-def inference_bytes(shape: ModelShape, layout: Layout, new_tokens: int) -> float:
+def inference_bytes(shape: ModelShape, settings: MemorySettings, new_tokens: int) -> float:
     """With new tokens, examples keep their keys and values, and need one position's logits. Without, they need all."""
-    width = _width(layout)
-    weights = _weights(shape, layout) if layout.quantization else shape.parameters * width
-    layer = layout.length * width * (4 * shape.hidden + 3 * shape.intermediate)
-    cache = (layout.length + new_tokens) * width * 2 * shape.layers * shape.kv_width if new_tokens else 0
-    logits = (1 if new_tokens else layout.length) * width * shape.vocabulary
-    return weights + layout.micro_batch * (cache + max(layer, logits))
+    width = _width(settings)
+    weights = _weights(shape, settings) if settings.quantization else shape.parameters * width
+    layer = settings.length * width * (4 * shape.hidden + 3 * shape.intermediate)
+    cache = (settings.length + new_tokens) * width * 2 * shape.layers * shape.kv_width if new_tokens else 0
+    logits = (1 if new_tokens else settings.length) * width * shape.vocabulary
+    return weights + settings.micro_batch * (cache + max(layer, logits))
 
 
-def _weights(shape: ModelShape, layout: Layout) -> float:
-    width = _width(layout)
-    if layout.quantization:
+def _weights(shape: ModelShape, settings: MemorySettings) -> float:
+    width = _width(settings)
+    if settings.quantization:
         others = shape.parameters - shape.quantizable
-        return shape.quantizable * _QUANTIZED_BYTES[layout.quantization] + others * width
-    if layout.zero_stage is None and layout.adapter_parameters is None:
+        return shape.quantizable * _QUANTIZED_BYTES[settings.quantization] + others * width
+    if settings.zero_stage is None and settings.adapter_parameters is None:
         # fp32 weights, and the copy that autocast keeps for the backward pass.
-        return shape.parameters * (6 if layout.half_precision and not layout.recompute else 4)
-    if layout.zero_stage == 3:
+        return shape.parameters * (6 if settings.half_precision and not settings.recompute else 4)
+    if settings.zero_stage == 3:
         # Layers are gathered ahead of use, up to DeepSpeed's default of 1e9 live parameters.
         gathered = min(shape.parameters, 1e9) * width
-        return gathered + (0 if layout.offload_parameters else shape.parameters * width / layout.ranks)
+        return gathered + (0 if settings.offload_parameters else shape.parameters * width / settings.ranks)
     return shape.parameters * width
 
 
-def _trained(shape: ModelShape, layout: Layout) -> int:
-    return layout.adapter_parameters or shape.parameters - (shape.quantizable if layout.quantization else 0)
+def _trained(shape: ModelShape, settings: MemorySettings) -> int:
+    return settings.adapter_parameters or shape.parameters - (shape.quantizable if settings.quantization else 0)
 
 
-def _update(shape: ModelShape, layout: Layout) -> float:
+def _update(shape: ModelShape, settings: MemorySettings) -> float:
     """DeepSpeed copies a rank's 16-bit gradients to fp32 all at once. ZeRO-3 copies any, up to 1e9 at a time."""
-    if layout.zero_stage is None or layout.offload_optimizer or (layout.zero_stage == 2 and not layout.half_gradients):
+    if (
+        settings.zero_stage is None
+        or settings.offload_optimizer
+        or (settings.zero_stage == 2 and not settings.half_gradients)
+    ):
         return 0
-    share = _trained(shape, layout) / (layout.ranks if layout.zero_stage else 1)
-    return 4 * (min(share, 1e9) if layout.zero_stage == 3 else share)
+    share = _trained(shape, settings) / (settings.ranks if settings.zero_stage else 1)
+    return 4 * (min(share, 1e9) if settings.zero_stage == 3 else share)
 
 
-def _training_state(shape: ModelShape, layout: Layout) -> float:
-    adapter, trained = layout.adapter_parameters or 0, _trained(shape, layout)
-    width = _width(layout)
-    if layout.zero_stage is None:
+def _training_state(shape: ModelShape, settings: MemorySettings) -> float:
+    adapter, trained = settings.adapter_parameters or 0, _trained(shape, settings)
+    width = _width(settings)
+    if settings.zero_stage is None:
         # DDP's buckets are a second copy of the gradients.
-        return 4 * adapter + trained * ((8 if layout.ranks > 1 else 4) + layout.optimizer_bytes)
-    buckets = 2 * width * min(trained, layout.bucket_size)
-    if layout.zero_stage < 2 or layout.sums_locally:
-        gradients: float = trained * (4 if layout.sums_locally else width)
+        return 4 * adapter + trained * ((8 if settings.ranks > 1 else 4) + settings.optimizer_bytes)
+    buckets = 2 * width * min(trained, settings.bucket_size)
+    if settings.zero_stage < 2 or settings.sums_locally:
+        gradients: float = trained * (4 if settings.sums_locally else width)
     else:
-        gradients = 0 if layout.offload_optimizer else (width if layout.half_gradients else 4) * trained / layout.ranks
-    if layout.offload_optimizer:
+        gradients = (
+            0 if settings.offload_optimizer else (width if settings.half_gradients else 4) * trained / settings.ranks
+        )
+    if settings.offload_optimizer:
         return width * adapter + buckets + gradients
     # Master weights and the optimizer's moments.
-    optimizer = trained * (4 + layout.optimizer_bytes) / (layout.ranks if layout.zero_stage >= 1 else 1)
+    optimizer = trained * (4 + settings.optimizer_bytes) / (settings.ranks if settings.zero_stage >= 1 else 1)
     return width * adapter + buckets + gradients + optimizer
 
 
-def _activations(shape: ModelShape, layout: Layout) -> float:
+def _activations(shape: ModelShape, settings: MemorySettings) -> float:
     """Add what the layers keep for the backward pass to the most that the head or one layer needs at a time."""
-    tokens, width, kept = layout.micro_batch * layout.length, _width(layout), _kept_by_layer(shape, layout)
+    tokens, width, kept = settings.micro_batch * settings.length, _width(settings), _kept_by_layer(shape, settings)
     # The gradients inside the feed-forward block, or a block of capped scores with theirs.
     working = width * 3 * shape.intermediate
     if shape.family and shape.family.caps_scores:
-        working = max(working, width * 4 * shape.heads * min(layout.length, CAPPED_QUERIES))
-    if layout.recompute:
-        kept, working = _residual_width(layout) * shape.hidden, working + kept
-    return tokens * shape.layers * kept + max(tokens * working, _head(shape, layout))
+        working = max(working, width * 4 * shape.heads * min(settings.length, CAPPED_QUERIES))
+    if settings.recompute:
+        kept, working = _residual_width(settings) * shape.hidden, working + kept
+    return tokens * shape.layers * kept + max(tokens * working, _head(shape, settings))
 
 
-def _kept_by_layer(shape: ModelShape, layout: Layout) -> float:
+def _kept_by_layer(shape: ModelShape, settings: MemorySettings) -> float:
     """Count the bytes that a layer keeps of each token, with the fused norms and gates of `fusing.py`."""
-    family, hidden, width = shape.family, shape.hidden, _width(layout)
+    family, hidden, width = shape.family, shape.hidden, _width(settings)
     attention = 2 * (shape.query_width + shape.kv_width)
     if family is None or not family.fused:
         # Transformers' own norms work in fp32, and its gate keeps the activation too.
         kept = 16 * hidden + width * (2 * hidden + attention + 4 * shape.intermediate)
     else:
-        kept = family.norms_before * (_residual_width(layout) + width) * hidden + family.norms_after * width * hidden
+        kept = family.norms_before * (_residual_width(settings) + width) * hidden + family.norms_after * width * hidden
         kept += width * (attention + 3 * shape.intermediate)
     if family and family.norms_heads:
         kept += width * (shape.query_width + shape.kv_width)
-    if layout.eager_attention and family is None:
-        kept += (4 + width) * shape.heads * layout.length
-    if layout.quantization and layout.adapter_parameters:
+    if settings.eager_attention and family is None:
+        kept += (4 + width) * shape.heads * settings.length
+    if settings.quantization and settings.adapter_parameters:
         # PEFT gives each adapter a copy of its input, and the quantized layers keep none.
         kept += width * 3 * hidden
     return kept
 
 
-def _head(shape: ModelShape, layout: Layout) -> float:
+def _head(shape: ModelShape, settings: MemorySettings) -> float:
     """Count the logits, which their gradient overwrites, and beside them the head's gradient or the loss's chunks."""
     # Padded logits are picked from, and their gradient is spread out again.
     copies = shape.family.logit_copies if shape.family else 3
-    logits = layout.micro_batch * layout.length * shape.vocabulary
-    gradient = 0 if layout.adapter_parameters else shape.vocabulary * shape.hidden * _width(layout)
-    return copies * logits * _width(layout) + max(gradient, 8 * min(logits, LOSS_CHUNK))
+    logits = settings.micro_batch * settings.length * shape.vocabulary
+    gradient = 0 if settings.adapter_parameters else shape.vocabulary * shape.hidden * _width(settings)
+    return copies * logits * _width(settings) + max(gradient, 8 * min(logits, LOSS_CHUNK))
 
 
-def _width(layout: Layout) -> int:
-    return 2 if layout.half_precision else 4
+def _width(settings: MemorySettings) -> int:
+    return 2 if settings.half_precision else 4
 
 
-def _residual_width(layout: Layout) -> int:
+def _residual_width(settings: MemorySettings) -> int:
     """Give the bytes of a hidden state's element, which follow the embedding's."""
-    return 4 if layout.zero_stage is None and layout.adapter_parameters is None else _width(layout)
+    return 4 if settings.zero_stage is None and settings.adapter_parameters is None else _width(settings)

@@ -21,6 +21,7 @@ from batchyard.models.ancestry import ancestry
 from batchyard.runs.folder import Root
 from batchyard.spec.data import DataSpec
 from batchyard.spec.errors import Level, Problem, RunError
+from batchyard.spec.memo import remembered
 from batchyard.spec.spec import PlannedSpec
 
 _MOST_SEEN = 0.05
@@ -133,7 +134,7 @@ def _check(spec: PlannedSpec, learned: tuple[_Learned, ...], is_held_out: bool, 
         yield Problem("data", None, reason, "Put that run and its data back as they were.", "overlap", "warning")
 
 
-@functools.lru_cache(maxsize=64)
+@remembered
 def _count(
     own: _Learned, learned: tuple[_Learned, ...], is_held_out: bool, remember: bool
 ) -> tuple[dict[str, int], dict[str, int], Sequence[str]]:

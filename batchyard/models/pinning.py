@@ -1,6 +1,5 @@
 """Settle which model, base and tokenizer a run means: a folder by its content, and a Hub repository by its commit."""
 
-import functools
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from batchyard.models.source import folder_of, sample_like
 from batchyard.runs.folder import Root
 from batchyard.slurm import commands
 from batchyard.spec.errors import Problem
+from batchyard.spec.memo import remembered
 from batchyard.spec.model import ModelSpec
 from batchyard.spec.spec import Spec
 
@@ -50,7 +50,7 @@ def pin(model: ModelSpec, spec: Spec, root: str, problems: list[Problem]) -> tup
     return model.model_copy(update={"revision": pins.revision}), pins.fingerprints
 
 
-@functools.cache
+@remembered
 def _pins(name: str | None, revision: str | None, tokenizer: str | None, setting: _Setting) -> _Pins:
     root, remember = setting.root, setting.remember
     found: dict[str, str | None] = {}

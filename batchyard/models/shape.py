@@ -10,6 +10,7 @@ from typing import Any
 from batchyard.models.families import FAMILIES, Family
 from batchyard.models.locate import weight_files
 from batchyard.runs import files
+from batchyard.spec.memo import remembered
 
 _MAX_HEADER_BYTES = 100_000_000
 
@@ -103,7 +104,7 @@ def positions_in(config: dict[str, Any]) -> int | None:
     return config.get("max_position_embeddings") or config.get("n_positions")
 
 
-@functools.cache
+@remembered
 def read_tensors(folder: Path) -> dict[str, tuple[int, ...]]:
     """Empty where the weights are absent, damaged, or not safetensors."""
     try:
@@ -113,6 +114,6 @@ def read_tensors(folder: Path) -> dict[str, tuple[int, ...]]:
         return {}
 
 
-@functools.cache
+@remembered
 def read_shape(folder: Path) -> ModelShape | None:
     return shape_from_config(files.read_json(folder / "config.json") or {}, read_tensors(folder))

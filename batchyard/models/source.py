@@ -9,15 +9,16 @@ from batchyard.models import adapters, fingerprints, locate
 from batchyard.runs import files
 from batchyard.runs.folder import Root
 from batchyard.spec.errors import Problem, RunError
+from batchyard.spec.memo import forget, remembered
 from batchyard.spec.spec import PlannedSpec
 
 SAMPLES = {SAMPLE_PREFIX + path.name: path for path in (Path(__file__).parent / "samples").iterdir()}
 SUBMIT_AGAIN = "Restore it, or submit again to use it as it is now."
 # The points of a sweep ask about the same folders.
-_is_model = functools.cache(fingerprints.is_model)
+_is_model = remembered(fingerprints.is_model)
 
 
-@functools.cache
+@remembered
 def folder_of(name: str, root: str, revision: str | None = None) -> Path | None:
     """None for a Hub model that has not been downloaded."""
     return SAMPLES.get(name) or locate.local_folder(name, Root(Path(root)), revision)
@@ -30,7 +31,7 @@ def sample_like(name: str) -> Path | None:
     return next((folder for folder, config in configs.items() if config.get("_name_or_path") == name), None)
 
 
-@functools.cache
+@remembered
 def _saved_quantization(folder: Path) -> str | None:
     settings = (files.read_json(folder / "config.json") or {}).get("quantization_config") or {}
     return next((bits for bits in ("4bit", "8bit") if settings.get(f"load_in_{bits}")), None)
@@ -139,8 +140,7 @@ class ModelSource:
 
     def verify(self) -> None:
         """In a worker, fail unless the files are those that the run means. It reads only what was touched since."""
-        # In a local run, this process has looked before.
-        _is_model.cache_clear()
+        forget(_is_model)
         if change := self.find_change():
             raise RunError(str(change))
 

@@ -1,6 +1,5 @@
 """Try the model's own tokenizer and chat template on one example of each shape, before the queue."""
 
-import functools
 import multiprocessing
 import os
 import sys
@@ -20,6 +19,7 @@ from batchyard.models.source import tokenizer_files
 from batchyard.runs import files
 from batchyard.spec.data import DataSpec, PromptSpec
 from batchyard.spec.errors import Problem, RunError
+from batchyard.spec.memo import remembered
 from batchyard.spec.spec import PlannedSpec
 
 _SMALLER = "Use the model's own tokenizer, or resize its embeddings first."
@@ -58,13 +58,13 @@ def check_tokenizer(spec: PlannedSpec, summary: Summary | None) -> Iterator[Prob
             yield from check_end_tokens(spec, trial.ends, trial.special)
 
 
-@functools.cache
+@remembered
 def _vocabulary_size(folder: Path) -> int:
     """Count the tokens that plain text may give. Added ones, as for images, may rightly lack an embedding."""
     return len((files.read_json(folder / "tokenizer.json") or {}).get("model", {}).get("vocab", ()))
 
 
-@functools.lru_cache(maxsize=64)
+@remembered
 def _tried(*arguments: Any) -> _Trial | str | None:
     if "transformers" in sys.modules:
         return _try(*arguments)

@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import os
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,12 +13,20 @@ from typing import Any
 
 from batchyard.runs import files
 from batchyard.runs.folder import Attempt, Progress, Run
-from batchyard.runs.stopping import recorded_stop_signal
 from batchyard.spec.errors import Interrupted
 
+# Unlike the time limit's warning, these reach a rank's children too.
+ORDERS_TO_END = (signal.SIGTERM, signal.SIGINT)
+_LATE_SIGNAL_SECONDS = 2
+_LOOK_EVERY_SECONDS = 0.05
 _PROGRESS_INTERVAL_SECONDS = 0.5
 # The thread that saves checkpoints publishes progress too.
 _PUBLISHING = threading.RLock()
+
+
+def recorded_stop_signal(attempt: Attempt) -> int | None:
+    cause = attempt.read("stop")
+    return None if cause is None else signal.SIGUSR2 if cause == "time" else signal.SIGTERM
 
 
 class Peers:
@@ -74,6 +84,17 @@ class Context:
     def stop_if_asked(self) -> None:
         if self.should_stop():
             raise Interrupted
+
+    def is_being_ended(self, patience: float = _LATE_SIGNAL_SECONDS) -> bool:
+        """Whether an order to end explains what this rank has just seen, such as a dead child or a lost peer.
+
+        Slurm signals a job's processes one by one and node by node, so the rank's own turn may be yet to come.
+        """
+        for _ in range(round(patience / _LOOK_EVERY_SECONDS) if "SLURM_JOB_ID" in os.environ else 0):
+            if self.stop_signal in ORDERS_TO_END:
+                break
+            time.sleep(_LOOK_EVERY_SECONDS)
+        return self.stop_signal in ORDERS_TO_END or recorded_stop_signal(self.attempt) in ORDERS_TO_END
 
     def log(self, step: int, **metrics: float) -> None:
         """Add a row to `metrics.jsonl`."""

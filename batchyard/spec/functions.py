@@ -1,13 +1,14 @@
 """Find the functions that an action's file names as `module:function`."""
 
 import ast
-import functools
 import importlib
 import importlib.util
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from batchyard.spec.memo import remembered
 
 
 def _search_current_folder() -> None:
@@ -23,7 +24,7 @@ def import_function(name: str) -> Callable[..., Any]:
     return getattr(importlib.import_module(module), function)
 
 
-@functools.cache
+@remembered
 def _find(name: str) -> tuple[Path, Path] | None:
     """A module's file and the folder that it is imported from, found without running any of it."""
     top, *rest = name.partition(":")[0].split(".")
@@ -43,7 +44,7 @@ def _find(name: str) -> tuple[Path, Path] | None:
     return None
 
 
-@functools.cache
+@remembered
 def why_unusable(name: str) -> str | None:
     """Actions import torch, so their source is read instead of imported."""
     module, _, function = name.partition(":")

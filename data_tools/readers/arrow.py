@@ -1,7 +1,6 @@
 """Parquet files, `save_to_disk` folders and datasets on the Hub. Their libraries are slow to import, and optional."""
 
 import contextlib
-import functools
 import importlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 from batchyard.data_tools.readers import hub_subsets
 from batchyard.data_tools.readers.reading import SPLITS, Reading, Records
 from batchyard.spec.errors import RunError, nearest
+from batchyard.spec.memo import remembered
 
 _BATCH = 1024
 
@@ -67,7 +67,7 @@ def saved_dataset(folder: Path) -> Any:
         raise RunError(f"{folder} is not a whole save_to_disk folder: {_first_line(error)}.") from None
 
 
-@functools.cache
+@remembered
 def would_download(name: str) -> bool:
     """False also for an id that the Hub does not confirm, so that reading it gives the usual refusal."""
     from huggingface_hub import constants, repo_exists
@@ -88,7 +88,7 @@ def hub_dataset(name: str, subset: str | None) -> Any:
     return found
 
 
-@functools.cache
+@remembered
 def _ask_hub(name: str, subset: str | None) -> Any:
     """A failure is kept too, since it may take a timeout."""
     datasets = _library("datasets", name)

@@ -1,7 +1,6 @@
 """Run bash on a site and copy files to it: through the user's own ssh and rsync, or right here on its login node."""
 
 import contextlib
-import functools
 import os
 import re
 import shlex
@@ -16,6 +15,7 @@ from typing import IO
 
 from batchyard.hpc_tech.staging.logins import explain_failure
 from batchyard.spec.errors import Problem, Refused
+from batchyard.spec.memo import remembered
 
 # What a login shell prints before this line is its greeting.
 _MARK = "--- batchyard ---"
@@ -160,7 +160,7 @@ def _protected(path: Path) -> list[str]:
     return [] if shlex.quote(str(path)) == str(path) else ["--protect-args"]
 
 
-@functools.cache
+@remembered
 def _ssh_to(host: str) -> list[str]:
     """All calls share one connection, so that a second factor is asked for once: the user's own, if one is set up."""
     settings = subprocess.run(["ssh", "-G", host], capture_output=True, text=True, check=False).stdout.splitlines()

@@ -31,10 +31,11 @@ from batchyard.launch.control.carry_out import carry_out
 from batchyard.launch.plan.identity import run_id
 from batchyard.launch.plan.planned import Plan, PlannedRun
 from batchyard.launch.plan.planner import Planner
-from batchyard.launch.plan.submission import prepare
+from batchyard.launch.plan.submission import checked_submission
 from batchyard.launch.status import Status
 from batchyard.spec import keys
 from batchyard.spec.errors import Problem, Refused, nearest
+from batchyard.spec.memo import remembering
 from hydra_plugins.batchyard_plugin._options import as_settings, in_launcher_terms
 
 
@@ -77,6 +78,7 @@ class Batch:
         folder = Path(config.hydra.launcher.submitit_folder.replace("%j", "")).absolute()
         self._payload_file = folder / f"payload-{os.urandom(5).hex()}.pkl"
 
+    @remembering()
     def launch(self, points: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
         plan, is_tuning = Plan(), not re.search(r"\.(Basic|Batchyard)Sweeper$", self._config.hydra.sweeper._target_)
         for number, words in enumerate(points, first_number):
@@ -84,7 +86,7 @@ class Batch:
                 self._add(plan, number, words, is_tuning)
             except Refused as refusal:
                 plan.problems += refusal.problems
-        submission = prepare(plan)
+        submission = checked_submission(plan)
         if not plan.runs[0].spec.dry_run:
             self._write_payload()
         final = carry_out(submission, may_run_here=False)

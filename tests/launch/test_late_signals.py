@@ -3,12 +3,13 @@
 import json
 import os
 import signal
+import time
 import types
 
 import pytest
 
 from batchyard.launch.job import policy
-from batchyard.runs import stopping
+from batchyard.runs import context as contexts
 from batchyard.runs.folder import Run
 from batchyard.spec.storage import load_spec
 
@@ -32,8 +33,10 @@ def end_of(cli, monkeypatch):
 
     def run(*words, late_signal):
         monkeypatch.setenv("SLURM_JOB_ID", "1")
-        deliver = types.SimpleNamespace(sleep=lambda seconds: late_signal and os.kill(os.getpid(), late_signal))
-        monkeypatch.setattr(stopping, "time", deliver)
+        deliver = types.SimpleNamespace(
+            **vars(time) | {"sleep": lambda _: late_signal and os.kill(os.getpid(), late_signal)}
+        )
+        monkeypatch.setattr(contexts, "time", deliver)
         return json.loads(cli(*words, "fresh=true", "--json", status=1).stdout)[0]["state"]
 
     return run

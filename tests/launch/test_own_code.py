@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from batchyard.api import forget_what_was_read
 from batchyard.launch.job.foreground import run_here as run_attempt
 from batchyard.launch.own_code.finding import code_of
 from batchyard.spec.spec import PlannedSpec
@@ -90,7 +89,6 @@ def queued(cli, monkeypatch):
     def run(*words, meanwhile, status=0):
         def start_later(attempt, rank):
             meanwhile()
-            forget_what_was_read()
             return run_attempt(attempt, rank)
 
         with monkeypatch.context() as patch:

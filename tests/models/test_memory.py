@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from batchyard.hpc_tech.ranks import free_port
-from batchyard.models.memory import GIB, Layout, inference_bytes, pass_bytes, peak_bytes
+from batchyard.models.memory import GIB, MemorySettings, inference_bytes, pass_bytes, peak_bytes
 from batchyard.models.shape import read_shape, shape_from_config
 from batchyard.models.source import SAMPLES, sample_like
 
@@ -16,13 +16,13 @@ LLAMA = read_shape(SAMPLES["sample:llama-2-7b"])
 
 
 def test_zero3_peaks_in_the_update_as_was_measured_on_mi210s():
-    layout = Layout(ranks=3, micro_batch=1, length=350, zero_stage=3, recompute=True, half_gradients=True)
+    layout = MemorySettings(ranks=3, micro_batch=1, length=350, zero_stage=3, recompute=True, half_gradients=True)
     assert peak_bytes(LLAMA, layout) / GIB == pytest.approx(40.34, rel=0.02)
     assert pass_bytes(LLAMA, layout) < 0.95 * peak_bytes(LLAMA, layout)
 
 
 def test_a_new_token_costs_its_keys_and_values():
-    shorter, longer = (inference_bytes(LLAMA, Layout(1, micro_batch=8, length=100), new) for new in (1, 257))
+    shorter, longer = (inference_bytes(LLAMA, MemorySettings(1, micro_batch=8, length=100), new) for new in (1, 257))
     assert longer - shorter == 8 * 256 * 2**19
 
 

@@ -11,6 +11,7 @@ import yaml
 
 from batchyard.spec import keys
 from batchyard.spec.errors import Problem, Refused, nearest
+from batchyard.spec.memo import remembered
 from batchyard.spec.paths import absolute
 from batchyard.spec.spec import PlannedSpec, Spec
 from batchyard.spec.yaml_files import SafeLoader
@@ -42,7 +43,7 @@ def _find(name: str, checkout: Path | None) -> Path | None:
     return next(filter(os.path.isfile, places), None)
 
 
-@functools.cache
+@remembered
 def read_config(file: Path, extending: tuple[Path, ...] = ()) -> keys.Tree:
     """With the files that it `extends` merged in, and `${NAME:default}` left for Primus to fill in."""
 

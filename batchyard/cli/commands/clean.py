@@ -4,11 +4,10 @@ import argparse
 import json
 
 from batchyard.cli.arguments import add_shared
-from batchyard.console.messages import command_line, counted, print_table, warn
+from batchyard.console.messages import command_line, counted, print_table, site_words, warn
 from batchyard.launch.control.cleanup import Cleaner
 from batchyard.launch.control.leftover import sizes
 from batchyard.launch.control.select import select_runs
-from batchyard.launch.remote import site_words
 from batchyard.runs.folder import Root
 
 

@@ -6,7 +6,7 @@ from batchyard.cli.wizard.asking import confirm
 from batchyard.console.messages import command_line, print_problems
 from batchyard.launch.control.carry_out import carry_out
 from batchyard.launch.plan.planner import Planner
-from batchyard.launch.plan.submission import prepare
+from batchyard.launch.plan.submission import checked_submission
 from batchyard.launch.remote.hints import has_host
 from batchyard.spec.errors import Refused
 
@@ -35,7 +35,7 @@ def _show_plan(words: list[str]) -> bool:
     try:
         if has_host(words, planner.composer):
             return launch(dry) == 0
-        carry_out(prepare(planner.plan(dry)), scripts=False)
+        carry_out(checked_submission(planner.plan(dry)), scripts=False)
     except Refused as refusal:
         print_problems(refusal.problems)
         return False

@@ -1,7 +1,6 @@
 """Stop runs for good."""
 
 import contextlib
-import functools
 import os
 import signal
 import time
@@ -15,6 +14,7 @@ from batchyard.runs import processes
 from batchyard.runs.folder import Run
 from batchyard.slurm import commands
 from batchyard.spec.errors import Problem, Refused
+from batchyard.spec.memo import remembered
 
 _WAIT_SECONDS = 90
 
@@ -56,7 +56,7 @@ def cancel(runs: Sequence[Run]) -> list[Status]:
         time.sleep(pause := min(pause * 1.5, 5))
 
 
-@functools.cache
+@remembered
 def _lanes(job_folder: Path) -> list[list[str]]:
     return Manifest.read(job_folder).lanes if job_folder.exists() else []
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 
-from batchyard.console.messages import command_line, counted, print_table
+from batchyard.console.messages import command_line, counted, print_table, site_words
 from batchyard.launch.control.headlines import in_brief, in_words
 from batchyard.launch.control.submit import ClaimedJob
 from batchyard.launch.control.tree import as_tree
@@ -13,7 +13,6 @@ from batchyard.launch.job.policy import max_requeues
 from batchyard.launch.plan.jobs import Job, links_in
 from batchyard.launch.plan.planned import PlannedRun
 from batchyard.launch.plan.submission import Submission
-from batchyard.launch.remote import site_words
 from batchyard.launch.snapshot import snapshot_of
 from batchyard.launch.status import Status
 from batchyard.runs.folder import Root, Run

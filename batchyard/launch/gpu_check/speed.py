@@ -19,7 +19,7 @@ from batchyard.models.source import SAMPLES
 from batchyard.runs import files
 from batchyard.runs.folder import Run
 from batchyard.spec.storage import load_spec
-from batchyard.training.fit import layout_of
+from batchyard.training.memory_checks import memory_settings
 
 # The first step warms up, and is not timed.
 _STEPS = 5
@@ -80,7 +80,7 @@ def _judge_estimate(run: Run, workload: Workload, device: torch.device) -> Findi
     shape, blocks, limit = model_shape(spec), list(_blocks(workload)), batching.MicroBatch(choice["tokens"])
     passes = batching.into_passes(blocks, limit, batching.count_passes(blocks, limit))
     assert shape
-    layout = layout_of(spec, shape, workload.length, on_gpu=device.type == "cuda")
+    layout = memory_settings(spec, shape, workload.length, on_gpu=device.type == "cuda")
     layout = dataclasses.replace(layout, micro_batch=max(map(len, passes)), recompute=choice["recompute"])
     estimate, peak = peak_bytes(shape, layout) / GIB, run.metrics()["peak_memory_gib"]
     text = f"{workload.model}, micro-batch {layout.micro_batch}: estimated {estimate:.3g} GiB"

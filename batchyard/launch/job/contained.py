@@ -13,8 +13,8 @@ from pathlib import Path
 
 from batchyard.hpc_tech.ranks import Rank
 from batchyard.launch.job import worker
+from batchyard.runs.context import recorded_stop_signal
 from batchyard.runs.folder import Attempt
-from batchyard.runs.stopping import recorded_stop_signal
 
 _POLL_SECONDS = 2
 _LONGEST_POLL_SECONDS = 10

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 from batchyard.console.messages import STOPPING
-from batchyard.runs.context import Context
-from batchyard.runs.stopping import ORDERS_TO_END, recorded_stop_signal
+from batchyard.runs.context import ORDERS_TO_END, Context, recorded_stop_signal
 from batchyard.spec.errors import Interrupted
 
 # Slurm signals a rank's children too, and SIGUSR2 would kill those that do not expect it. This one is harmless.

@@ -34,9 +34,9 @@ from batchyard.runs.checkpoints import Checkpoints
 from batchyard.runs.context import Context
 from batchyard.runs.folder import Attempt
 from batchyard.runs.outcome import Outcome
-from batchyard.runs.stopping import is_being_ended
 from batchyard.spec.errors import Interrupted, Refused, RunError
 from batchyard.spec.functions import import_function
+from batchyard.spec.memo import remembering
 from batchyard.spec.spec import PlannedSpec
 from batchyard.spec.storage import load_spec
 
@@ -90,9 +90,10 @@ def _end_with_parent(parent: int) -> None:
     os._exit(1)
 
 
+@remembering()
 def run_rank(attempt: Attempt, spec: PlannedSpec, rank: Rank, display: ProgressDisplay) -> Outcome:
     context = Context(attempt, rank.index, rank.world_size, rank.local_index, show_progress=display.show)
-    _prepare_environment(spec, rank, attempt)
+    _set_environment(spec, rank, attempt)
     with StopSignals(context) as signals:
         try:
             with signals.interrupting(), monitored(attempt, spec, rank):
@@ -162,7 +163,7 @@ def _describe_failure(error: BaseException, spec: PlannedSpec, context: Context)
         print(f"error: {reason}", file=sys.stderr, flush=True)
         context.flush()
     # Ending a job kills its ranks' children and breaks their connections. A real bug will show again in the next start.
-    if not disk_full and (is_being_ended(context) or _has_stopped_peer(context.attempt)):
+    if not disk_full and (context.is_being_ended() or _has_stopped_peer(context.attempt)):
         return Outcome("stopped", reason, context.rank, time.time())
     return Outcome(kind, reason, context.rank, failed_at)
 
@@ -171,7 +172,7 @@ def _has_stopped_peer(attempt: Attempt) -> bool:
     return any(report.kind == "stopped" for report in attempt.reports())
 
 
-def _prepare_environment(spec: PlannedSpec, rank: Rank, attempt: Attempt) -> None:
+def _set_environment(spec: PlannedSpec, rank: Rank, attempt: Attempt) -> None:
     placement, env = spec.placement, os.environ
     env[ATTEMPT_VARIABLE] = str(attempt.dir)
     if placement.node:

@@ -1,6 +1,5 @@
 """The files that a run will execute, and which files can be among them."""
 
-import functools
 import hashlib
 import os
 import re
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from batchyard.hpc_tech.secrets import telltale_values
 from batchyard.runs.folder import Root
+from batchyard.spec.memo import remembered
 from batchyard.spec.secrets import is_credential
 
 SHELL_SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
@@ -94,9 +94,9 @@ def read(path: str) -> bytes | None:
 
 
 # All points of a sweep, their ids and their copies see one state of each file.
-read_once = functools.cache(read)
-real_path = functools.cache(os.path.realpath)
-_digest_once = functools.cache(digest_of)
+read_once = remembered(read)
+real_path = remembered(os.path.realpath)
+_digest_once = remembered(digest_of)
 
 
 def may_count(path: str) -> bool:
@@ -105,7 +105,7 @@ def may_count(path: str) -> bool:
     return not name.startswith(".") and not name.endswith(".env") and not is_installed(folder)
 
 
-@functools.cache
+@remembered
 def is_installed(folder: str) -> bool:
     """Whether a folder belongs to the system or to an environment, and so holds none of the user's code."""
     if _SYSTEM.match(folder) or any(
@@ -117,7 +117,7 @@ def is_installed(folder: str) -> bool:
     return any(os.path.exists(top / mark) for top in tops for mark in ("pyvenv.cfg", "conda-meta"))  # noqa: PTH110
 
 
-@functools.cache
+@remembered
 def _may_be_copied(content: bytes, secret_names: tuple[str, ...]) -> bool:
     """Not what is large or binary, and nothing with a credential: one that this shell has, or that the file sets."""
     if len(content) > _MOST_COPIED_BYTES or b"\0" in content:
@@ -129,7 +129,7 @@ def _may_be_copied(content: bytes, secret_names: tuple[str, ...]) -> bool:
     return not any(re.search(r"\d", value) and is_credential(name, value) for name, value in _SETTING.findall(text))
 
 
-@functools.cache
+@remembered
 def _secrets(names: tuple[str, ...]) -> list[str]:
     return list(telltale_values(names).values())
 
@@ -139,6 +139,6 @@ def written_mark(root: Root, named_by: str, name: str, content: bytes) -> Path:
     return root.cache_dir / "written" / digest_of(os.fsencode(f"{named_by}\0{name}\0") + content)
 
 
-@functools.cache
+@remembered
 def _was_written(root: Root, named_by: str, name: str, content: bytes) -> bool:
     return written_mark(root, named_by, name, content).exists()

@@ -1,7 +1,6 @@
 """Tell which code of the user's a run will execute, whatever its action."""
 
 import dataclasses
-import functools
 import os
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from batchyard.launch.own_code.python_search import Start, module_like
 from batchyard.launch.own_code.search import code_of_line, code_of_start
 from batchyard.runs.folder import Root
 from batchyard.spec import keys
+from batchyard.spec.memo import remembered
 from batchyard.spec.spec import PlannedSpec
 
 
@@ -37,12 +37,12 @@ def _project(spec: PlannedSpec, folder: Path) -> Project:
     return Project(str(folder.resolve()), Root(Path(spec.root)), tuple(spec.cluster.secrets))
 
 
-@functools.cache
+@remembered
 def _of_line(line: str, variables: tuple[tuple[str, str], ...], project: Project) -> Code:
     return code_of_line(line, dict(variables), project)
 
 
-@functools.cache
+@remembered
 def _of_action(module: str, names: frozenset[str], cwd: str, project: Project) -> Code:
     """The snapshot is its copy, and has only the modules of its own folder, without following links."""
     code = code_of_start(Start(None, module, cwd, ((project.folder, False),), False), names, project)
@@ -51,7 +51,7 @@ def _of_action(module: str, names: frozenset[str], cwd: str, project: Project) -
     return dataclasses.replace(code, in_place=code.in_place | (code.digests.keys() - inside), copies={})
 
 
-@functools.cache
+@remembered
 def _of_checkout(checkout: str, counted: tuple[tuple[str, tuple[str, ...]], ...]) -> Code:
     """It is too large to copy for each job."""
     digests: dict[str, str] = {}

@@ -3,7 +3,6 @@
 # Paths are strings here, since pathlib would take most of a large project's time.
 # ruff: noqa: PTH117, PTH118, PTH120, PTH207
 
-import functools
 import glob
 import os
 import re
@@ -15,6 +14,7 @@ from pathlib import Path
 from batchyard.launch.own_code.code import SHELL_SUFFIXES, Code, Project, is_installed, may_count, read_once, real_path
 from batchyard.launch.own_code.python_text import Mentions, mentions_in
 from batchyard.spec.functions import code_folder
+from batchyard.spec.memo import remembered
 
 _DOTTED = re.compile(r"[A-Za-z_]\w*(\.\w+)*(\.|:\w+)?")
 _COMMAND = re.compile(r"\s*\S+\s*$|\s*\S+\.(py|sh) |.*\b(python[\d.]*|(ba)?sh|\w+run|deepspeed|accelerate) | *-", re.S)
@@ -34,7 +34,7 @@ class Start:
     in_place: bool
 
 
-@functools.cache
+@remembered
 def search_python(start: Start, words: frozenset[str], project: Project) -> tuple[Code, set[Start]]:
     """Its code, and the processes that it starts. It may take any of the `words` that it gets for a module."""
     search = _Search(start, project)
@@ -160,7 +160,7 @@ class _Search:
         return [], False
 
 
-@functools.cache
+@remembered
 def _files_of(name: str, folder: str) -> list[str]:
     return [path for path in _candidates(name, folder) if not is_installed(os.path.dirname(path))]
 
@@ -175,7 +175,7 @@ def _candidates(name: str, folder: str) -> Iterator[str]:
         yield from list(filter(os.path.isfile, (f"{folder}/__init__.py", f"{folder}.py")))[:1]
 
 
-@functools.cache
+@remembered
 def _editable_folder(name: str) -> str | None:
     """Where this Python finds a module that is neither beside the script nor in site-packages."""
     modules = (".".join(name.split(".")[:length]) for length in range(1, name.count(".") + 2))

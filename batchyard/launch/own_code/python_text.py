@@ -1,10 +1,11 @@
 """Read from Python source which other code it may run, without running any of it."""
 
 import ast
-import functools
 import re
 import warnings
 from dataclasses import dataclass, field
+
+from batchyard.spec.memo import remembered
 
 _IMPORTS_BY_NAME = re.compile(rb"import_module|__import__|run_module|iter_modules|walk_packages")
 _STARTS_PROCESSES = re.compile(rb"subprocess|os\.(system|popen|exec)")
@@ -27,7 +28,7 @@ class Mentions:
     imports_by_name: bool = False
 
 
-@functools.cache
+@remembered
 def mentions_in(source: bytes) -> Mentions | None:
     """None for what is not Python."""
     try:

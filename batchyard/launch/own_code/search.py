@@ -6,7 +6,6 @@ Each step says whether a file is reached `in_place`: by a way that would not lea
 # Paths are strings here, since pathlib would take most of a sweep's time.
 # ruff: noqa: PTH112, PTH118, PTH119, PTH120
 
-import functools
 import glob
 import os
 import re
@@ -33,6 +32,7 @@ from batchyard.launch.own_code.python_search import SearchPath, Start, module_li
 from batchyard.launch.own_code.python_text import mentions_in
 from batchyard.launch.own_code.shell_state import Shell
 from batchyard.launch.own_code.shell_text import UNKNOWN, Command, Word, commands_in, edited, substitutions_in
+from batchyard.spec.memo import remembered
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
 _KEYWORDS = ("if", "then", "else", "elif", "do", "while", "until", "!", "{", "}", "fi", "done", "time", "exec", "env",
@@ -270,7 +270,7 @@ class _Search:
             self.code.late.add(path)
 
 
-@functools.cache
+@remembered
 def _first_line(path: str) -> bytes:
     # Not a pipe or a device, whose opening may block.
     try:
@@ -282,13 +282,13 @@ def _first_line(path: str) -> bytes:
     return b""
 
 
-@functools.cache
+@remembered
 def _on_path(program: str, path: str, cwd: str) -> str | None:
     folders = [os.path.dirname(sys.executable), *(os.path.join(cwd, entry) for entry in path.split(os.pathsep))]
     return shutil.which(program, path=os.pathsep.join(folders))
 
 
-@functools.cache
+@remembered
 def _words_of_config(content: bytes) -> frozenset[str]:
     """As in `_target_: models.Big`."""
     return module_like(re.findall(r"[:=-] *[\"']?([\w.:]+)", os.fsdecode(content)))

@@ -7,6 +7,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from batchyard.spec.memo import remembered
+
 # Stands in a word for what only the running shell knows.
 UNKNOWN = "\x01"
 _MOST_VALUES = 256
@@ -47,7 +49,7 @@ class Command:
     ended_by: str = ""
 
 
-@functools.cache
+@remembered
 def commands_in(text: str) -> list[Command]:
     commands, redirect, position = [Command()], "", 0
     unread: list[tuple[Command, str]] = []

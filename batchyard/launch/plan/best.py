@@ -20,7 +20,7 @@ def deciding_metric(reference: Reference, candidates: Sequence[PlannedSpec]) -> 
     """Give the figure that the candidates are ranked by. Raises `Refused` unless it measures the same for all."""
     name, metric = reference.name, candidates[0].trainer.deciding_score
 
-    def refusal(reason: str, fix: str = "", check: str = "") -> Refused:
+    def refusal(reason: str, fix: str = "", *, check: str = "") -> Refused:
         return Refused(Problem(reference.key, str(reference), reason, fix, check))
 
     for spec in candidates:
@@ -34,10 +34,10 @@ def deciding_metric(reference: Reference, candidates: Sequence[PlannedSpec]) -> 
     by_data = {spec.data.model_dump_json(exclude={"max_length"}): spec for spec in candidates}
     if len(by_data) > 1 and len(set(map(_validated_on, by_data.values())) - {None}) > 1:
         reason = f"the runs of {name} validate on different examples, so their figures cannot be compared"
-        raise refusal(reason, "Give them the same files as data.validation.", "best")
+        raise refusal(reason, "Give them the same files as data.validation.", check="best")
     if metric in METRICS and METRICS[metric].tokens and len(set(map(_vocabulary, candidates)) - {None}) > 1:
         reason = f"the runs of {name} have different tokenizers, so their losses cannot be compared"
-        raise refusal(reason, "Choose by their translations, with trainer.metric_for_best_model=chrf.", "best")
+        raise refusal(reason, "Choose by their translations, with trainer.metric_for_best_model=chrf.", check="best")
     return metric
 
 

@@ -16,11 +16,13 @@ from batchyard.launch.plan.software_checks import check_software
 from batchyard.launch.plan.specs import as_it_starts
 from batchyard.slurm.options import check_passed_options
 from batchyard.spec import keys
-from batchyard.spec.errors import Problem, Refused
+from batchyard.spec.actions import SHIPPED_DIR
+from batchyard.spec.errors import Problem, Refused, nearest
 from batchyard.spec.functions import import_function, why_unusable
 from batchyard.spec.secrets import is_credential
 from batchyard.spec.spec import PlannedSpec
 from batchyard.spec.validation import unknown_key
+from batchyard.spec.yaml_files import read_yaml
 
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z]{34}\b")
 _SAME_FOR_ALL = ("root", "dry_run", "wait", "budget", "cluster.scheduler")
@@ -53,6 +55,15 @@ def check_runs(runs: Sequence[PlannedRun]) -> Iterator[Problem]:
             yield Problem(
                 key, None, "must be the same for all points of a sweep or a pipeline", "Submit them separately."
             )
+
+
+def check_skipped_names(specs: Sequence[PlannedSpec]) -> Iterator[Problem]:
+    """Refuse a name in `skip_checks` that no check has. A user's own checks may have any."""
+    skipped = {name for spec in specs for name in spec.skip_checks}
+    if skipped and all(name.startswith("batchyard.") for spec in specs for name in spec.action.checks):
+        known = read_yaml(SHIPPED_DIR / "check_names.yaml")
+        for name in sorted(skipped.difference(known)):
+            yield Problem("skip_checks", name, "no check has this name", nearest(name, known))
 
 
 def not_overruled(problems: Iterable[Problem], skipped: Sequence[str]) -> Iterator[Problem]:

@@ -1,6 +1,5 @@
 """The Python that a job's ranks run, and the container around it."""
 
-import functools
 import os
 import re
 import sys
@@ -15,6 +14,7 @@ from batchyard.launch.snapshot import entry_command
 from batchyard.runs.folder import Root
 from batchyard.spec.cluster import ClusterSpec, Software
 from batchyard.spec.errors import Problem
+from batchyard.spec.memo import remembered
 from batchyard.spec.spec import PlannedSpec
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _KEY = "cluster.software"
 
 
-@functools.cache
+@remembered
 def _has_environments(root: str) -> bool:
     """Spares the points of a sweep a look each."""
     return os.path.isdir(Root(Path(root)).staged_dir / "environments")  # noqa: PTH112
@@ -98,7 +98,7 @@ def try_out(cluster: ClusterSpec, python: str | None) -> tuple["Interpreter | No
     return _try_out(cluster.software.model_dump_json(), python, *setup_outside_jobs(cluster))
 
 
-@functools.cache
+@remembered
 def _try_out(software_json: str, python: str | None, *setup: str) -> tuple["Interpreter | None", list[Problem]]:
     from batchyard.hpc_tech.staging.interpreter import examine
     from batchyard.hpc_tech.staging.shell import ScriptFailed, Shell

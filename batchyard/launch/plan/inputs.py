@@ -1,6 +1,5 @@
 """Locate what a spec refers to, and read small files into it, so that later edits cannot change a queued run."""
 
-import functools
 import json
 import os
 import re
@@ -20,6 +19,7 @@ from batchyard.spec import keys
 from batchyard.spec.data import DataSpec
 from batchyard.spec.errors import Problem, Refused, nearest
 from batchyard.spec.functions import code_folder, import_function
+from batchyard.spec.memo import remembered
 from batchyard.spec.model import DeepSpeedSpec, ModelSpec
 from batchyard.spec.paths import absolute
 from batchyard.spec.spec import PlannedSpec, Spec
@@ -158,7 +158,7 @@ def _is_zero_section(zero: object) -> bool:
     return all(isinstance(zero.get(f"offload_{part}") or {}, dict) for part in ("optimizer", "param"))
 
 
-@functools.cache
+@remembered
 def _read_json_object(file: str) -> keys.Tree:
     try:
         content = json.loads(absolute(file).read_bytes())

@@ -1,6 +1,5 @@
 """Whether the nodes that a job may run on can see the root."""
 
-import functools
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from batchyard.hpc_tech.storage import node_local_folder
 from batchyard.slurm import limits
 from batchyard.spec.errors import Problem
+from batchyard.spec.memo import remembered
 from batchyard.spec.spec import PlannedSpec
 
 
@@ -23,7 +23,7 @@ def check_shared_root(spec: PlannedSpec, on_site: bool) -> Iterator[Problem]:
         yield Problem("root", spec.root, reason, fix, "shared-root")
 
 
-@functools.cache
+@remembered
 def _runs_here(cluster: str | None, partition: str | None) -> bool:
     """Whether Slurm says that this machine is all the nodes there are."""
     here = ("localhost", socket.gethostname().partition(".")[0])

@@ -1,6 +1,5 @@
 """Whether the ranks' Python, its packages and its container will be there."""
 
-import functools
 import os
 import subprocess
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ from batchyard.runs.folder import Root
 from batchyard.slurm import commands
 from batchyard.spec.cluster import ClusterSpec
 from batchyard.spec.errors import Problem
+from batchyard.spec.memo import remembered
 from batchyard.spec.spec import PlannedSpec
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ def check_software(spec: PlannedSpec) -> Iterator[Problem]:
         yield Problem("cluster.secrets", name, "this variable is not set", "Export it.", "secrets", "warning")
 
 
-@functools.cache
+@remembered
 def _is_whole(listing: Path) -> bool:
     return subprocess.run(["bash", "--norc", "-c", is_whole_line(listing)], check=False).returncode == 0
 

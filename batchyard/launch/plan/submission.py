@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from batchyard.launch import lost_files
 from batchyard.launch.compose.overrides import within_run
-from batchyard.launch.plan.check_names import check_skipped_names
-from batchyard.launch.plan.checks import check_runs, not_overruled
+from batchyard.launch.plan.checks import check_runs, check_skipped_names, not_overruled
 from batchyard.launch.plan.job_checks import check_totals, check_with_slurm, is_on_site
 from batchyard.launch.plan.jobs import Job, lay_out, sample_jobs
 from batchyard.launch.plan.planned import Plan, PlannedRun
@@ -42,7 +41,7 @@ class Submission:
         return [run for run in self.runs if run.id not in queued]
 
 
-def prepare(plan: Plan, overruled: Sequence[str] = ()) -> Submission:
+def checked_submission(plan: Plan, overruled: Sequence[str] = ()) -> Submission:
     """Raises `Refused` with every problem, if there is one error among them."""
     if not has_error(plan.problems):
         _restore_specs(plan.runs)

@@ -1,6 +1,5 @@
 """Whether the ranks' torch runs on the site's GPUs."""
 
-import functools
 import importlib.metadata
 from collections.abc import Iterator
 
@@ -8,17 +7,18 @@ from batchyard.hpc_tech.staging.needs import extras_for, requirements_for
 from batchyard.hpc_tech.staging.torch_builds import Torch, torch_among, torch_needed_by, why_unfit
 from batchyard.spec.cluster import Placement
 from batchyard.spec.errors import Level, Problem
+from batchyard.spec.memo import remembered
 from batchyard.spec.spec import Spec
 
 
-@functools.cache
+@remembered
 def torch_here() -> Torch | None:
     """The torch of this Python, told without importing it."""
     names = ("torch", "nvidia-cuda-runtime", "nvidia-cuda-runtime-cu12")
     return torch_among({name: found.version for name in names for found in importlib.metadata.distributions(name=name)})
 
 
-@functools.cache
+@remembered
 def _needed_by(extras: frozenset[str]) -> str | None:
     return torch_needed_by(requirements_for(extras))
 

@@ -4,10 +4,9 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from batchyard.console.messages import command_line
+from batchyard.console.messages import command_line, site_words
 from batchyard.launch.compose.composer import Composer
 from batchyard.launch.compose.sweep import expand
-from batchyard.launch.remote import site_words
 from batchyard.spec import keys
 from batchyard.spec.errors import Problem, Refused
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from batchyard.console.messages import SITE_VARIABLE
 from batchyard.hpc_tech.secrets import named
 from batchyard.hpc_tech.staging import listings
 from batchyard.hpc_tech.staging.shell import Ssh
-from batchyard.launch.remote import SITE_VARIABLE
 from batchyard.launch.remote.bundle import Bundle
 from batchyard.launch.remote.site import Site
 from batchyard.runs import files

@@ -1,7 +1,6 @@
 """The `command` action: a shell line on every rank."""
 
 import codecs
-import functools
 import os
 import re
 import signal
@@ -21,8 +20,8 @@ from batchyard.launch.shell.pipes import with_strict_pipes
 from batchyard.launch.shell.settings import CommandSpec
 from batchyard.runs import processes
 from batchyard.runs.context import Context
-from batchyard.runs.stopping import is_being_ended
 from batchyard.spec.errors import Interrupted, Problem, RunError
+from batchyard.spec.memo import remembered
 from batchyard.spec.spec import PlannedSpec
 
 # EX_TEMPFAIL: the program has saved its work and wants to be run again.
@@ -34,17 +33,15 @@ _RELAY = re.compile(r"(Apptainer|Singularity) runtime parent|(app|s)init\b")
 
 
 def check(spec: PlannedSpec) -> Iterator[Problem]:
-    if CommandSpec.of(spec).line is None:
+    if (line := CommandSpec.of(spec).line) is None:
         yield Problem("command.line", None, "is required", "Give a shell line, such as command.line='hostname'.")
-    elif complaint := _syntax_error(CommandSpec.of(spec).line):
-        yield Problem(
-            "command.line", CommandSpec.of(spec).line, f"bash cannot read it: {complaint}", check="shell-syntax"
-        )
+    elif complaint := _syntax_error(line):
+        yield Problem("command.line", line, f"bash cannot read it: {complaint}", check="shell-syntax")
     else:
         yield from check_programs(spec)
 
 
-@functools.cache
+@remembered
 def _syntax_error(line: str) -> str:
     # Most lines are too plain to be malformed, which spares a sweep a process for each point.
     if not set(line) & set("\"'`(){};|&<>\n"):
@@ -85,7 +82,7 @@ def _run_line(line: str, env: dict[str, str], context: Context) -> dict[str, Any
     copier.join(timeout=2)
 
     # A program that is told to end may exit with any status, 0 included.
-    is_ended = is_being_ended(context, _LATE_SIGNAL_SECONDS)
+    is_ended = context.is_being_ended(_LATE_SIGNAL_SECONDS)
     # Many scripts answer the warning by saving and exiting with 0. One that had finished only finds that out again.
     has_heeded = was_warned and shell.returncode == 0
     if has_heeded or (shell.returncode == SAVED_STATUS and (context.stop_signal or is_ended)):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from batchyard.launch.shell.settings import CommandSpec
 from batchyard.spec.errors import Problem
+from batchyard.spec.memo import remembered
 from batchyard.spec.spec import PlannedSpec
 
 _INTERPRETER = re.compile(r"python[\d.]*|bash|sh|source|\.|perl|Rscript|julia|node")
@@ -37,7 +38,7 @@ def check_programs(spec: PlannedSpec) -> Iterator[Problem]:
         yield Problem("command.line", line, missing, fix, "command")
 
 
-@functools.cache
+@remembered
 def _first_missing(line: str, folder: Path, path: str | None, is_local: bool, is_as_here: bool) -> str | None:
     """It reads only as far as nothing can have been made or loaded, so that no sound line is refused."""
     for pipe in _pipes(line):

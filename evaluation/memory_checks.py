@@ -4,40 +4,42 @@ import functools
 from collections.abc import Iterator
 
 from batchyard.models.checks import model_shape
+from batchyard.models.device_memory import DeviceMemory, fit_unknown, in_half_precision
 from batchyard.models.lengths import Lengths
-from batchyard.models.memory import GIB, Layout, inference_bytes
-from batchyard.models.room import Room, fit_unknown, in_half_precision
+from batchyard.models.memory import GIB, MemorySettings, inference_bytes
 from batchyard.models.source import ModelSource
 from batchyard.spec.errors import Problem
 from batchyard.spec.spec import PlannedSpec
 
 
 def check_memory(spec: PlannedSpec, lengths: Lengths) -> Iterator[Problem]:
-    shape, room, generation = model_shape(spec), Room.of(spec), spec.generation
-    if shape is None or room is None:
+    shape, memory, generation = model_shape(spec), DeviceMemory.of(spec), spec.generation
+    if shape is None or memory is None:
         # A run that has saved no model yet had its own check, for training, which needs more.
         if shape or not spec.inherit:
             yield fit_unknown(shape)
         return
     batch, beams = (1, 1) if lengths.is_blocks else (generation.batch_size, generation.num_beams)
-    half_precision, bits = in_half_precision(spec, on_gpu=room.on_gpu), ModelSource(spec).quantization
+    half_precision, bits = in_half_precision(spec, on_gpu=memory.on_gpu), ModelSource(spec).quantization
 
     def needed_at(length: int, batch: int, bits: str | None) -> float:
         new_tokens = 0 if lengths.is_blocks else generation.max_new_tokens
         if new_tokens is None:
             # The length holds a source and its reference, and the output may be three times the source.
             new_tokens = min(length + 32, max(1, (shape.positions or 3 * length) - length))
-        return inference_bytes(shape, Layout(1, batch * beams, length, half_precision, quantization=bits), new_tokens)
+        return inference_bytes(
+            shape, MemorySettings(1, batch * beams, length, half_precision, quantization=bits), new_tokens
+        )
 
-    if room.holds(needed_at(lengths.at_most, batch, bits)):
+    if memory.holds(needed_at(lengths.at_most, batch, bits)):
         return
     needed = functools.partial(needed_at, length := lengths.longest)
-    if room.holds(needed(batch, bits)):
+    if memory.holds(needed(batch, bits)):
         return
     fix = "No setting fits: use a smaller model."
     trials = ((size, fewer) for fewer in ([bits] if bits else [None, "8bit", "4bit"]) for size in range(batch, 0, -1))
-    if found := next((trial for trial in trials if room.holds(needed(*trial))), None):
+    if found := next((trial for trial in trials if memory.holds(needed(*trial))), None):
         size, fewer = found
         settings = [f"model.quantization={fewer}" * (fewer != bits), f"generation.batch_size={size}" * (size != batch)]
         fix = f"With {' '.join(filter(None, settings))} it needs about {needed(*found) / GIB:.0f}."
-    yield room.too_small(spec, "evaluation", needed(batch, bits), length, fix)
+    yield memory.too_small(spec, "evaluation", needed(batch, bits), length, fix)

@@ -7,9 +7,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from batchyard.models.checks import model_shape
+from batchyard.models.device_memory import DeviceMemory, fit_unknown, in_half_precision
 from batchyard.models.lengths import Lengths
-from batchyard.models.memory import DEFAULT_BUCKET_SIZE, GIB, Layout, adapter_parameters, offloaded_bytes, peak_bytes
-from batchyard.models.room import Room, fit_unknown, in_half_precision
+from batchyard.models.memory import (
+    DEFAULT_BUCKET_SIZE,
+    GIB,
+    MemorySettings,
+    adapter_parameters,
+    offloaded_bytes,
+    peak_bytes,
+)
 from batchyard.models.shape import ModelShape
 from batchyard.models.source import ModelSource
 from batchyard.spec.errors import Problem
@@ -19,13 +26,13 @@ from batchyard.spec.spec import PlannedSpec
 _LENGTH_STEP = 64
 
 
-def layout_of(spec: PlannedSpec, shape: ModelShape, length: int, *, on_gpu: bool) -> Layout:
+def memory_settings(spec: PlannedSpec, shape: ModelShape, length: int, *, on_gpu: bool) -> MemorySettings:
     """What the spec leaves to the worker's choice is taken at its smallest."""
     trainer, deepspeed, ranks = spec.trainer, spec.deepspeed, spec.placement.ranks
     bucket = deepspeed.zero.get("reduce_bucket_size", DEFAULT_BUCKET_SIZE)
     summed_in = ((deepspeed.config or {}).get("data_types") or {}).get("grad_accum_dtype")
     examples = trainer.per_device_train_batch_size or max(1, (trainer.micro_batch_tokens or 0) // length)
-    return Layout(
+    return MemorySettings(
         ranks=ranks,
         micro_batch=min(examples, -(-trainer.global_batch_size // ranks)),
         length=length,
@@ -45,38 +52,43 @@ def layout_of(spec: PlannedSpec, shape: ModelShape, length: int, *, on_gpu: bool
 
 
 def check_memory(spec: PlannedSpec, lengths: Lengths) -> Iterator[Problem]:
-    shape, room = model_shape(spec), Room.of(spec)
-    if shape is None or room is None:
+    shape, memory = model_shape(spec), DeviceMemory.of(spec)
+    if shape is None or memory is None:
         yield fit_unknown(shape)
         return
-    host, layout_at = Room.of_host(spec), functools.partial(layout_of, spec, shape, on_gpu=room.on_gpu)
+    host, settings_at = (
+        DeviceMemory.of_host(spec),
+        functools.partial(memory_settings, spec, shape, on_gpu=memory.on_gpu),
+    )
 
-    def on_host(layout: Layout) -> float:
-        return offloaded_bytes(shape, layout) * spec.placement.ranks_per_node
+    def on_host(settings: MemorySettings) -> float:
+        return offloaded_bytes(shape, settings) * spec.placement.ranks_per_node
 
-    def fits(layout: Layout) -> bool:
-        return room.holds(peak_bytes(shape, layout)) and (host is None or host.holds(on_host(layout)))
+    def fits(settings: MemorySettings) -> bool:
+        return memory.holds(peak_bytes(shape, settings)) and (host is None or host.holds(on_host(settings)))
 
-    if fits(layout_at(lengths.at_most)) or fits(layout := layout_at(lengths.longest)):
+    if fits(settings_at(lengths.at_most)) or fits(settings := settings_at(lengths.longest)):
         return
-    fix = _setting_that_fits(shape, layout, fits, on_gpu=room.on_gpu)
-    steps = range(_LENGTH_STEP, layout.length, _LENGTH_STEP)
-    if fitting := bisect.bisect(steps, False, key=lambda length: not fits(layout_at(length))):
+    fix = _setting_that_fits(shape, settings, fits, on_gpu=memory.on_gpu)
+    steps = range(_LENGTH_STEP, settings.length, _LENGTH_STEP)
+    if fitting := bisect.bisect(steps, False, key=lambda length: not fits(settings_at(length))):
         loss = "" if lengths.is_blocks else ", which leaves out longer examples"
         fix = f"It fits with data.max_length={steps[fitting - 1]}{loss}. {fix}"
-    if not room.holds(needed := peak_bytes(shape, layout)):
-        yield room.too_small(spec, "training", needed, layout.length, fix)
-    if host and not host.holds(needed := on_host(layout)):
+    if not memory.holds(needed := peak_bytes(shape, settings)):
+        yield memory.too_small(spec, "training", needed, settings.length, fix)
+    if host and not host.holds(needed := on_host(settings)):
         yield host.too_small(spec, "offloading", needed, None, fix)
 
 
-def _setting_that_fits(shape: ModelShape, layout: Layout, fits: Callable[[Layout], bool], *, on_gpu: bool) -> str:
+def _setting_that_fits(
+    shape: ModelShape, settings: MemorySettings, fits: Callable[[MemorySettings], bool], *, on_gpu: bool
+) -> str:
     """The first that fits, from those that cost the least speed to those that change what is trained."""
-    lora = {"adapter_parameters": layout.adapter_parameters or adapter_parameters(shape, PeftSpec())}
+    lora = {"adapter_parameters": settings.adapter_parameters or adapter_parameters(shape, PeftSpec())}
     offload = {"offload_optimizer": True, "offload_parameters": False}
     on_device = dict.fromkeys(offload, False)
     strategies: dict[str, dict[str, Any]] = {"": {}}
-    if on_gpu and not layout.quantization:
+    if on_gpu and not settings.quantization:
         strategies |= {
             "deepspeed=zero2": {"zero_stage": 2, **on_device},
             "deepspeed=zero3": {"zero_stage": 3, **on_device},
@@ -88,18 +100,16 @@ def _setting_that_fits(shape: ModelShape, layout: Layout, fits: Callable[[Layout
         "peft=qlora deepspeed=none": {"quantization": "4bit", "zero_stage": None, **on_device, **lora},
     }
     for strategy, changes in strategies.items():
-        for recompute in sorted({layout.recompute, True}):
-            for micro_batch in range(int(layout.micro_batch), 0, -1):
-                trial = dataclasses.replace(layout, **changes, recompute=recompute, micro_batch=micro_batch)
+        for recompute in sorted({settings.recompute, True}):
+            for micro_batch in range(int(settings.micro_batch), 0, -1):
+                trial = dataclasses.replace(settings, **changes, recompute=recompute, micro_batch=micro_batch)
                 if fits(trial):
-                    settings = [
+                    needed = [
                         strategy,
-                        "trainer.activation_checkpointing=true" * (recompute != layout.recompute),
-                        f"trainer.per_device_train_batch_size={micro_batch}" * (micro_batch != layout.micro_batch),
+                        "trainer.activation_checkpointing=true" * (recompute != settings.recompute),
+                        f"trainer.per_device_train_batch_size={micro_batch}" * (micro_batch != settings.micro_batch),
                     ]
-                    return (
-                        f"With {' '.join(filter(None, settings))} it needs about {peak_bytes(shape, trial) / GIB:.0f}."
-                    )
+                    return f"With {' '.join(filter(None, needed))} it needs about {peak_bytes(shape, trial) / GIB:.0f}."
     return "No setting fits at this length: use more GPUs under deepspeed=zero3, or a smaller model."
 
 

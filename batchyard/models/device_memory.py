@@ -15,13 +15,13 @@ _SURELY_FITS, _SURELY_FAILS = 0.85, 1.1
 
 
 @dataclass(frozen=True)
-class Room:
+class DeviceMemory:
     size_bytes: float
     on_gpu: bool
     owner: str
 
     @classmethod
-    def of(cls, spec: PlannedSpec) -> "Room | None":
+    def of(cls, spec: PlannedSpec) -> "DeviceMemory | None":
         placement, node = spec.placement, spec.placement.node
         if spec.cluster.scheduler == "local" and not node and (spec.resources.gpus_per_node == 0 or not has_driver()):
             return cls(psutil.virtual_memory().total / placement.ranks_per_node, False, "rank here")
@@ -30,7 +30,7 @@ class Room:
         return None
 
     @classmethod
-    def of_host(cls, spec: PlannedSpec) -> "Room | None":
+    def of_host(cls, spec: PlannedSpec) -> "DeviceMemory | None":
         """Give the host memory of one node, which its ranks share."""
         placement, node = spec.placement, spec.placement.node
         size_gb = placement.memory_gb or (node and node.memory_gb)
