@@ -2,8 +2,9 @@
 
     PYTHONPATH=tests .venv/bin/python benchmarks/submission.py [--one-point]
 
-Each time runs from the command's start until the points are queued. The peer then blocks, and is ended there. Both
-start from compiled bytecode, as after `pip install`: an untimed first round writes it.
+batchyard plans, checks and queues `mt-train` on SmolLM2-135M; the plugin and the peer queue a function that does
+nothing. Each time runs from the command's start until the points are queued. The peer then blocks, and is ended there.
+Both start from compiled bytecode, as after `pip install`: an untimed first round writes it.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from support.cluster import Cluster
 from support.user import User
 
 APP = Path(__file__).parent / "peers" / "noop_app.py"
-OURS = ("action=command", "command.line=true", "cluster=slurm")
+OURS = ("experiment=mt-train", "cluster=slurm", "resources.gpus_per_node=1")
 
 
 def run_to_exit(user: User, *words: str, status: int = 0) -> tuple[float, float]:
@@ -33,7 +34,7 @@ def run_to_exit(user: User, *words: str, status: int = 0) -> tuple[float, float]
 
 
 def ours(user: User, points: int) -> float:
-    return run_to_exit(user, *OURS, f"env.N=range({points})")[0]
+    return run_to_exit(user, *OURS, f"trainer.seed=range({points})")[0]
 
 
 def our_plugin(user: User, points: int) -> float:
@@ -82,10 +83,10 @@ def main() -> None:
                 cluster.empty()
                 return
 
-        large = [run_to_exit(new_user(), *OURS, "env.N=range(10000)") for _ in range(3)]
+        large = [run_to_exit(new_user(), *OURS, "trainer.seed=range(10000)") for _ in range(3)]
         seconds, megabytes = map(statistics.median, zip(*large, strict=True))
         print(f"\n10,000 points: {seconds:.2f} s ({seconds / own:.1f} times 1,000), {megabytes:.0f} MB")
-        refusal = run_to_exit(new_user(), *OURS, "env.N=range(1000000)", status=2)[0]
+        refusal = run_to_exit(new_user(), *OURS, "trainer.seed=range(1000000)", status=2)[0]
         print(f"A million points are refused in {refusal:.2f} s")
         ours(user := new_user(), 1000)
         seconds = statistics.median(run_to_exit(user, "status")[0] for _ in range(5))

@@ -1,12 +1,13 @@
 """Write and submit job scripts through submitit."""
 
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from submitit.slurm.slurm import SlurmExecutor
 
-from batchyard.slurm.commands import call
+from batchyard.slurm.commands import SlurmError, call
 
 SCRIPT_NAME = "job.sh"
 
@@ -47,7 +48,10 @@ def submit(job_folder: Path, *options: str, variables: Mapping[str, str | None] 
     """Queue the folder's script, to run in that folder, and return the job's id."""
     command = ["sbatch", *_literal_log(job_folder.resolve()), *options, SCRIPT_NAME]
     output = call(*command, cwd=job_folder, variables=variables)
-    return SlurmExecutor._get_job_id_from_submission_command(output)
+    # A site's filter may print lines of its own.
+    if not (found := re.search(r"Submitted batch job (\d+)", output)):
+        raise SlurmError(f"sbatch named no job: {output.strip()}")
+    return found[1]
 
 
 def waiting_for(terms: Sequence[str]) -> list[str]:

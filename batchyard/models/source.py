@@ -7,7 +7,7 @@ from typing import Any
 from batchyard.data_tools.inputs import SAMPLE_PREFIX
 from batchyard.models import adapters, fingerprints, locate
 from batchyard.runs import files
-from batchyard.runs.folder import Root
+from batchyard.runs.folder import Root, Run
 from batchyard.spec.errors import Problem, RunError
 from batchyard.spec.memo import forget, remembered
 from batchyard.spec.spec import PlannedSpec
@@ -37,6 +37,18 @@ def _saved_quantization(folder: Path) -> str | None:
     return next((bits for bits in ("4bit", "8bit") if settings.get(f"load_in_{bits}")), None)
 
 
+@remembered
+def _run_of(name: str, root: str) -> Run | None:
+    return locate.source_run(name, Root(Path(root)))
+
+
+@remembered
+def _base_of(folder: Path | None) -> tuple[str | None, adapters.Base]:
+    """Give an adapter's base, and what the adapter has recorded of it."""
+    base = locate.base_here(folder)
+    return base, adapters.trained_on(folder) if folder and base else adapters.Base()
+
+
 class ModelSource:
     """One place for full weights, and two for an adapter. An awaited run's is known by the one it starts from."""
 
@@ -46,12 +58,11 @@ class ModelSource:
         if earlier := spec.awaited.get(spec.model.name):
             self._stand_in(spec, earlier)
             return
-        self.spec, self._run = spec, locate.source_run(spec.model.name, Root(Path(spec.root)))
+        self.spec, self._run = spec, _run_of(spec.model.name, spec.root)
         self.folder = folder_of(spec.model.name, spec.root, spec.model.revision)
         # What `from_pretrained` is given. A Hub id stays one, so that an adapter names its base in a way that travels.
         self.name = str(self.folder) if self._run or spec.model.name in SAMPLES else spec.model.name
-        self.base = locate.base_here(self.folder)
-        self._trained_on = adapters.trained_on(self.folder) if self.folder and self.base else adapters.Base()
+        self.base, self._trained_on = _base_of(self.folder)
 
     def _stand_in(self, spec: PlannedSpec, earlier: PlannedSpec) -> None:
         self.spec, self._run, self.base, self._trained_on = spec, None, None, adapters.Base()

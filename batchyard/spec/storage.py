@@ -12,9 +12,23 @@ from batchyard.spec.spec import FORMAT_VERSION, PlannedSpec
 from batchyard.spec.yaml_files import SafeDumper, SafeLoader
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=4096)
 def _entry_as_yaml(entry_json: str) -> str:
-    return yaml.dump(json.loads(entry_json), Dumper=SafeDumper, sort_keys=False, allow_unicode=True, width=120)
+    ((name, value),) = (entry := json.loads(entry_json)).items()
+    if isinstance(value, dict) and len(value) > 1:
+        # A swept section still shares all but a few of its keys.
+        texts = [_key_as_yaml(name, key, json.dumps(item)) for key, item in value.items()]
+        return texts[0] + "".join(text.partition("\n")[2] for text in texts[1:])
+    return _as_yaml(entry)
+
+
+@functools.lru_cache(maxsize=4096)
+def _key_as_yaml(section: str, key: str, value_json: str) -> str:
+    return _as_yaml({section: {key: json.loads(value_json)}})
+
+
+def _as_yaml(tree: Any) -> str:
+    return yaml.dump(tree, Dumper=SafeDumper, sort_keys=False, allow_unicode=True, width=120)
 
 
 def dump_spec(spec: PlannedSpec) -> str:

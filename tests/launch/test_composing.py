@@ -2,13 +2,19 @@ import itertools
 import json
 
 import pytest
+import yaml
 from hydra import compose, initialize_config_dir
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
+from batchyard.hpc_tech.placement import place
 from batchyard.launch.compose.composer import Composer
 from batchyard.spec import keys
+from batchyard.spec.cluster import ClusterSpec, ResourcesSpec
+from batchyard.spec.spec import PlannedSpec
+from batchyard.spec.storage import dump_spec
+from batchyard.spec.yaml_files import SafeLoader
 
 from support.user import REPO
 
@@ -249,3 +255,17 @@ def test_so_is_its_held_out_text(user, planned):
     assert (
         planned("experiment=text-eval", "model.name=mt-0123")[0]["data"] == planned("experiment=text-eval")[0]["data"]
     )
+
+
+@given(
+    st.dictionaries(
+        st.text(),
+        st.recursive(st.text() | st.integers(), lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner)),
+        max_size=4,
+    )
+)
+def test_a_stored_spec_reads_back_whatever_its_params_hold(params):
+    spec = PlannedSpec(
+        action={"name": "a", "run": "a:a"}, root="/r", params=params, placement=place(ResourcesSpec(), ClusterSpec())
+    )
+    assert yaml.load(dump_spec(spec), SafeLoader) == spec.model_dump(mode="json")

@@ -153,6 +153,19 @@ def test_staging_goes_on_and_changes_nothing_under_a_queued_job(laptop, home, cl
         laptop.run(*suggested(laptop.run(*from_hub, status=2)))
         assert "Would run 1 run" in laptop.run(*from_hub).stdout
 
+        # A pipeline goes whole: the files of its later runs, and its table of points.
+        laptop.write("test.tsv", (REPO / "data_tools/samples/en-hr-test.tsv").read_text())
+        laptop.write("rates.csv", "pipeline.tune.trainer.learning_rate\n1e-4\n3e-4\n")
+        tune = {"experiment": "mt-train", "model": {"name": "acme/tiny"}}
+        test = {"experiment": "mt-eval", "model": {"name": "best:tune"}, "data": {"path": "test.tsv"}}
+        laptop.write("conf/experiment/both.yaml", yaml.safe_dump({"pipeline": {"tune": tune, "test": test}}))
+        both = ["experiment=both", "cluster=far", "sweep.rows=rates.csv", "dry_run=true"]
+        laptop.run(*suggested(laptop.run(*both, status=2)))
+        assert [row["name"] for row in laptop.json(*both)] == ["tune", "tune", "test"]
+        lines = ["pipeline.a.action=command", "pipeline.b.action=command", "pipeline.b.after=a", "command.line=true"]
+        laptop.run(*lines, "pipeline.b.params.n=2", "cluster=far", "name=two", "wait=true")
+        assert [row["name"] for row in laptop.json("fetch", "two", "cluster=far")] == ["a", "b"]
+
         here = laptop.submit("fetch", shown, "cluster=far")
         assert sshd.log.count("Accepted publickey") == 2
 

@@ -35,6 +35,7 @@ class SpecPlanner:
         # By the id of the raw section, which the entry keeps alive. Points share sections, so each is validated once.
         self._sections: dict[int, tuple[Any, Section]] = {}
         self._placements: dict[tuple[int, int, bool], tuple[Spec, Placement]] = {}
+        self._located: dict[tuple[object, ...], tuple[Spec, keys.Tree, list[Problem]]] = {}
 
     def spec_of(self, tree: keys.Tree, problems: list[Problem], earlier: Earlier | None = None) -> PlannedSpec | None:
         """Plan a config that needs nothing more from its point, such as a stored one."""
@@ -65,8 +66,19 @@ class SpecPlanner:
         spec = rehearsal_of(spec) if spec.rehearse else spec
         if spec.action.uses is not None and self._has_another_functions_uses(spec.action):
             spec = spec.model_copy(update={"action": spec.action.model_copy(update={"uses": None})})
-        located = inputs.locate(spec, problems, earlier)
+        located = self._locate(spec, problems, earlier)
         return PlannedSpec.model_construct(**dict(spec) | located, placement=self._place(spec), awaited=dict(earlier))
+
+    def _locate(self, spec: Spec, problems: list[Problem], earlier: Earlier) -> keys.Tree:
+        """Points that share the sections with files in them share what is found."""
+        if earlier or spec.action.locate:
+            return inputs.locate(spec, problems, earlier)
+        sections = (spec.action, spec.model, spec.data, spec.prompt, spec.deepspeed, spec.cluster, *spec.own_sections)
+        if (key := (*map(id, sections), spec.root, spec.dry_run, *spec.skip_checks)) not in self._located:
+            found: list[Problem] = []
+            self._located[key] = (spec, inputs.locate(spec, found, earlier), found)
+        problems += self._located[key][2]
+        return self._located[key][1]
 
     def _has_another_functions_uses(self, action: ActionSpec) -> bool:
         """A function that a user puts in place of an action's own may read any key."""
