@@ -113,13 +113,21 @@ def task_of(records: Records, reading: Reading) -> Task | None:
 def examples(records: Records, where: str, reading: Reading) -> Iterator[Example]:
     """A record that lacks one side gives an example with that side empty, for the corpus to count."""
     choices: dict[tuple[str, ...], Choice | None] = {}
-    complete, seen = False, dict[str, None]()
+    complete, seen, sides = False, dict[str, None](), dict[tuple[str, ...], tuple[str, ...]]()
     # What a run held out of each source is a subset of its file.
     subset = reading.source.subset if where.startswith(RUN_PREFIX) else None
     records = ((number, record) for number, record in records if record.get("set") == subset) if subset else records
     for count, (number, record) in enumerate(flattened(records)):
-        if (names := tuple(record)) not in choices:
-            choices[names] = choose(names, reading)
+        if pair := sides.get(names := tuple(record)):
+            source, target = record[pair[0]], record[pair[1]]
+            # Most records of a large corpus, which are spared the tests for all other kinds.
+            if type(source) is type(target) is str:
+                yield Example(source.strip(), target.strip())
+                continue
+        if names not in choices:
+            found = choices[names] = choose(names, reading)
+            if found and found.task == "translation" and len(found.names) == 2 and not _is_alpaca(found):
+                sides[names] = found.names
             seen |= dict.fromkeys(names)
         if choice := choices[names]:
             complete = True
@@ -137,6 +145,10 @@ def examples(records: Records, where: str, reading: Reading) -> Iterator[Example
         raise not_found(where, seen, reading)
 
 
+def _is_alpaca(choice: Choice) -> bool:
+    return choice.names[0].strip().lower() == _ALPACA[0] and choice.names[-1].strip().lower() == _ALPACA[1]
+
+
 def _example(record: dict[str, Any], choice: Choice, format_version: int) -> Example:
     task, cells = choice.task, [record[name] for name in choice.names]
     if task == "text":
@@ -145,7 +157,7 @@ def _example(record: dict[str, Any], choice: Choice, format_version: int) -> Exa
         return format_1.example_of(cells, task)
     if task != "translation":
         conversations.refuse_unwanted(record)
-    if choice.names[0].strip().lower() == _ALPACA[0] and choice.names[-1].strip().lower() == _ALPACA[1]:
+    if _is_alpaca(choice):
         turns = list(conversations.alpaca_turns(cells[0], cells[1], record))
     elif len(cells) == 1 or isinstance(cells[0], list):
         if len(cells) > 1 and task == "chat":

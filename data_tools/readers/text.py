@@ -76,5 +76,4 @@ def aligned(paths: Sequence[Path], reading: Reading, readers: Mapping[Path, Line
         other = next(index for index, count in enumerate(counts) if count != counts[0])
         found = f"{paths[0]} has {counts[0]} lines and {paths[other]} has {counts[other]}"
         raise RunError(f"{found}. Aligned files must be equally long.")
-    for row in zip(*sides(), strict=False):
-        yield [line.strip() for line in row]
+    yield from map(list, zip(*(map(str.strip, side) for side in sides()), strict=False))
