@@ -58,7 +58,8 @@ def read_examples(reading: Reading) -> Iterator[Example]:
         yield from columns.examples(macocu.best(_all_records, top, name, reading), name, reading)
     else:
         for where, reader in _readers(reading):
-            yield from columns.examples(reader(reading), where, reading) if reader else _documents(where, reading)
+            found = columns.examples(reader(reading), where, reading) if reader else _documents(where, reading)
+            yield from reading.taken(found)
 
 
 def task_of(data: DataSpec, root: str) -> Task:

@@ -1,5 +1,6 @@
 """Pairs from line-aligned files, each side of which may be in shards."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,8 +13,7 @@ from batchyard.spec.errors import RunError
 
 def examples(sources: list[Path], targets: list[Path], reading: Reading) -> Iterator[Example]:
     for paths in reading.each(_paired(shards.in_order(sources), shards.in_order(targets))):
-        for source, target in rows(paths, reading):
-            yield Example(source, target)
+        yield from reading.taken(itertools.starmap(Example, rows(paths, reading)))
 
 
 def rows(paths: Sequence[Path], reading: Reading) -> Iterator[list[str]]:

@@ -34,8 +34,8 @@ def _records(batches: Iterable[Any], total: int, reading: Reading) -> Records:
         for name in padded if reading.format_version > 1 else ():
             for record in records:
                 record[name] = _without_nulls(record[name])
-        yield from enumerate(records, count + 1)
         count += batch.num_rows
+        yield from enumerate(records, count - batch.num_rows + 1)
 
 
 def _without_nulls(value: Any) -> Any:

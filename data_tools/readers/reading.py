@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+from batchyard.data_tools.examples import Example
 from batchyard.data_tools.readers import archives, compression, shards
 from batchyard.spec.data import DataSpec, SourceSpec
 from batchyard.spec.errors import RunError
@@ -48,6 +49,8 @@ class Reading:
     fraction: Callable[[], float] = lambda: 0.0
     # That of the run, which goes on with the examples that it began with.
     format_version: int = FORMAT_VERSION
+    # Whether line-aligned files are counted before their first pair, which reads all of them.
+    counts_lines: bool = True
     # How many shards are done, and of how many.
     _shards: tuple[int, int] = (0, 1)
     _archives: archives.OpenArchives = field(default_factory=archives.OpenArchives)
@@ -61,6 +64,10 @@ class Reading:
         for done, part in enumerate(parts):
             self._shards = (done, len(parts))
             yield part
+
+    def taken(self, examples: Iterator[Example]) -> Iterator[Example]:
+        """Give those of a shard's examples that this pass is to read."""
+        return examples
 
     def follow(self, fraction_of_shard: Callable[[], float]) -> None:
         done, count = self._shards

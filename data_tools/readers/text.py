@@ -71,7 +71,7 @@ def aligned(paths: Sequence[Path], reading: Reading, readers: Mapping[Path, Line
         return [readers.get(path, lines)(path, reading) for path in paths]
 
     # Counted first, so that files of unequal length are refused also where only their start is used.
-    counts, with_text = zip(*map(_count_lines, sides()), strict=True)
+    counts, with_text = zip(*map(_count_lines, sides()), strict=True) if reading.counts_lines else ((0,), (0,))
     if max(with_text) > min(counts):
         other = next(index for index, count in enumerate(counts) if count != counts[0])
         found = f"{paths[0]} has {counts[0]} lines and {paths[other]} has {counts[other]}"
