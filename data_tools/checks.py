@@ -5,9 +5,9 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from batchyard.data_tools import findings, inputs, waiting
+from batchyard.data_tools import findings, inputs, sizes, waiting
 from batchyard.data_tools.corpus import Corpus, content_key
 from batchyard.data_tools.directions import check_direction
 from batchyard.data_tools.examples import Example
@@ -16,25 +16,13 @@ from batchyard.data_tools.locate import without_awaited
 from batchyard.data_tools.mixture import Mixture
 from batchyard.data_tools.readers import Reading, shards
 from batchyard.data_tools.readers.arrow import is_saved_dataset
+from batchyard.data_tools.survey import Summary, survey
 from batchyard.spec.data import INPUT_KEYS, DataSpec, SourceSpec
 from batchyard.spec.errors import Problem, RunError, nearest
 from batchyard.spec.memo import remembered
 from batchyard.spec.spec import PlannedSpec
 
 _WORTH_REMEMBERING_EXAMPLES, _WORTH_REMEMBERING_SECONDS = 50_000, 10
-_MOST_SAMPLES = 200
-
-
-class Summary(NamedTuple):
-    # Those that are not held out.
-    examples: int
-    held_out: int
-    # Running text aside, which is cut into blocks.
-    longest_bytes: int
-    # The first example of each source and each shape of conversation.
-    samples: tuple[Example, ...] = ()
-
-
 Verdict = tuple[Summary | None, tuple[Problem, ...]]
 
 
@@ -71,18 +59,21 @@ def _check(data_json: str, root: str, split: bool, format_version: int, remember
     splits = _check_splits(data) if format_version > 1 else ()
     if problems := (*_check_keys(data, split), *_check_files(data, root, split), *splits):
         return None, problems
-    corpus = Corpus(data, root, split, format_version)
-    key = ["summary", split, content_key(data, fingerprint(data, root), format_version)]
-    try:
-        counts, samples, warnings = found_once(key, corpus, remember, lambda found: _summarize(found, corpus))
-    except RunError as error:
-        return None, (Problem("data", None, str(error), check="data"),)
-    found = [Problem("data", None, text, check="data", level="warning") for text in warnings]
-    found += _check_directions(corpus, split) if format_version > 1 else ()
-    # As JSON they have lists for tuples.
-    examples = (Example(*fields) for fields in samples)
-    shaped = tuple(example._replace(messages=tuple(map(tuple, example.messages))) for example in examples)  # type: ignore[arg-type]
-    return Summary(*counts, samples=shaped), tuple(found)  # type: ignore[misc]
+    large, began = split and sizes.is_large(data, root), time.monotonic()
+    key = ["survey", split, large, content_key(data, fingerprint(data, root, remember=remember), format_version)]
+    if known := findings.recall(key, root):
+        summary = Summary.from_json(known)
+    else:
+        try:
+            summary = survey(data, root, format_version, split=split, large=large)
+        except RunError as error:
+            return None, (Problem("data", None, str(error), check="data"),)
+        count = summary.examples + summary.held_out + sum(count for _, count in summary.dropped)
+        if remember and _is_worth_remembering(count, began):
+            findings.remember(key, root, summary.as_json())
+    found = [Problem("data", None, text, check="data", level="warning") for text in summary.warnings]
+    found += _check_directions(Corpus(data, root, split), split) if format_version > 1 else ()
+    return summary, tuple(found)
 
 
 def describe_sources(spec: PlannedSpec, summary: Summary | None) -> Iterator[Problem]:
@@ -103,28 +94,13 @@ def found_once(key: Any, corpus: Corpus, remember: bool, find: Callable[[Iterato
     began, counter = time.monotonic(), itertools.count()
     with waiting.shown("Checking the data", lambda: corpus.fraction_read):
         found = find(example for example, _ in zip(corpus, counter, strict=False))
-    is_large = next(counter) + corpus.dropped.total() >= _WORTH_REMEMBERING_EXAMPLES
-    if remember and (is_large or time.monotonic() - began > _WORTH_REMEMBERING_SECONDS):
+    if remember and _is_worth_remembering(next(counter) + corpus.dropped.total(), began):
         findings.remember(key, corpus.root, found)
     return found
 
 
-def _summarize(examples: Iterator[Example], corpus: Corpus) -> list[Any]:
-    counts, longest, samples = [0, 0], 0, dict[Any, Example]()
-    for example in examples:
-        counts[example.held_out] += 1
-        longest = max(longest, example.size) if example.source else longest
-        shape = (example.origin, _shape(example)) if example.messages else example.origin
-        if shape not in samples and (len(samples) < _MOST_SAMPLES or not example.messages):
-            samples[shape] = example if example.source else example._replace(target=example.target[:100])
-    return [[counts[False], counts[True], longest], list(samples.values()), corpus.warnings]
-
-
-def _shape(example: Example) -> Any:
-    """Give what a chat template may trip over: which role follows which, and what the turns hold."""
-    messages, (tools, variables) = example.conversation()[0], example.template_inputs()
-    turns = [(one["role"], "</think>" in one["content"], *one) for one in messages]
-    return turns[0], turns[-1], frozenset(itertools.pairwise(turns)), bool(tools), frozenset(variables)
+def _is_worth_remembering(examples: int, began: float) -> bool:
+    return examples >= _WORTH_REMEMBERING_EXAMPLES or time.monotonic() - began > _WORTH_REMEMBERING_SECONDS
 
 
 def _keyed_sources(data: DataSpec) -> Iterator[tuple[str, SourceSpec]]:

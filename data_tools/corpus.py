@@ -19,6 +19,9 @@ from batchyard.spec.spec import FORMAT_VERSION, PlannedSpec
 
 _MANY_REPEATS, _MOST_REPEATS = 5, 1000
 _SHARING, _EXCLUDED = "sharing a sentence with a held-out example", "sharing a sentence with data.exclude"
+_REPEATING = "repeating a held-out example"
+# Why holding out leaves other examples out.
+SPLIT_REASONS = (_REPEATING, _SHARING)
 
 
 class Corpus:
@@ -46,9 +49,10 @@ class Corpus:
         self.warnings.clear()
         if self.data.random_examples:
             return
+        both_directions = self.data.both_directions
         for example in self._training_data() if self.split else self._test_sets():
             yield example
-            if self.data.both_directions and self.mixture.task_of(example) == "translation":
+            if both_directions and self.mixture.task_of(example) == "translation":
                 yield Example(example.target, example.source, True, (), example.held_out, example.origin)
         if self._position:
             self._position[1].fraction = lambda: 1.0
@@ -66,33 +70,40 @@ class Corpus:
         # For each source, whether each of its usable examples is trained on.
         trained = [bytearray() for _ in self._names]
         yield from self._first_round(trained, validation)
-        self._refuse_untrained(trained)
-        if 10 * (lost := self.dropped[_SHARING]) > sum(map(len, trained)):
-            self.warnings.append(f"{lost:,} examples share a sentence with a held-out one, and are not trained on.")
-        yield from self._later_rounds(trained)
+        yield from self._after_first_round(trained)
         yield from (example._replace(held_out=True) for example in validation)
+
+    def _after_first_round(self, trained: list[bytearray]) -> Iterator[Example]:
+        self._refuse_untrained(trained)
+        self.warn_of_sharing(self.dropped, sum(map(len, trained)))
+        yield from self._later_rounds(trained)
+
+    def warn_of_sharing(self, dropped: Counter[str], examples: int) -> None:
+        if 10 * (lost := dropped[_SHARING]) > examples:
+            self.warnings.append(f"{lost:,} examples share a sentence with a held-out one, and are not trained on.")
 
     def _first_round(self, trained: list[bytearray], validation: list[Example]) -> Iterator[Example]:
         share, task_of = self.data.validation if isinstance(self.data.validation, float) else 0.0, self.mixture.task_of
         excluded, sources = excluded_sentences(self.data, self.root), range(len(trained))
         # A pass of its own, since an example's sentence may be held out by one that comes later.
         ahead = (found for index in sources for found in self._read_source(index, "train", counted=False))
-        allowed = (example for example in ahead if not excluded.found_in(example, task_of(example)))
+        allowed = (one for one in ahead if not excluded.found_in(one, task_of(one))) if excluded else ahead
         split = self._split_class(allowed if share or validation else iter(()), share, validation, task_of)
         seen, held_keys, deduplicate = set[int](), set(map(key_of, validation)), self.data.deduplicate
+        needs_key, excludes = bool(share or validation or deduplicate), bool(excluded)
         for index in sources:
             for example in self._read_source(index, "train"):
-                key, is_trained = key_of(example), False
+                key, is_trained = key_of(example) if needs_key else 0, False
                 if deduplicate and self._is_duplicate(key, seen):
                     pass
-                elif excluded.found_in(example, task_of(example)):
+                elif excludes and excluded.found_in(example, task_of(example)):
                     self.dropped[_EXCLUDED] += 1
                 elif key in held_keys:
-                    self.dropped["repeating a held-out example"] += 1
-                elif split.holds_out(key):
+                    self.dropped[_REPEATING] += 1
+                elif needs_key and split.holds_out(key):
                     held_keys.add(key)
                     yield example._replace(held_out=True)
-                elif split.gives_away(example):
+                elif needs_key and split.gives_away(example):
                     self.dropped[_SHARING] += 1
                 else:
                     is_trained = True
@@ -110,20 +121,27 @@ class Corpus:
                 raise RunError(f"data.exclude and data.validation take out {which}. Train on other sentences.")
             raise RunError(f"data.validation={self.data.validation} holds out {which}. Set it to 0 or add data.")
 
-    def _later_rounds(self, trained: list[bytearray]) -> Iterator[Example]:
-        """Weights are met by repeating the sources that are too small for theirs, so that no example goes unused."""
-        sources = self.data.all_sources
-        if not any(source.weight for source in sources):
-            return
-        counts, weights = [flags.count(1) for flags in trained], [source.weight or 1.0 for source in sources]
+    def weighted(self, counts: list[int]) -> list[int]:
+        """Give how many examples of each source make an epoch that meets the weights, and uses every example."""
+        weights = [source.weight or 1.0 for source in self.data.all_sources]
         scale = max(count / weight for count, weight in zip(counts, weights, strict=True))
-        for source, name, flags, count, weight in zip(sources, self._names, trained, counts, weights, strict=True):
-            wanted = round(scale * weight)
+        wanted_counts = [round(scale * weight) for weight in weights]
+        for name, count, wanted in zip(self._names, counts, wanted_counts, strict=True):
             if wanted > _MOST_REPEATS * count:
                 times = f"{wanted / count:,.0f} times an epoch, and the limit is {_MOST_REPEATS:,}"
                 raise RunError(f"to meet its weight, {name} would be repeated {times}. Lower its weight.")
             if wanted >= _MANY_REPEATS * count:
                 self.warnings.append(f"To meet its weight, {name} is repeated {wanted / count:,.0f} times an epoch.")
+        return wanted_counts
+
+    def _later_rounds(self, trained: list[bytearray]) -> Iterator[Example]:
+        """Weights are met by repeating the sources that are too small for theirs, so that no example goes unused."""
+        sources = self.data.all_sources
+        if not any(source.weight for source in sources):
+            return
+        counts = [flags.count(1) for flags in trained]
+        rounds = zip(sources, self._names, trained, counts, self.weighted(counts), strict=True)
+        for source, name, flags, count, wanted in rounds:
             for missing in range(wanted - count, 0, -count):
                 again = itertools.compress(self._usable(self._uncounted(source, name)), flags)
                 for number, example in enumerate(again):

@@ -87,16 +87,21 @@ class SentenceSearch:
                 lengths_by_opening.setdefault(text[:_SHORTEST_INSIDE], set()).add(len(text))
         self._openings = ahocorasick.Automaton()
         for opening, lengths in lengths_by_opening.items():
-            self._openings.add_word(opening, tuple(lengths))
+            self._openings.add_word(opening, tuple(sorted(lengths)))
         self._openings.make_automaton()
+
+    def __bool__(self) -> bool:
+        return bool(self._numbers)
 
     def found_in(self, example: Example, task: str) -> list[int]:
         """Give the numbers of the texts that this example would teach."""
         if not self._numbers:
             return []
         found = []
-        turns: Sequence[str] = [text for _, text in example.messages] or (example.target,)
-        for text in map(plain, (prompt_of(example), *turns)):
+        texts: Sequence[str] = example[:2]
+        if example.messages:
+            texts = [prompt_of(example), *(text for _, text in example.messages)]
+        for text in map(plain, texts):
             if (number := self._numbers.get(hash(text))) is not None:
                 found.append(number)
             # "I think that Tom is at home." is another sentence than "Tom is at home.", with another translation.
@@ -107,7 +112,9 @@ class SentenceSearch:
     def _inside(self, text: str) -> Iterable[int]:
         for last, lengths in self._openings.iter(text):
             start = last + 1 - _SHORTEST_INSIDE
-            for end in (start + length for length in lengths):
+            for length in lengths:
+                if (end := start + length) > len(text):
+                    break
                 number = self._numbers.get(hash(text[start:end]))
                 if number is not None and not _splits_a_word(text, start) and not _splits_a_word(text, end):
                     yield number

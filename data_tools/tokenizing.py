@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from batchyard.data_tools import long_texts
 from batchyard.data_tools.chat import CUT, MARK, REPLY_BEGINS, REPLY_ENDS
 from batchyard.data_tools.examples import Example
 from batchyard.data_tools.mixture import Mixture
@@ -16,7 +17,7 @@ from batchyard.data_tools.rendering import Renderer, special_tokens
 from batchyard.spec.data import DataSpec, PromptSpec
 from batchyard.spec.spec import FORMAT_VERSION
 
-_CHUNK_EXAMPLES, _CHUNK_CHARACTERS = 2048, 2_000_000
+_CHUNK_EXAMPLES, _CHUNK_BYTES = 2048, 2_000_000
 _MARKS = re.compile(f"({MARK}.)")
 
 
@@ -57,7 +58,8 @@ class Encoder:
         self._bos = [bos] if bos is not None and tokenizer("a")["input_ids"][0] == bos else []
         # The running text that has not filled a block yet, by whether it is held out and by its source.
         self._rests: dict[tuple[bool, str], list[int]] = {}
-        if backend := getattr(tokenizer, "backend_tokenizer", None):
+        self._backend: Any = getattr(tokenizer, "backend_tokenizer", None)
+        if backend := self._backend:
             # A tokenizer.json keeps the settings of its last use, which would cut or pad every text.
             backend.no_truncation()
             backend.no_padding()
@@ -101,7 +103,7 @@ class Encoder:
                 yield from self._blocks(list(group))
             elif examples := list(self.without_shots(group)):
                 for example, tokens in zip(examples, self._pairs(examples), strict=True):
-                    if not self._limit or len(tokens.ids) <= self._limit:
+                    if tokens and (not self._limit or len(tokens.ids) <= self._limit):
                         yield example, tokens
                     elif self._data.max_length:
                         self.dropped[f"longer than data.max_length={self._limit}"] += 1
@@ -116,8 +118,20 @@ class Encoder:
     def _render(self, example: Example) -> tuple[str, str]:
         return self.renderers[example.origin].render(example)
 
-    def _pairs(self, examples: Sequence[Example]) -> Iterator[Tokenized]:
+    def _pairs(self, examples: Sequence[Example]) -> Iterator[Tokenized | None]:
+        """Give None for an example that is far too long, which is not tokenized to its end."""
         texts = [self._render(example) for example in examples]
+        too_long = [self._is_far_too_long(prompt + completion) for prompt, completion in texts]
+        encoded = self._encode_pairs([text for text, is_out in zip(texts, too_long, strict=True) if not is_out])
+        return (None if is_out else next(encoded) for is_out in too_long)
+
+    def _is_far_too_long(self, text: str) -> bool:
+        if not (self._backend and self._limit) or len(text) <= self._limit:
+            return False
+        # Twice the limit, so that the few tokens by which this count differs from the real one decide nothing.
+        return long_texts.has_more_tokens(self._backend, _MARKS.sub("", text), 2 * self._limit)
+
+    def _encode_pairs(self, texts: Sequence[tuple[str, str]]) -> Iterator[Tokenized]:
         prompts, wholes = self._ids([prompt for prompt, _ in texts]), self._ids(list(map("".join, texts)))
         for (prompt, completion), opening, whole in zip(texts, prompts, wholes, strict=True):
             # Where a token spans the boundary, training must still see the prompt's ids as generation does.
@@ -136,14 +150,28 @@ class Encoder:
     def _blocks(self, chunk: Sequence[Example]) -> Iterator[tuple[Example, Tokenized]]:
         """Documents joined by end tokens. Each block repeats one token, so that none goes unlearned."""
         eos, room = self.tokenizer.eos_token_id, max(2, self._data.block_length - len(self._bos))
-        for example, ids in zip(chunk, self._ids([example.target for example in chunk]), strict=True):
-            key, document = (example.held_out, example.origin), ids if ids[-1:] == [eos] else [*ids, eos]
-            stream = self._rests.get(key, [] if self._bos else [eos]) + self._opened(document)
+        for example, ids in self._documents(chunk):
+            key = (example.held_out, example.origin)
+            stream = self._rests.get(key, [] if self._bos else [eos]) + ids
             start = 0
             while len(stream) - start >= room:
                 yield from self._block(example, stream[start : start + room])
                 start += room - 1
             self._rests[key] = stream[start:]
+
+    def _documents(self, chunk: Sequence[Example]) -> Iterator[tuple[Example, list[int]]]:
+        """Give each document's ids from its BOS to its end token, and a very long one's in several pieces."""
+        eos = self.tokenizer.eos_token_id
+        texts = [example.target for example in chunk]
+        are_long = [bool(self._backend) and len(text) > long_texts.LONG and MARK not in text for text in texts]
+        short = self._ids(["" if is_long else text for text, is_long in zip(texts, are_long, strict=True)])
+        for example, is_long, ids in zip(chunk, are_long, short, strict=True):
+            pieces = filter(None, long_texts.ids_in_pieces(self._backend, example.target)) if is_long else iter([ids])
+            last = self._opened(next(pieces, None) or [eos])
+            for piece in pieces:
+                yield example, last
+                last = piece
+            yield example, last if last[-1] == eos else [*last, eos]
 
     def _block(self, example: Example, piece: list[int]) -> Iterator[tuple[Example, Tokenized]]:
         # Some models, such as Gemma, do far worse on a block that does not open with their BOS.
@@ -159,7 +187,7 @@ class Encoder:
         return (ids if ids[:1] == self._bos else self._bos + ids) or [self.tokenizer.eos_token_id]
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
-        if backend := getattr(self.tokenizer, "backend_tokenizer", None):
+        if backend := self._backend:
             # Twice as fast as the tokenizer's own call, which also works out offsets and masks.
             found = [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
         else:
@@ -198,12 +226,12 @@ class Encoder:
 
 
 def in_chunks(examples: Iterable[Example]) -> Iterator[list[Example]]:
-    chunk, characters = list[Example](), 0
+    chunk, size = list[Example](), 0
     for example in examples:
         chunk.append(example)
-        characters += len(example.target)
-        if len(chunk) == _CHUNK_EXAMPLES or characters > _CHUNK_CHARACTERS:
+        size += example.size
+        if len(chunk) == _CHUNK_EXAMPLES or size > _CHUNK_BYTES:
             yield chunk
-            chunk, characters = [], 0
+            chunk, size = [], 0
     if chunk:
         yield chunk
