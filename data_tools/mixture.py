@@ -23,6 +23,9 @@ class Mixture:
     def task_of(self, example: Example) -> str:
         return self.parts.get(example.origin, self._data).task
 
+    def uses_chat_template(self, prompt: PromptSpec) -> bool:
+        return "chat" in self.tasks or any(self.prompt_of(name, prompt).chat_template for name in self.parts)
+
     def prompt_of(self, origin: str, shared: PromptSpec) -> PromptSpec:
         """Give a planned source's prompt."""
         return self._prompts.get(origin) or shared

@@ -9,6 +9,7 @@ from batchyard.data_tools.mixture import Mixture
 from batchyard.data_tools.readers import Reading, archives, arrow, compression, read_examples, shards
 from batchyard.spec.data import DataSpec, SourceSpec
 from batchyard.spec.errors import RunError
+from batchyard.spec.memo import remembered
 
 # Short pairs are the slowest to read, and so many bytes of them take well under a login node's limit.
 LARGE_BYTES = 200_000_000
@@ -19,8 +20,13 @@ _FIRST_EXAMPLES = 100
 
 def is_large(data: DataSpec, root: str) -> bool:
     """Whether a pass over the training data would read more than a login node should."""
-    if data.random_examples:
-        return False
+    # A sweep's points share the answer, which may take listing thousands of shards.
+    return not data.random_examples and _is_large(data.model_dump_json(exclude={"max_length"}), root)
+
+
+@remembered
+def _is_large(data_json: str, root: str) -> bool:
+    data = DataSpec.model_validate_json(data_json)
     parts = zip(data.all_sources, Mixture(data).parts.values(), strict=False)
     return sum(bytes_read(source, part, root) for source, part in parts) > LARGE_BYTES
 

@@ -5,6 +5,7 @@ it. Of a large one, only a sample is read.
 """
 
 import dataclasses
+import heapq
 import itertools
 import operator
 import random
@@ -23,7 +24,7 @@ from batchyard.spec.errors import RunError
 _MOST_SAMPLES, _SAMPLE_CHARACTERS = 200, 10_000
 # Up to these, all examples are drawn. Tokenizing them takes a few seconds.
 _MOST_DRAWN, _MOST_DRAWN_BYTES, _LEAST_DRAWN = 20_000, 4_000_000, 20
-_DRAWN_CHARACTERS = 1_000_000
+_DRAWN_CHARACTERS, _MOST_LONGEST = 1_000_000, 10
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Part:
     bytes: int
     # All of them, or else some by chance, for counting tokens.
     drawn: tuple[Example, ...] = field(hash=False)
+    # The few with the most bytes, running text aside.
+    longest: tuple[Example, ...] = field(hash=False)
 
 
 class Summary(NamedTuple):
@@ -54,7 +57,7 @@ class Summary(NamedTuple):
     estimated: Literal["", "split", "all"] = ""
 
     def as_json(self) -> dict[str, Any]:
-        parts = [[part.origin, part.held_out, part.count, part.bytes, part.drawn] for part in self.parts]
+        parts = [list(vars(part).values()) for part in self.parts]
         return self._asdict() | {"parts": parts}
 
     @classmethod
@@ -64,7 +67,7 @@ class Summary(NamedTuple):
 
         return cls(**values)._replace(
             samples=examples(values["samples"]),
-            parts=tuple(Part(*row[:-1], drawn=examples(row[-1])) for row in values["parts"]),  # type: ignore[misc]
+            parts=tuple(Part(*row[:4], *map(examples, row[4:])) for row in values["parts"]),  # type: ignore[arg-type]
             dropped=tuple(map(tuple, values["dropped"])),
             warnings=tuple(values["warnings"]),
         )
@@ -83,14 +86,18 @@ def survey(data: DataSpec, root: str, format_version: int, *, split: bool, large
         return _summarize(Corpus(data, root, split, format_version))
     if large:
         return _scaled_up(sampled, sample)
-    return _with_split_of(sampled, sample, _summarize(Unsplit(data, root, format_version))) if sample.is_cut else sampled
+    return (
+        _with_split_of(sampled, sample, _summarize(Unsplit(data, root, format_version))) if sample.is_cut else sampled
+    )
 
 
 class _Tally:
     """Counts examples, and draws all of them while they are few, and ever fewer after that."""
 
     def __init__(self, share: float) -> None:
-        self.count = self.bytes = self.longest = self._drawn_bytes = 0
+        self.count = self.bytes = self._drawn_bytes = self._long_from = 0
+        # A heap of (size, example).
+        self.longest: list[tuple[int, Example]] = []
         self.drawn: list[Example] = []
         self._share, self._rate, self._random = share, 1.0, random.Random(0).random
 
@@ -99,12 +106,17 @@ class _Tally:
             size = example.size
             if example.messages or not self.count:
                 _note_shape(example, samples)
-            if size > self.longest and example.source:
-                self.longest = size
+            if size > self._long_from and example.source:
+                self._keep_long(size, _shortened(example, _DRAWN_CHARACTERS))
             self.count += 1
             self.bytes += size
             if self._random() < self._rate:
                 self._draw(_shortened(example, _DRAWN_CHARACTERS) if size > _DRAWN_CHARACTERS else example)
+
+    def _keep_long(self, size: int, example: Example) -> None:
+        heapq.heappush(self.longest, (size, example))
+        if len(self.longest) > _MOST_LONGEST:
+            self._long_from = heapq.heappop(self.longest)[0]
 
     def _draw(self, example: Example) -> None:
         self.drawn.append(example)
@@ -124,8 +136,11 @@ def _summarize(corpus: Corpus) -> Summary:
             if key not in tallies:
                 tallies[key] = _Tally(1 / len(corpus.mixture.parts))
             tallies[key].add(examples, samples)
-    parts = [Part(*key, one.count, one.bytes, tuple(one.drawn)) for key, one in tallies.items()]
-    longest = max((one.longest for one in tallies.values()), default=0)
+    parts = [
+        Part(*key, one.count, one.bytes, tuple(one.drawn), tuple(example for _, example in one.longest))
+        for key, one in tallies.items()
+    ]
+    longest = max((size for one in tallies.values() for size, _ in one.longest), default=0)
     return _with(Summary(0, 0, longest, tuple(samples.values())), parts, corpus.dropped, corpus.warnings)
 
 
@@ -164,7 +179,7 @@ def _with_split_of(sampled: Summary, sample: Sample, whole: Summary) -> Summary:
         if not _is_of_files(part, sample) and scales[part.origin] != 1:
             # The examples of the whole stand for it better than those of its start.
             alike = _times(unsplit[part.origin], part.count / unsplit[part.origin].count)
-            parts[number] = dataclasses.replace(alike, held_out=part.held_out)
+            parts[number] = dataclasses.replace(alike, held_out=True, longest=()) if part.held_out else alike
     parts = _weighted(parts, sample)
     sample.warn_of_sharing(dropped, sum(part.count // _directions(origin, sample) for origin, part in unsplit.items()))
     found = _with(whole, parts, dropped, [*whole.warnings, *sample.warnings])

@@ -53,21 +53,34 @@ class TokenCache:
     def fill(self, on_progress: Callable[[int], None] = lambda examples: None) -> Manifest:
         """Tokenize, unless that is done. Of several jobs one does it, and the others wait for it while it lives.
 
-        `on_progress` is told how many examples are done, which an interruption would not lose.
+        `on_progress` is told how many examples are done, of which a kill would lose only the last few seconds'.
         """
-        if (manifest := read_manifest(self.dir)) is None:
-            with self._own_folder() as folder:
-                self._wait_for_earlier(folder)
-                if (manifest := read_manifest(self.dir)) is None:
-                    self._take_over_stopped(folder)
-                    manifest = self._write(folder, on_progress)
-                    self._put_in_place(folder)
-        else:
+        if manifest := read_manifest(self.dir):
             print(f"Using the tokens in {self.dir}.")
+        while manifest is None:
+            with self._own_folder() as folder:
+                try:
+                    manifest = self._fill_in(folder, on_progress)
+                except FileNotFoundError:
+                    # A job that stood still for long finds that another took it for dead, and went on with its work.
+                    if folder.exists():
+                        raise
         # `clean` spares what was used lately. The folder may be another user's.
         with contextlib.suppress(OSError):
             os.utime(self.dir)
         return manifest
+
+    def _fill_in(self, folder: Path, on_progress: Callable[[int], None]) -> Manifest:
+        self._wait_for_earlier(folder)
+        if (manifest := read_manifest(self.dir)) is None:
+            self._take_over_stopped(folder)
+            self._take_over_killed(folder)
+            manifest = self._write(folder, on_progress)
+            self._put_in_place(folder)
+        return manifest
+
+    def _earlier_than(self, own: Path) -> list[Path]:
+        return [folder for folder in own.parent.glob(f"{self.dir.name}-unfinished-*") if folder.name < own.name]
 
     @contextlib.contextmanager
     def _own_folder(self) -> Iterator[Path]:
@@ -99,17 +112,28 @@ class TokenCache:
             except FileNotFoundError:
                 return False
 
-        earlier = [folder for folder in own.parent.glob(f"{self.dir.name}-unfinished-*") if folder.name < own.name]
+        earlier = self._earlier_than(own)
         if any(map(is_alive, earlier)):
             print("Another job is tokenizing the same data; waiting for it.", flush=True)
         while any(map(is_alive, earlier)):
             time.sleep(0.2)
 
     def _take_over_stopped(self, own: Path) -> None:
-        """Only a folder that its writer has given up: one that merely looks dead may still be written to."""
+        """Go on in the folder that a writer has given up."""
         with contextlib.suppress(OSError):
             os.utime(self._stopped_dir)
             self._stopped_dir.rename(own)
+
+    def _take_over_killed(self, own: Path) -> None:
+        """Go on from a copy of the dead folder that came furthest: one that looks dead may still be written to."""
+        done = {folder: count for folder in self._earlier_than(own) if (count := token_files.examples_done(folder))}
+        # It may be another user's, or be taken over by another job meanwhile.
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            if done and max(done.values()) > token_files.examples_done(own):
+                (own / token_files.BOOKMARK).unlink(missing_ok=True)
+                token_files.copy_done(max(done, key=done.__getitem__), own)
+            for folder in done:
+                files.remove_folder(folder)
 
     def _write(self, folder: Path, on_progress: Callable[[int], None]) -> Manifest:
         corpus, began = submitted_corpus(self._spec, split=True), time.monotonic()

@@ -1,4 +1,4 @@
-"""A folder of tokens: writing it so that a stop loses no work, and reading it through a memory map.
+"""A folder of tokens: writing it so that a stop loses no work and a kill little, and reading it through a memory map.
 
 PART.tokens holds int32 ids, bit-inverted where a token is not learned. PART.ends holds each example's int64 end.
 held-out.sources holds each held-out example's source as a uint16, where there are several.
@@ -6,7 +6,9 @@ held-out.sources holds each held-out example's source as a uint16, where there a
 
 import contextlib
 import os
+import shutil
 import sys
+import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any, TypedDict
@@ -24,7 +26,7 @@ from batchyard.spec.errors import Interrupted, RunError
 VERSION = 1
 HELD_OUT_TEXTS, BOOKMARK, _MANIFEST = "held-out.jsonl", "bookmark.json", "manifest.json"
 PARTS = ("train", "held-out")
-_ENDS_SAMPLED = 2000
+_ENDS_SAMPLED, _BOOKMARK_SECONDS = 2000, 10
 _SOURCES = "held-out.sources"
 _ARRAYS = [*(f"{part}.{kind}" for part in PARTS for kind in ("tokens", "ends")), _SOURCES]
 
@@ -82,9 +84,13 @@ def held_out_by_source(folder: Path, origins: list[str]) -> dict[str, np.ndarray
 
 
 def write(folder: Path, corpus: Corpus, encoder: Encoder, on_progress: Callable[[int], None]) -> Manifest:
-    """From the folder's bookmark, if it has one; an interruption leaves one. `on_progress` gets the examples done."""
+    """Write the corpus's tokens, from the folder's bookmark if it has one. `on_progress` gets the examples done.
+
+    The bookmark moves on every few seconds, and at an interruption.
+    """
     mark, read = _read_bookmark(folder) or _Bookmark(done=0, sizes=dict.fromkeys(_ARRAYS, 0), encoder=encoder.state), 0
     encoder.state, origins = mark["encoder"], list(corpus.mixture.parts)
+    marked_at = time.monotonic()
     if mark["done"]:
         print(f"Going on after {mark['done']:,} examples.", flush=True)
     try:
@@ -103,13 +109,45 @@ def write(folder: Path, corpus: Corpus, encoder: Encoder, on_progress: Callable[
                     _append(arrays, encoder.encode_chunk(fresh), origins)
                     sizes = {name: array.tell() for name, array in arrays.items()}
                     mark = _Bookmark(done=read, sizes=sizes, encoder=encoder.state)
+                    if time.monotonic() - marked_at >= _BOOKMARK_SECONDS:
+                        _leave_bookmark(folder, mark, arrays.values())
+                        marked_at = time.monotonic()
                 on_progress(mark["done"])
             _append(arrays, encoder.last_blocks(), origins)
     except (Interrupted, KeyboardInterrupt):
         files.write_json(folder / BOOKMARK, mark)
         raise
+    except RunError:
+        # The same data would fail again, so these tokens are of no use.
+        (folder / BOOKMARK).unlink(missing_ok=True)
+        raise
     (folder / BOOKMARK).unlink(missing_ok=True)
     return _write_manifest(folder, dict(corpus.dropped + encoder.dropped), corpus.warnings)
+
+
+def examples_done(folder: Path) -> int:
+    """Count the examples that an unfinished folder's bookmark vouches for."""
+    # Its writer may be renaming files.
+    with contextlib.suppress(OSError):
+        return mark["done"] if (mark := _read_bookmark(folder)) else 0
+    return 0
+
+
+def copy_done(source: Path, folder: Path) -> None:
+    """Copy what an unfinished folder's bookmark vouches for, which stays true even if its writer is still at work."""
+    if mark := _read_bookmark(source):
+        for name in mark["sizes"]:
+            shutil.copyfile(source / name, folder / name)
+        with contextlib.ExitStack() as stack:
+            _leave_bookmark(folder, mark, [stack.enter_context((folder / name).open("ab")) for name in mark["sizes"]])
+
+
+def _leave_bookmark(folder: Path, mark: _Bookmark, arrays: Iterable[IO[bytes]]) -> None:
+    # The tokens first, or after a node's failure the bookmark could vouch for bytes that never reached the disk.
+    for array in arrays:
+        array.flush()
+        os.fsync(array.fileno())
+    files.write_json(folder / BOOKMARK, mark)
 
 
 def _read_bookmark(folder: Path) -> _Bookmark | None:

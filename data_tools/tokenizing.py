@@ -74,6 +74,13 @@ class Encoder:
         self.dropped = Counter(state["dropped"])
         self._rests = {(held_out, origin): rest for held_out, origin, rest in state["rests"]}
 
+    @property
+    def too_long(self) -> str:
+        """The reason under which `dropped` counts the examples that are over the limit."""
+        if self._data.max_length:
+            return f"longer than data.max_length={self._limit}"
+        return f"longer than the model's {self._limit} positions"
+
     def without_shots(self, examples: Iterable[Example]) -> Iterator[Example]:
         """A pair that the prompt itself shows could be copied from there."""
         for example in examples:
@@ -105,10 +112,8 @@ class Encoder:
                 for example, tokens in zip(examples, self._pairs(examples), strict=True):
                     if tokens and (not self._limit or len(tokens.ids) <= self._limit):
                         yield example, tokens
-                    elif self._data.max_length:
-                        self.dropped[f"longer than data.max_length={self._limit}"] += 1
                     else:
-                        self.dropped[f"longer than the model's {self._limit} positions"] += 1
+                        self.dropped[self.too_long] += 1
 
     def last_blocks(self) -> Iterator[tuple[Example, Tokenized]]:
         rests, self._rests = self._rests, {}

@@ -1,8 +1,12 @@
 """Keep libraries from importing packages that a run does not use."""
 
 import contextlib
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+_Result = TypeVar("_Result")
 
 
 @contextlib.contextmanager
@@ -15,3 +19,21 @@ def hidden(*packages: str) -> Iterator[None]:
     finally:
         for name in absent:
             del sys.modules[name]
+
+
+def call_without_torch(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Call a function that imports Transformers, and spare it the import of torch."""
+    import multiprocessing
+    from concurrent.futures import ProcessPoolExecutor
+
+    if "transformers" in sys.modules:
+        return function(*arguments)
+    # In a process of its own: Transformers would not find torch later, once it has been imported without.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        return process.submit(_with_torch_hidden, function, *arguments).result()
+
+
+def _with_torch_hidden(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+    with hidden("torch"):
+        return function(*arguments)

@@ -1,9 +1,11 @@
 """What can be known about a training run before it starts."""
 
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from batchyard.console.messages import counted
 from batchyard.data_tools.checks import Summary, check_data, describe_sources
 from batchyard.models.checks import check_installed, check_model, model_folder
 from batchyard.models.lengths import Lengths
@@ -36,6 +38,8 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
     yield from lengths.check()
     yield from check_tokenizer(spec, summary)
     yield from describe_sources(spec, summary)
+    yield from lengths.describe()
+    yield from _describe_steps(spec, lengths)
     yield from check_validation_overlap(spec) if summary else ()
     yield from _check_batch(spec)
     yield from _check_schedule(spec)
@@ -45,6 +49,15 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
     yield from adapter_problems
     if not adapter_problems:
         yield from check_memory(spec, lengths)
+
+
+def _describe_steps(spec: PlannedSpec, lengths: Lengths) -> Iterator[Problem]:
+    if spec.dry_run and (counts := lengths.counts) and counts.examples:
+        trainer, about = spec.trainer, "" if counts.is_exact else "about "
+        an_epoch = math.ceil(counts.examples / trainer.global_batch_size)
+        steps = trainer.max_steps if trainer.max_steps > 0 else math.ceil(trainer.num_train_epochs * an_epoch)
+        reason = f"{about * (trainer.max_steps < 0)}{counted(steps, 'step')} of {trainer.global_batch_size:,} examples"
+        yield Problem("", None, f"It trains for {reason}; an epoch has {about}{an_epoch:,}", level="note")
 
 
 def _check_batch(spec: PlannedSpec) -> Iterator[Problem]:

@@ -6,6 +6,7 @@ from typing import Any
 from batchyard.data_tools.checks import check_data
 from batchyard.models.ancestry import record_maker
 from batchyard.models.checks import check_installed, check_model
+from batchyard.models.lengths import Lengths
 from batchyard.models.positions import usable_positions
 from batchyard.models.source import ModelSource
 from batchyard.models.trial import check_tokenizer
@@ -25,9 +26,8 @@ def _tokenize(source: ModelSource, context: Context) -> dict[str, Any]:
     from batchyard.data_tools.token_cache import TokenCache, counts, describe
 
     def on_progress(examples: int) -> None:
-        # Tokens outlive a stop, and not a kill. Until then this is only a sign of life.
         is_stopping = context.should_stop()
-        context.saved(examples if is_stopping else 0, throttled=not is_stopping)
+        context.saved(examples, throttled=not is_stopping)
         if is_stopping:
             raise Interrupted
 
@@ -75,7 +75,8 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
         yield Problem("data.random_examples", spec.data.random_examples, "random tokens need no preparing")
     elif not PrepareSpec.of(spec).saves_model:
         summary, problems = check_data(spec, split=True)
-        yield from (*problems, *check_tokenizer(spec, summary))
+        lengths = Lengths(spec, summary, split=True)
+        yield from (*problems, *lengths.check(), *check_tokenizer(spec, summary), *lengths.describe())
     if PrepareSpec.of(spec).quantize:
         yield from check_installed("qlora", "bitsandbytes")
     if PrepareSpec.of(spec).merge and (source := ModelSource(spec)).folder and not source.base:

@@ -1,31 +1,23 @@
-"""How long a spec's examples are in tokens, before the queue. The tokenizer runs only where bytes leave a doubt."""
+"""How many and how long a spec's examples are in tokens, before the queue.
 
-import hashlib
-import importlib.util
+A submission runs the tokenizer only where bytes leave a doubt, and a dry run always.
+"""
+
+import functools
 import re
+from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
-from typing import NamedTuple
 
-from batchyard.data_tools.checks import Summary, found_once
-from batchyard.data_tools.corpus import Corpus, content_key
-from batchyard.data_tools.examples import Example
 from batchyard.data_tools.mixture import Mixture
+from batchyard.data_tools.survey import Summary
 from batchyard.models.checks import model_shape
-from batchyard.models.source import tokenizer_files
-from batchyard.spec.data import DataSpec, PromptSpec
+from batchyard.models.token_counts import Counts, count_tokens
+from batchyard.spec.data import PromptSpec
 from batchyard.spec.errors import Problem
-from batchyard.spec.memo import remembered
 from batchyard.spec.spec import PlannedSpec
 
-# About what a chat template adds to a turn. Rendering it would take Transformers, and with it torch.
-_TOKENS_A_TURN = 5
-
-
-class Measured(NamedTuple):
-    # Of the examples that are within the limit.
-    longest: int
-    too_long: int
+# More than a chat template adds to an example, with a system turn of its own.
+_TEMPLATE_TOKENS = 500
 
 
 class Lengths:
@@ -39,8 +31,8 @@ class Lengths:
         shape = model_shape(spec)
         self._positions = shape.positions if shape and "positions" not in spec.skip_checks else None
         self._limit = (spec.data.max_length if split else None) or self._positions
-        wrappings = (_wrapping_of(mixture.prompt_of(name, spec.prompt)) for name in mixture.parts)
-        self._wrapping, self._turns = max(wrappings, key=lambda found: len(found[0]))
+        self._wrapping = max(_wrapping_bytes(mixture.prompt_of(name, spec.prompt)) for name in mixture.parts)
+        self._wrapping += _TEMPLATE_TOKENS * mixture.uses_chat_template(spec.prompt)
 
     @property
     def at_most(self) -> int:
@@ -51,7 +43,15 @@ class Lengths:
 
     @property
     def longest(self) -> int:
-        return self.at_most if self.is_blocks or not self._summary else max(self._block, self._measured.longest)
+        if self.is_blocks or not self._summary:
+            return self.at_most
+        # Few tokenizers make as much as a token of every two bytes.
+        return max(self._block, self.counts.longest if self.counts else min(self._bytes // 2, self.at_most), 1)
+
+    @property
+    def counts(self) -> Counts | None:
+        """What the tokenizer makes of the data, if it can be run here."""
+        return self._counted if isinstance(self._counted, Counts) else None
 
     @property
     def _block(self) -> int:
@@ -61,77 +61,56 @@ class Lengths:
         """Count the examples that are too long: training leaves them out, and an evaluation cannot score them."""
         if self.is_blocks or not (self._summary and self._limit) or self._bytes <= self._limit:
             return
-        count, total = self._measured.too_long, self._summary.examples + self._summary.held_out
-        is_own = self._split and self._spec.data.max_length
+        if not (counts := self.counts) or not counts.too_long:
+            return
+        total, is_own = self._summary.examples + self._summary.held_out, self._split and self._spec.data.max_length
         limit = f"data.max_length={self._limit}" if is_own else f"the model's {self._limit:,} positions"
-        reason = f"{'all' if count == total else f'about {count:,} of the'} {total:,} examples are longer than {limit}"
+        about, count = "" if counts.is_exact else "about ", min(counts.too_long, total)
+        which = f"all {total:,}" if count == total and counts.is_exact else f"{about}{count:,} of the {total:,}"
+        reason = f"{which} examples are longer than {limit}"
         fix = "Raise it, or leave it unset." if is_own else "Split them, or use a model with more positions."
-        if count and not self._split:
+        if not self._split:
             yield Problem("data", None, reason, fix, "positions")
-        elif count == total:
-            yield Problem("data", None, reason, fix, "length")
-        elif count:
+        elif not counts.examples:
+            yield Problem("data", None, f"{reason}, which leaves none to train on", fix, "length")
+        else:
             yield Problem("data", None, f"{reason}, and are left out", fix, "length", "warning")
+
+    def describe(self) -> Iterator[Problem]:
+        """In a dry run, give an epoch's examples and tokens, and what is left out."""
+        if not (self._spec.dry_run and self._summary and self._summary.parts):
+            return
+        if isinstance(self._counted, str) and self._spec.format_version > 1:
+            yield Problem("model.name", self._spec.model.name, self._counted, check="chat-template")
+        counts, dropped = self.counts, Counter(dict(self._summary.dropped))
+        if counts:
+            reason = f"{counts.examples:,} examples of {counts.tokens:,} tokens, and {counts.held_out:,} held out"
+            dropped.update(counts.dropped)
+        else:
+            reason = f"{self._summary.examples:,} examples, and {self._summary.held_out:,} held out"
+            reason += "; their tokens are not counted, as the tokenizer is not on this machine"
+        if not (counts.is_exact if counts else not self._summary.estimated):
+            reason = f"Estimated from a sample: {reason}"
+        left_out = " ".join(f"Left out: {count:,} {why}." for why, count in dropped.items() if count)
+        yield Problem("", None, reason, left_out, level="note")
 
     @property
     def _bytes(self) -> int:
         assert self._summary
-        return self._summary.longest_bytes + len(self._wrapping.encode()) + _TOKENS_A_TURN * self._turns + 2
+        return self._summary.longest_bytes + self._wrapping + 2
 
-    @property
-    def _measured(self) -> Measured:
-        spec, folder = self._spec, tokenizer_files(self._spec)
-        if not (folder and (file := folder / "tokenizer.json").is_file() and importlib.util.find_spec("tokenizers")):
-            # Few tokenizers make as much as a token of every two bytes.
-            return Measured(min(self._bytes // 2, self.at_most), 0)
-        data = (spec.data.model_dump_json(exclude={"max_length"}), spec.fingerprints["data"], spec.format_version)
-        return _measure(*data, spec.root, self._split, not spec.dry_run, file, self._wrapping, self._turns, self._limit)
-
-
-def _wrapping_of(prompt: PromptSpec) -> tuple[str, int]:
-    """Give about the text that a prompt puts around an example, and the turns of a chat template that it takes."""
-    template, shots = (
-        max((*(prompt.templates or [""]), *(prompt.backward_templates or ())), key=len),
-        prompt.shot_pairs or [],
-    )
-    template = re.sub(r"\{input}|\{output}|_language}|\{", "", template)
-    text = " ".join([prompt.system or "", template, *(" ".join([template, *pair]) for pair in shots)])
-    return text, (2 * len(shots) + 3) * prompt.chat_template
+    @functools.cached_property
+    def _counted(self) -> Counts | str | None:
+        if not (self._summary and self._summary.parts):
+            return None
+        # A test set's examples are limited by the positions alone.
+        data = self._spec.data if self._split else self._spec.data.model_copy(update={"max_length": None})
+        return count_tokens(self._spec, data, self._summary, self._limit)
 
 
-@remembered
-def _measure(
-    data_json: str,
-    fingerprint: str,
-    format_version: int,
-    root: str,
-    split: bool,
-    remember: bool,
-    tokenizer_file: Path,
-    wrapping: str,
-    turns: int,
-    limit: int | None,
-) -> Measured:
-    def find(examples: Iterator[Example]) -> Measured:
-        from tokenizers import Tokenizer
-
-        tokenizer = Tokenizer.from_file(str(tokenizer_file))
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        # With the end token.
-        wrapped, longest, too_long = len(tokenizer.encode(wrapping.strip())) + 1, 1, 0
-        for example in examples:
-            around = wrapped + _TOKENS_A_TURN * (len(example.messages) or turns)
-            if example.source and example.size + around > longest:
-                texts = [text for _, text in example.messages] or [example.source, example.target]
-                texts += [example.details] if example.details else []
-                length = around + len(tokenizer.encode(" ".join(texts), add_special_tokens=False))
-                if limit and length > limit:
-                    too_long += 1
-                else:
-                    longest = max(longest, length)
-        return Measured(longest, too_long)
-
-    data, digest = DataSpec.model_validate_json(data_json), hashlib.sha256(tokenizer_file.read_bytes()).hexdigest()
-    key = ["lengths", split, content_key(data, fingerprint, format_version), digest, wrapping, turns, limit]
-    return Measured(*found_once(key, Corpus(data, root, split, format_version), remember, find))
+def _wrapping_bytes(prompt: PromptSpec) -> int:
+    """Give about the size of the text that a prompt puts around an example."""
+    template = max((*(prompt.templates or [""]), *(prompt.backward_templates or ())), key=len)
+    template = re.sub(r"\{input}|\{output}", "", template)
+    shots = (" ".join([template, *pair]) for pair in prompt.shot_pairs or ())
+    return len(" ".join([prompt.system or "", template, *shots]).encode())

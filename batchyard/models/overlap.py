@@ -4,11 +4,11 @@ import functools
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from batchyard.data_tools import findings, inputs
+from batchyard.data_tools import findings, inputs, sizes
 from batchyard.data_tools.checks import found_once
 from batchyard.data_tools.corpus import Corpus, content_key
 from batchyard.data_tools.examples import Example
@@ -16,6 +16,7 @@ from batchyard.data_tools.fingerprints import fingerprint
 from batchyard.data_tools.locate import with_places
 from batchyard.data_tools.mixture import Mixture
 from batchyard.data_tools.readers import shards
+from batchyard.data_tools.sampling import Sample
 from batchyard.data_tools.sentences import Identifying, SentenceSearch, TaskOf, parts_of
 from batchyard.models.ancestry import ancestry
 from batchyard.runs.folder import Root
@@ -36,6 +37,8 @@ class _Learned:
     data_json: str = ""
     fingerprint: str = ""
     format_version: int = 0
+    # Whether only a sample is read, as a login node does with a large corpus.
+    is_sampled: bool = False
 
     @functools.cached_property
     def data(self) -> DataSpec:
@@ -43,13 +46,21 @@ class _Learned:
 
     @property
     def key(self) -> list[Any] | None:
-        return content_key(self.data, self.fingerprint, self.format_version) if self.data_json else None
+        if not self.data_json:
+            return None
+        return content_key(self.data, self.fingerprint, self.format_version) + ["sample"] * self.is_sampled
 
     @property
     def is_here(self) -> bool:
         return bool(self.data_json) and fingerprint(self.data, self.root) == self.fingerprint
 
+    @property
+    def is_large(self) -> bool:
+        return self.is_here and sizes.is_large(self.data, self.root)
+
     def corpus(self, *, split: bool) -> Corpus:
+        if self.is_sampled:
+            return Sample(self.data, self.root, self.format_version, large=True)
         return Corpus(self.data, self.root, split, self.format_version)
 
 
@@ -115,6 +126,8 @@ def _check(spec: PlannedSpec, learned: tuple[_Learned, ...], is_held_out: bool, 
     if not learned or "data" not in spec.fingerprints or spec.data.random_examples:
         return
     own, remember = _as_learned("", spec.root, spec), not spec.dry_run
+    own = replace(own, is_sampled=is_held_out and sizes.is_large(spec.data, spec.root))
+    learned = tuple(replace(run, is_sampled=run.is_large) for run in learned)
     try:
         seen, totals, unknown = _count(own, learned, is_held_out, remember)
     except (RunError, OSError):
@@ -129,6 +142,9 @@ def _check(spec: PlannedSpec, learned: tuple[_Learned, ...], is_held_out: bool, 
             yield Problem("data", None, reason, fix, "overlap")
         else:
             yield Problem("data", None, reason, "The result counts them as seen_in_training.", "overlap", "warning")
+    if own.is_sampled or any(run.is_sampled for run in learned):
+        reason = f"only a sample of a large corpus was searched for the {kind} examples"
+        yield Problem("data", None, reason, "The job searches all of it, for seen_in_training.", "overlap", "warning")
     for run_id in unknown:
         reason = f"whether the {kind} examples were trained on is not known, as the data of {run_id} cannot be found"
         yield Problem("data", None, reason, "Put that run and its data back as they were.", "overlap", "warning")

@@ -1,10 +1,7 @@
 """Try the model's own tokenizer and chat template on one example of each shape, before the queue."""
 
-import multiprocessing
-import os
 import sys
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +9,7 @@ from batchyard.data_tools.checks import Summary
 from batchyard.data_tools.examples import Example
 from batchyard.data_tools.mixture import Mixture
 from batchyard.data_tools.rendering import special_tokens
-from batchyard.hpc_tech.imports import hidden
+from batchyard.hpc_tech.imports import call_without_torch
 from batchyard.models.checks import check_installed, model_shape
 from batchyard.models.end_tokens import check_end_tokens
 from batchyard.models.source import tokenizer_files
@@ -42,11 +39,8 @@ def check_tokenizer(spec: PlannedSpec, summary: Summary | None) -> Iterator[Prob
         reason = f"its tokenizer has {size:,} tokens, and the model embeddings for only {embeddings:,}"
         yield Problem("model.name", spec.model.name, reason, _SMALLER, "model")
         return
-    is_chat = "chat" in mixture.tasks or any(
-        mixture.prompt_of(name, spec.prompt).chat_template for name in mixture.parts
-    )
     # Only a chat template is worth the seconds that Transformers takes to import.
-    if is_chat and not any(check_installed("train", "transformers")):
+    if mixture.uses_chat_template(spec.prompt) and not any(check_installed("train", "transformers")):
         settings = (spec.prompt.model_dump_json(), spec.data.model_dump_json(exclude={"max_length"}))
         trial = _tried(folder, *settings, summary.samples)
         if isinstance(trial, str):
@@ -66,17 +60,7 @@ def _vocabulary_size(folder: Path) -> int:
 
 @remembered
 def _tried(*arguments: Any) -> _Trial | str | None:
-    if "transformers" in sys.modules:
-        return _try(*arguments)
-    # In a process of its own: Transformers would not find torch later, once it has been imported without.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-        return process.submit(_try_without_torch, *arguments).result()
-
-
-def _try_without_torch(*arguments: Any) -> _Trial | str | None:
-    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
-    with hidden("torch"):
-        return _try(*arguments)
+    return call_without_torch(_try, *arguments)
 
 
 def _try(folder: Path, prompt: str, data: str, samples: tuple[Example, ...]) -> _Trial | str | None:

@@ -22,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from batchyard.console.messages import print_problems
     from batchyard.data_tools.corpus import Corpus
+    from batchyard.data_tools.sampling import Sample
+    from batchyard.data_tools.sizes import is_large
     from batchyard.data_tools.tokenizing import Encoder
     from batchyard.models.positions import usable_positions
     from batchyard.models.source import ModelSource
@@ -33,6 +35,9 @@ def run(options: argparse.Namespace) -> int:
     try:
         encoder = Encoder(ModelSource(spec).open().load_tokenizer(), spec.prompt, spec.data, usable_positions(spec))
         corpus = Corpus(spec.data, spec.root, split=not spec.action.scores)
+        if options.limit and corpus.split and is_large(spec.data, spec.root):
+            # Splitting the whole would read all of it before the first example.
+            corpus = Sample(spec.data, spec.root, spec.format_version, large=True)
         encoded = encoder.encode(example for example in corpus if not example.held_out)
         rows = (_row(*entry, encoder) for entry in itertools.islice(encoded, options.limit or None))
         if options.json:
