@@ -143,7 +143,7 @@ def test_a_split_of_a_plain_file_is_refused(table, spec_of):
 
 def test_random_examples_need_no_file(spec_of):
     spec = spec_of("data.path=absent.tsv", "data.random_examples=7")
-    assert checks.check_data(spec, split=True) == ((7, 0, 0, ()), ())
+    assert checks.check_data(spec, split=True) == (checks.Summary(7, 0, 0), ())
 
 
 def test_the_manuals_mixture(user, spec_of):

@@ -1,6 +1,8 @@
 import json
+import multiprocessing
 import os
 import shutil
+import signal
 import threading
 
 import numpy as np
@@ -97,6 +99,48 @@ def test_stopped_tokenizing_goes_on_and_writes_the_same_files(cache_of, monkeypa
     cache.fill()
     assert (content(), list(cache.dir.parent.iterdir())) == (whole, [cache.dir])
     assert (chunks[3], chunks[6]) == (chunks[2], chunks[0 if purged else 5])
+
+
+@pytest.mark.parametrize("data", ["data.task=translation", "data=sample-hr-text"])
+def test_killed_tokenizing_goes_on_and_writes_the_same_files(cache_of, monkeypatch, capsys, data):
+    def content():
+        return {path.name: path.read_bytes() for path in cache.dir.iterdir()}
+
+    def killing(encoder, chunk):
+        chunks.append(chunk)
+        yield from encode_chunk(encoder, chunk)
+        if len(chunks) == 3:
+            # With tokens on the disk that the bookmark does not know of.
+            with max(cache.dir.parent.glob("*/train.tokens")).open("ab") as file:
+                file.write(b"torn!")
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    cache, encode_chunk, chunks = cache_of(data, "data.max_length=75"), tokenizing.Encoder.encode_chunk, []
+    cache.fill()
+    whole = content()
+    shutil.rmtree(cache.dir)
+    monkeypatch.setattr(tokenizing, "_CHUNK_EXAMPLES", 3)
+    monkeypatch.setattr(token_files, "_BOOKMARK_SECONDS", 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(tokenizing.Encoder, "encode_chunk", killing)
+        for _ in range(2):
+            (process := multiprocessing.get_context("fork").Process(target=cache.fill)).start()
+            process.join()
+            assert process.exitcode == -signal.SIGKILL
+            (dead,) = cache.dir.parent.iterdir()
+            os.utime(dead, (0, 0))
+    cache.fill()
+    assert "Going on after 12 examples" in capsys.readouterr().out
+    assert (content(), list(cache.dir.parent.iterdir())) == (whole, [cache.dir])
+
+
+def test_a_writer_that_was_taken_for_dead_uses_the_others_tokens(cache_of, monkeypatch):
+    cache, others = cache_of(), []
+    monkeypatch.setattr(tokenizing, "_CHUNK_EXAMPLES", 40)
+    monkeypatch.setattr(token_files, "_BOOKMARK_SECONDS", 0)
+    monkeypatch.setattr(token_cache, "_DEAD_AFTER_SECONDS", -3600)
+    manifest = cache.fill(lambda examples: others.append(cache.fill()))
+    assert (others, list(cache.dir.parent.iterdir())) == ([manifest], [cache.dir])
 
 
 def test_prepare_stops_when_warned_and_the_same_command_goes_on(cli, user, tiny_model, monkeypatch):
