@@ -20,7 +20,7 @@ def small_limits(monkeypatch):
 
 def pairs(count, first=0):
     """Every tenth has an empty side."""
-    return [(f"Train {n:05} is late.", f"Vlak {n:05} kasni." if n % 10 else "") for n in range(first, first + count)]
+    return [(f"Bus {n:05} is running late.", f"Vlak {n:05} kasni." if n % 10 else "") for n in range(first, first + count)]
 
 
 def table(rows):
@@ -57,12 +57,13 @@ def test_a_sample_foretells_the_whole(forms, form, large):
     assert Summary.from_json(json.loads(json.dumps(summary.as_json()))) == summary
 
 
+@pytest.mark.slow
 def test_a_late_fault_is_left_to_the_job_only_in_a_large_corpus(user, cli, tiny_model, monkeypatch):
     user.write("a.tsv", table(pairs(4000)) + "one\ttoo\tmany\n")
     words = ("experiment=mt-train", "action=prepare", f"model.name={tiny_model}", "data.path=a.tsv")
     said = cli(*words, "dry_run=true").stderr
     assert "only a sample was checked" in said and "Estimated from a sample: 3," in said
-    assert "Train 00001" in cli("preview", *words).stdout
+    assert "Bus 00001" in cli("preview", *words).stdout
     assert "line 4002, has 3 columns" in cli(*words, status=1).stderr
     monkeypatch.setattr(sizes, "LARGE_BYTES", 10**6)
     assert "line 4002, has 3 columns" in cli(*words, "dry_run=true", status=2).stderr

@@ -55,8 +55,12 @@ def test_a_length_is_refused_that_leaves_only_held_out_examples(user, cli, train
 
 @pytest.mark.slow
 @pytest.mark.parametrize("words", ["data.max_length=70", "data=sample-hr-text", "prompt.chat_template=true"])
-def test_a_dry_run_foretells_the_run(cli, run_here, tiny_model, words):
-    words = ("experiment=mt-train", f"model.name={tiny_model}", words, "trainer.num_train_epochs=0.3")
+def test_a_dry_run_foretells_the_run(user, cli, run_here, words):
+    model = write_tiny_model(user.cwd / "model")
+    turn = "{{ one.role }}: {{ one.content }}{{ eos_token }}"
+    opening = "{% if add_generation_prompt %}assistant:{% endif %}"
+    user.write("model/chat_template.jinja", "{% for one in messages %}" + turn + "{% endfor %}" + opening)
+    words = ("experiment=mt-train", f"model.name={model}", words, "trainer.num_train_epochs=0.3")
     said, run = cli(*words, "dry_run=true").stderr, run_here(*words)
     (manifest,) = map(read_json, run.parents[1].glob("cache/tokens-*/manifest.json"))
     assert f"note: {describe(manifest).replace(chr(10), ' ')}\n" in said
