@@ -67,7 +67,7 @@ class Summary(NamedTuple):
 
         return cls(**values)._replace(
             samples=examples(values["samples"]),
-            parts=tuple(Part(*row[:4], *map(examples, row[4:])) for row in values["parts"]),  # type: ignore[arg-type]
+            parts=tuple(Part(*row[:4], *map(examples, row[4:])) for row in values["parts"]),
             dropped=tuple(map(tuple, values["dropped"])),
             warnings=tuple(values["warnings"]),
         )

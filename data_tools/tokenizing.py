@@ -172,7 +172,7 @@ class Encoder:
         short = self._ids(["" if is_long else text for text, is_long in zip(texts, are_long, strict=True)])
         for example, is_long, ids in zip(chunk, are_long, short, strict=True):
             pieces = filter(None, long_texts.ids_in_pieces(self._backend, example.target)) if is_long else iter([ids])
-            last = self._opened(next(pieces, None) or [eos])
+            last = self._opened(next(pieces, []) or [eos])
             for piece in pieces:
                 yield example, last
                 last = piece
