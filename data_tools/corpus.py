@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from batchyard.data_tools import inputs
@@ -39,6 +40,9 @@ class Corpus:
         self.warnings: list[str] = []
         self._position: tuple[int, Reading] | None = None
         self._names = inputs.source_names(data)
+        # Whether line-aligned files are made sure to be equally long, which reads all of them before the first pair.
+        self.counts_lines = True
+        self.equally_long = set[tuple[Path, ...]]()
 
     @property
     def fraction_read(self) -> float:
@@ -49,13 +53,16 @@ class Corpus:
         self.warnings.clear()
         if self.data.random_examples:
             return
-        both_directions = self.data.both_directions
-        for example in self._training_data() if self.split else self._test_sets():
-            yield example
-            if both_directions and self.mixture.task_of(example) == "translation":
-                yield Example(example.target, example.source, True, (), example.held_out, example.origin)
+        examples = self._training_data() if self.split else self._test_sets()
+        yield from self._in_both_directions(examples) if self.data.both_directions else examples
         if self._position:
             self._position[1].fraction = lambda: 1.0
+
+    def _in_both_directions(self, examples: Iterator[Example]) -> Iterator[Example]:
+        for example in examples:
+            yield example
+            if self.mixture.task_of(example) == "translation":
+                yield Example(example.target, example.source, True, (), example.held_out, example.origin)
 
     def _test_sets(self) -> Iterator[Example]:
         for index in range(len(self._names)):
@@ -162,7 +169,10 @@ class Corpus:
         return reading
 
     def _uncounted(self, source: SourceSpec, origin: str) -> Reading:
-        return Reading(source, self.mixture.data_of(origin), self.root, format_version=self._format_version)
+        reading = Reading(source, self.mixture.data_of(origin), self.root, format_version=self._format_version)
+        reading.counts_lines = self.counts_lines
+        reading.equally_long = self.equally_long
+        return reading
 
     def _read_source(self, index: int, purpose: str, *, counted: bool = True) -> Iterator[Example]:
         source, origin = self.data.all_sources[index], self._names[index]

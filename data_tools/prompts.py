@@ -154,6 +154,7 @@ def _pool(data_json: str, root: str, origin: str | None) -> list[tuple[str, str]
     # Enough to be split as the whole is, which is then not read.
     first = min(data.max_examples or LOOK_AHEAD + 1, LOOK_AHEAD + 1)
     corpus = Corpus(data.model_copy(update={"max_examples": first}), root, split=True)
+    corpus.counts_lines = False
     own = (found for found in corpus if origin in (None, found.origin))
     pairs = ((found.source, found.target) for found in own if not (found.held_out or found.backward))
     with waiting.shown("Drawing few-shot pairs", lambda: corpus.fraction_read):

@@ -44,6 +44,7 @@ class Sample(Corpus):
         if not self._large or source not in self.data.all_sources:
             return reading
         skimming = _Skimming(source, reading.data, self.root, format_version=reading.format_version, left=self._share)
+        skimming.equally_long = self.equally_long
         if sizes.bytes_read(source, reading.data, self.root) > sizes.LARGE_BYTES * self._share / 2:
             # Counting and ranking would read all of it.
             unranked = source.model_copy(update={"top": None}) if source.path else source

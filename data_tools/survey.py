@@ -86,9 +86,11 @@ def survey(data: DataSpec, root: str, format_version: int, *, split: bool, large
         return _summarize(Corpus(data, root, split, format_version))
     if large:
         return _scaled_up(sampled, sample)
-    return (
-        _with_split_of(sampled, sample, _summarize(Unsplit(data, root, format_version))) if sample.is_cut else sampled
-    )
+    if not sample.is_cut:
+        return sampled
+    whole = Unsplit(data, root, format_version)
+    whole.equally_long = sample.equally_long
+    return _with_split_of(sampled, sample, _summarize(whole))
 
 
 class _Tally:
@@ -103,9 +105,12 @@ class _Tally:
 
     def add(self, examples: Iterable[Example], samples: dict[Any, Example]) -> None:
         for example in examples:
-            size = example.size
             if example.messages or not self.count:
                 _note_shape(example, samples)
+                size = example.size
+            else:
+                # As `size` gives it, in half the time.
+                size = len((example.source + example.target).encode())
             if size > self._long_from and example.source:
                 self._keep_long(size, _shortened(example, _DRAWN_CHARACTERS))
             self.count += 1

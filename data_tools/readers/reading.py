@@ -51,6 +51,8 @@ class Reading:
     format_version: int = FORMAT_VERSION
     # Whether line-aligned files are counted before their first pair, which reads all of them.
     counts_lines: bool = True
+    # Those that an earlier pass has counted.
+    equally_long: set[tuple[Path, ...]] = field(default_factory=set)
     # How many shards are done, and of how many.
     _shards: tuple[int, int] = (0, 1)
     _archives: archives.OpenArchives = field(default_factory=archives.OpenArchives)

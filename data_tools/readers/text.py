@@ -27,7 +27,8 @@ def blocks(path: Path, reading: Reading) -> Iterator[str]:
                 line += text.count("\n", 0, text.index("\0"))
                 fix = "Remove them; or, if it is UTF-16 without a byte order mark, set data.encoding=utf-16le."
                 raise RunError(f"{path}, line {line}, has NUL bytes, which text has not. {fix}")
-            if _LOOSE_ACCENT.search(text):
+            # The plain tests are many times quicker.
+            if ("\u030c" in text or "\u0301" in text) and _LOOSE_ACCENT.search(text):
                 reading.warn(f"{path} has accents stored apart from their letters, which models rarely saw. {_TO_NFC}")
             line += text.count("\n")
             # Files that were joined have a byte order mark at the start of each part.
@@ -71,9 +72,11 @@ def aligned(paths: Sequence[Path], reading: Reading, readers: Mapping[Path, Line
         return [readers.get(path, lines)(path, reading) for path in paths]
 
     # Counted first, so that files of unequal length are refused also where only their start is used.
-    counts, with_text = zip(*map(_count_lines, sides()), strict=True) if reading.counts_lines else ((0,), (0,))
-    if max(with_text) > min(counts):
-        other = next(index for index, count in enumerate(counts) if count != counts[0])
-        found = f"{paths[0]} has {counts[0]} lines and {paths[other]} has {counts[other]}"
-        raise RunError(f"{found}. Aligned files must be equally long.")
+    if reading.counts_lines and tuple(paths) not in reading.equally_long:
+        counts, with_text = zip(*map(_count_lines, sides()), strict=True)
+        if max(with_text) > min(counts):
+            other = next(index for index, count in enumerate(counts) if count != counts[0])
+            found = f"{paths[0]} has {counts[0]} lines and {paths[other]} has {counts[other]}"
+            raise RunError(f"{found}. Aligned files must be equally long.")
+        reading.equally_long.add(tuple(paths))
     yield from map(list, zip(*(map(str.strip, side) for side in sides()), strict=False))

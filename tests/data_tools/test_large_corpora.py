@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pytest
@@ -7,6 +8,7 @@ from batchyard.data_tools.corpus import Corpus
 from batchyard.data_tools.readers import encodings
 from batchyard.data_tools.survey import Summary, survey
 from batchyard.spec.data import DataSpec
+from batchyard.spec.errors import RunError
 
 LEONARDO = ("cluster=leonardo", "cluster.account=a")
 
@@ -20,7 +22,9 @@ def small_limits(monkeypatch):
 
 def pairs(count, first=0):
     """Every tenth has an empty side."""
-    return [(f"Bus {n:05} is running late.", f"Vlak {n:05} kasni." if n % 10 else "") for n in range(first, first + count)]
+    return [
+        (f"Bus {n:05} is running late.", f"Vlak {n:05} kasni." if n % 10 else "") for n in range(first, first + count)
+    ]
 
 
 def table(rows):
@@ -55,6 +59,14 @@ def test_a_sample_foretells_the_whole(forms, form, large):
     assert summary[:2] == pytest.approx((held_out.count(False), held_out.count(True)), rel=0.15)
     assert dict(summary.dropped) == pytest.approx(dict(corpus.dropped), rel=0.15 if large else 0)
     assert Summary.from_json(json.loads(json.dumps(summary.as_json()))) == summary
+
+
+def test_shards_of_unequal_length_are_refused_also_after_the_sample(user):
+    for shard, tag in itertools.product((0, 1), ("en", "hr")):
+        count = 1001 if (shard, tag) == (1, "hr") else 1000
+        user.write(f"{tag}/{shard}.txt", "".join(f"{tag} {shard} {n}\n" for n in range(count)))
+    with pytest.raises(RunError, match="must be equally long"):
+        survey(DataSpec(source=str(user.cwd / "en"), target=str(user.cwd / "hr")), "", 2, split=True, large=False)
 
 
 @pytest.mark.slow

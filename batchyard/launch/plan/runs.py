@@ -47,7 +47,9 @@ def chosen_run(choice: Choice, point: str, after: Sequence[str], ordered_after: 
 
 def _ahead(specs: SpecPlanner, run: PlannedRun, tree: keys.Tree) -> PlannedRun | None:
     spec = run.spec
-    if not (own := next(filter(None, (section.run_ahead(spec) for section in spec.sections.values())), None)):
+    # A large corpus is prepared ahead also where no `prepare` key is set.
+    sections = (*spec.sections.values(), spec.prepare)  # type: ignore[attr-defined]
+    if not (own := next(filter(None, (section.run_ahead(spec) for section in sections)), None)):
         return None
     own |= {"action": specs.composer.compose({"action": own["action"]})["action"], "fresh": False}
     own |= {"cluster": tree["cluster"] | own["cluster"]}
