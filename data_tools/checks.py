@@ -74,8 +74,8 @@ def _check(data_json: str, root: str, split: bool, format_version: int, remember
     found = [Problem("data", None, text, check="data", level="warning") for text in summary.warnings]
     if large:
         reason = f"is over {sizes.LARGE_BYTES / 1e6:g} MB, so only a sample was checked here"
-        fix = "The job that tokenizes checks the rest; on Slurm that is one without GPUs (see prepare.ahead)."
-        found.append(Problem("data", None, reason, fix, "data", "warning"))
+        fix = "The job that tokenizes checks the rest: on Slurm one without GPUs, unless prepare.ahead=false."
+        found.append(Problem("data", None, reason, fix, level="warning"))
     found += _check_directions(Corpus(data, root, split), split) if format_version > 1 else ()
     return summary, tuple(found)
 

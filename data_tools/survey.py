@@ -128,7 +128,7 @@ class _Tally:
         self._drawn_bytes += example.size
         fullness = max(len(self.drawn) / _MOST_DRAWN, self._drawn_bytes / _MOST_DRAWN_BYTES) / self._share
         # An estimate needs fewer than an exact count may take.
-        if fullness > (1 if self._rate == 1 else 0.5) and len(self.drawn) > _LEAST_DRAWN:
+        if fullness > (1 if self._rate == 1 else 0.25) and len(self.drawn) > _LEAST_DRAWN:
             self._rate /= 2
             self.drawn = [one for one in self.drawn if self._random() < 0.5]
             self._drawn_bytes = sum(one.size for one in self.drawn)

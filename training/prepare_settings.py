@@ -22,7 +22,7 @@ class PrepareSpec(Settings):
     """Save a quantized copy of the model."""
 
     ahead: bool | None = None
-    """Tokenize in a job with no GPU, which the training job waits for. Unset, a large corpus is."""
+    """Tokenize in a job with no GPU, which the training job waits for. Unset, it is on for over 200 MB of data."""
     account: Text | None = None
     """That job's, where it differs."""
     partition: Text | None = None
