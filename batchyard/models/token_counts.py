@@ -38,7 +38,7 @@ def count_tokens(spec: PlannedSpec, data: DataSpec, summary: Summary, limit: int
         return None
     is_plain = (folder / "tokenizer.json").is_file() and not Mixture(data).uses_chat_template(spec.prompt)
     settings = (spec.prompt.model_dump_json(), data.model_dump_json())
-    counts = _counted(is_plain, folder, *settings, limit, summary.parts)
+    counts = _counted(is_plain, folder, *settings, limit, spec.format_version, summary.parts)
     return counts._replace(is_exact=False) if isinstance(counts, Counts) and summary.estimated else counts
 
 
@@ -62,7 +62,13 @@ def _tokenizer(is_plain: bool, folder: Path) -> Any:
 
 
 def _count(
-    is_plain: bool, folder: Path, prompt: str, data: str, limit: int | None, parts: tuple[Part, ...]
+    is_plain: bool,
+    folder: Path,
+    prompt: str,
+    data: str,
+    limit: int | None,
+    format_version: int,
+    parts: tuple[Part, ...],
 ) -> Counts | str | None:
     from batchyard.data_tools.tokenizing import Encoder
 
@@ -71,7 +77,7 @@ def _count(
     try:
         with _on_one_thread():
             settings = (PromptSpec.model_validate_json(prompt), DataSpec.model_validate_json(data))
-            encoder = Encoder(tokenizer, *settings, limit)
+            encoder = Encoder(tokenizer, *settings, limit, format_version)
             each = [_count_part(part, encoder, limit) for part in parts]
     except RunError as error:
         return str(error)
