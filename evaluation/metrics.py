@@ -30,12 +30,15 @@ class Measured(NamedTuple):
     from_totals: Callable[[np.ndarray], float]
 
 
-def measure(name: str, hypotheses: Sequence[str], references: References, language: str) -> Measured:
+def measure(
+    name: str, hypotheses: Sequence[str], references: References, language: str, *, singly: bool = False
+) -> Measured:
+    """Measure by a metric of words or characters. `singly` is for scores of one sentence, which may be short."""
     # sacreBLEU takes an empty reference for one of no words, and None for a gap.
     choices = [[one for one in row if one.strip()] or [""] for row in zip(*references, strict=True)]
     streams = list(itertools.zip_longest(*choices))
     script = _script_of(streams[0], language)
-    bleu, ter = functools.partial(_bleu, script), functools.partial(_ter, script)
+    bleu, ter = functools.partial(_bleu, script, singly), functools.partial(_ter, script)
     metrics: dict[str, Any] = {"bleu": bleu, "chrf": CHRF, "chrf++": lambda: CHRF(word_order=2), "ter": ter}
     if name == "ter" and script in _UNSPACED and len(hypotheses) > _FEW_SENTENCES:
         warn("TER by characters can take seconds for each long sentence. The other metrics are quick.")
@@ -69,12 +72,12 @@ def _script_of(references: Sequence[str], language: str) -> str:
     return script if shares[script] >= _LEAST_SHARE else ""
 
 
-def _bleu(script: str) -> BLEU:
+def _bleu(script: str, singly: bool) -> BLEU:
     try:
-        return BLEU(tokenize=_OWN_TOKENIZERS.get(script))
+        return BLEU(tokenize=_OWN_TOKENIZERS.get(script), effective_order=singly)
     except RuntimeError:
         # Japanese and Korean need MeCab. The signature shows which tokenizer was used.
-        return BLEU(tokenize="char")
+        return BLEU(tokenize="char", effective_order=singly)
 
 
 def _ter(script: str) -> TER:

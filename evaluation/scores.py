@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from batchyard.evaluation.metrics import Measured, References, measure
+from batchyard.spec.spec import Spec
 
 # sacreBLEU's own, so that its command gives the same intervals and p-values.
 RESAMPLES, SEED = 1000, 12345
@@ -44,6 +45,25 @@ def compare(
         scores |= {f"{name}_baseline": theirs.score, f"{name}_difference": difference}
         scores[f"{name}_p"] = (by_chance + 1) / (RESAMPLES + 1)
     return scores
+
+
+def sentence_scores(
+    metric: str,
+    sources: Sequence[str],
+    hypotheses: Sequence[str],
+    references: Sequence[str] | None,
+    target_lang: str = "",
+    spec: Spec | None = None,
+) -> list[float]:
+    """Score each hypothesis alone. `metric_of(metric).sign` says which way is better.
+
+    The three lists are aligned. `references` may be None for a metric that needs none. A run gives its `spec`, which
+    names the models of learned metrics. Those are loaded for each call, so give many sentences at once.
+    """
+    if not hypotheses:
+        return []
+    measured = measure(metric, hypotheses, [references] if references else [], target_lang, singly=True)
+    return [float(measured.from_totals(row)) for row in measured.statistics]
 
 
 def _resampled(measured: Measured) -> np.ndarray:
