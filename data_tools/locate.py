@@ -10,6 +10,7 @@ from batchyard.spec import keys
 from batchyard.spec.data import INPUT_KEYS, DataSpec, Input, SourceSpec
 from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.memo import remembered
+from batchyard.spec.model import split_step
 from batchyard.spec.paths import absolute
 from batchyard.spec.spec import PlannedSpec, Spec
 
@@ -22,7 +23,7 @@ def locate_data(spec: Spec, root: Root, awaited: Mapping[str, PlannedSpec]) -> D
 
     def located(name: str) -> str:
         if name.startswith(inputs.RUN_PREFIX):
-            run = name.removeprefix(inputs.RUN_PREFIX)
+            run = split_step(name.removeprefix(inputs.RUN_PREFIX))[0]
             fitting = [] if run in awaited else root.matching(run)
             return inputs.RUN_PREFIX + (fitting[0] if len(fitting) == 1 else run)
         return str(absolute(name)) if inputs.is_path(name) else name

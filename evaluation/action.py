@@ -1,24 +1,21 @@
 """The `evaluation` action: translate test sets and score them, or measure perplexity on text."""
 
-import functools
-import gc
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from batchyard.data_tools.corpus import submitted_corpus
 from batchyard.data_tools.examples import Example
 from batchyard.data_tools.mixture import Mixture
-from batchyard.data_tools.tokenizing import Encoder
 from batchyard.evaluation import perplexity
-from batchyard.evaluation.base_model import with_base_model
+from batchyard.evaluation.base_model import baseline_of, with_gain
+from batchyard.evaluation.baseline_settings import BaselineSpec
 from batchyard.evaluation.scores import compare, score
+from batchyard.evaluation.shared_translations import SharedTranslations
 from batchyard.evaluation.sharing import share_out
-from batchyard.evaluation.translator import Translation, Translator
+from batchyard.evaluation.system import System, set_of, warn_of_cut_short
+from batchyard.evaluation.translator import Translation
 from batchyard.hpc_tech import devices
-from batchyard.models.attention import why_unsuited
-from batchyard.models.loading import load_for_inference
-from batchyard.models.overflow import watch_for_overflow
 from batchyard.models.overlap import seen_in_training
 from batchyard.models.source import ModelSource
 from batchyard.runs import files
@@ -28,39 +25,31 @@ from batchyard.spec.spec import PlannedSpec
 
 
 def evaluate_gain(spec: PlannedSpec, context: Context) -> dict[str, Any]:
-    return evaluate(spec, context, base=with_base_model(spec))
+    return evaluate(with_gain(spec), context)
 
 
-def evaluate(spec: PlannedSpec, context: Context, base: PlannedSpec | None = None) -> dict[str, Any]:
+def evaluate(spec: PlannedSpec, context: Context) -> dict[str, Any]:
     context.begin("starting")
-    device = devices.connect(spec, context)
+    device, base = devices.connect(spec, context), baseline_of(spec)
     source = ModelSource(spec).open(needs_hub=base is not None and not ModelSource(base).is_here)
-    corpus = submitted_corpus(spec, split=False)
-    encoder = Encoder(source.load_tokenizer(), spec.prompt, spec.data, format_version=spec.format_version)
-
-    def load(source: ModelSource) -> Any:
-        model = load_for_inference(source, device, devices.resolve_precision(spec.model.precision, device))
-        watch_for_overflow(model)
-        if context.rank == 0 and (unsuited := why_unsuited(model)):
-            print(f"Batches are padded: {unsuited}.")
-        return model
-
-    examples = list(encoder.without_shots(corpus))
+    corpus, system = submitted_corpus(spec, split=False), System(source, device, context)
+    examples = list(system.without_shots(corpus))
     if spec.data.task == "text":
-        sets = perplexity.measure(load(source), encoder, examples, context)
+        sets = perplexity.measure(system.model, system.encoder, examples, context)
     else:
-        sources = [source, ModelSource(base).open()] if base else [source]
-        loaders: list[Callable[[], Any]] = [functools.partial(load, one) for one in sources]
-        sets = _translate_and_score(loaders, encoder, examples, spec, context)
+        tokenizer = system.tokenizer if BaselineSpec.of(spec).is_ancestor else None
+        other = base and System(ModelSource(base).open(), device, context, tokenizer)
+        sets = _translate_and_score(system, other, examples, spec, context)
     if context.rank != 0:
         return {}
-    dropped = corpus.dropped + encoder.dropped
+    dropped = corpus.dropped + system.dropped
     for reason, count in dropped.items():
         print(f"Left out: {count:,} {reason}.")
     seen = seen_in_training(spec, examples)
     for row in sets:
-        row["seen_in_training"] = seen.among(one for one in examples if _set_of(one, corpus.mixture) == row["name"])
-    return _combined(sets, spec) | {"seen_in_training": seen.among(examples), "dropped": dict(dropped)}
+        row["seen_in_training"] = seen.among(one for one in examples if set_of(one, corpus.mixture) == row["name"])
+    named = {"baseline": base.model.name} if base else {}
+    return _combined(sets, spec) | named | {"seen_in_training": seen.among(examples), "dropped": dict(dropped)}
 
 
 def _combined(sets: list[dict[str, Any]], spec: PlannedSpec) -> dict[str, Any]:
@@ -74,31 +63,29 @@ def _combined(sets: list[dict[str, Any]], spec: PlannedSpec) -> dict[str, Any]:
 
 
 def _translate_and_score(
-    loaders: list[Callable[[], Any]], encoder: Encoder, examples: list[Example], spec: PlannedSpec, context: Context
+    system: System, other: System | None, examples: list[Example], spec: PlannedSpec, context: Context
 ) -> list[dict[str, Any]]:
-    """A second model is the baseline. Its items are numbered on from the first's, and one model is loaded at a time."""
+    """`other` is the baseline. Its items are numbered on from the system's, and one model is loaded at a time."""
     if not examples:
         raise RunError("every test pair is shown in the prompt as a few-shot example. Name others as prompt.examples.")
-    count, prompts, loaded = len(examples), encoder.prompt_ids(examples), dict[int, Any]()
-    mixture = Mixture(spec.data)
-    names = [_set_of(example, mixture) for example in examples]
+    count, mixture, shared = len(examples), Mixture(spec.data), other and SharedTranslations(other)
+    names = [set_of(example, mixture) for example in examples]
     sets = {name: [index for index, other in enumerate(names) if other == name] for name in dict.fromkeys(names)}
 
     def translate(indices: list[int]) -> Iterator[tuple[int, Translation]]:
-        if (number := indices[0] // count) not in loaded:
-            loaded.clear()
-            # A model's modules refer to each other, so its memory is not freed by itself.
-            gc.collect()
-            with context.busy("loading the model"):
-                loaded[number] = loaders[number]()
-        origin, overruns = examples[indices[0] % count].origin, "positions" in spec.skip_checks
-        translator = Translator(loaded[number], encoder, spec.generation, origin=origin, graphs=True, overruns=overruns)
-        yield from translator.translate({index: examples[index % count] for index in indices})
+        own, translating = {index: examples[index % count] for index in indices}, system.outputs
+        if shared and indices[0] >= count:
+            system.unload()
+            translating = shared.outputs
+        yield from ((index, outputs[0]) for index, outputs in translating(own))
 
-    # The longest first: a lack of memory shows at once, and the last ones to finish are short.
-    groups = [sorted(members, key=lambda index: -len(prompts[index])) for members in sets.values()]
-    groups = [[number * count + index for index in group] for number in range(len(loaders)) for group in groups]
+    groups = system.groups(examples)
+    groups += [[count + index for index in group] for group in (other.groups(examples) if other else ())]
     found = share_out(groups, spec.generation.batch_size, translate, context)
+    for one in filter(None, (system, other)):
+        one.unload()
+    if shared and (reused := sum(context.peers.gather(shared.reused))) and context.rank == 0:
+        print(f"{reused:,} of the baseline's {count:,} translations were made by another run.")
     if context.rank != 0:
         return []
 
@@ -112,10 +99,8 @@ def _translate_and_score(
         for index, (example, translation, name) in enumerate(zip(examples, translations, names, strict=True))
     ]
     files.write_text(context.run.predictions_file, files.as_json_lines(rows))
-    if cut_short := sum(translation.cut_short for translation in translations):
-        given = spec.generation.max_new_tokens
-        limit = f"generation.max_new_tokens={given}" if given else "several times their source's length"
-        print(f"warning: {cut_short:,} translations had not ended at {limit}.")
+    warn_of_cut_short(translations, spec)
+    warn_of_cut_short([Translation(*found[index]) for index in range(count, len(found))], spec, " of the baseline")
 
     def scores_of(members: list[int]) -> dict[str, Any]:
         language = mixture.languages_of(examples[members[0]])[1]
@@ -127,8 +112,3 @@ def _translate_and_score(
         return counts | score(hypotheses, [references], spec.metrics, language)
 
     return [{"name": name, **scores_of(members)} for name, members in sets.items()]
-
-
-def _set_of(example: Example, mixture: Mixture) -> str:
-    direction = "-".join(mixture.languages_of(example)) if mixture.data_of(example.origin).both_directions else ""
-    return " ".join(filter(None, (example.origin, direction)))

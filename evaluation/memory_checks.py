@@ -19,7 +19,8 @@ def check_memory(spec: PlannedSpec, lengths: Lengths) -> Iterator[Problem]:
         if shape or not spec.inherit:
             yield fit_unknown(shape)
         return
-    batch, beams = (1, 1) if lengths.is_blocks else (generation.batch_size, generation.num_beams)
+    rows = max(generation.num_beams, generation.num_return_sequences)
+    batch, beams = (1, 1) if lengths.is_blocks else (generation.batch_size, rows)
     half_precision, bits = in_half_precision(spec, on_gpu=memory.on_gpu), ModelSource(spec).quantization
 
     def needed_at(length: int, batch: int, bits: str | None) -> float:
@@ -42,4 +43,4 @@ def check_memory(spec: PlannedSpec, lengths: Lengths) -> Iterator[Problem]:
         size, fewer = found
         settings = [f"model.quantization={fewer}" * (fewer != bits), f"generation.batch_size={size}" * (size != batch)]
         fix = f"With {' '.join(filter(None, settings))} it needs about {needed(*found) / GIB:.0f}."
-    yield memory.too_small(spec, "evaluation", needed(batch, bits), length, fix)
+    yield memory.too_small(spec, "evaluation" if spec.action.scores else "generation", needed(batch, bits), length, fix)

@@ -9,19 +9,27 @@ from batchyard.runs.context import Context
 
 
 def share_out(
-    groups: Sequence[Sequence[int]], size: int, work: Callable[[list[int]], Iterator[tuple[int, Any]]], context: Context
+    groups: Sequence[Sequence[int]],
+    size: int,
+    work: Callable[[list[int]], Iterator[tuple[int, Any]]],
+    context: Context,
+    *,
+    total: int | None = None,
+    done: dict[int, Any] | None = None,
 ) -> dict[int, Any]:
     """`work` gets this rank's indices of one group, and yields each with a JSON value, in any order.
 
     Batches of `size` are cut from each group in its order, so they are the same on any number of ranks.
+    Work in stages numbers its items throughout: each stage gives the `total` of all, and as `done` the last result.
     """
     folder, rank, ranks = context.run.checkpoints_dir, context.rank, context.world_size
     folder.mkdir(exist_ok=True)
-    saved = [row for path in folder.glob("done-*.jsonl") if rank == 0 for row in files.read_json_lines(path)]
-    done = context.peers.gather({index: value for row in saved for index, value in row})[0]
-    total = sum(map(len, groups))
-    if done and rank == 0:
-        print(f"Going on after {len(done):,} of {total:,}.")
+    total = total or sum(map(len, groups))
+    if done is None:
+        saved = [row for path in folder.glob("done-*.jsonl") if rank == 0 for row in files.read_json_lines(path)]
+        done = context.peers.gather({index: value for row in saved for index, value in row})[0]
+        if done and rank == 0:
+            print(f"Going on after {len(done):,} of {total:,}.")
     context.resume_from(finished := len(done))
 
     mine: dict[int, Any] = {}

@@ -4,8 +4,8 @@ import contextlib
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import transformers
@@ -24,6 +24,8 @@ _AGAINST_REPEATS = {
     "no_repeat_ngram_size": transformers.NoRepeatNGramLogitsProcessor,
 }
 _LEARNED_POSITIONS = re.compile(r"\b(wpe|embed_positions|position_embeddings)\b")
+_Item = TypeVar("_Item")
+_Rows = Iterator[tuple[int, list[list[int]]]]
 Prompts = Mapping[int, list[int]]
 
 
@@ -31,6 +33,22 @@ class Translation(NamedTuple):
     text: str
     # It reached its limit without ending.
     cut_short: bool
+
+
+Outputs = Iterator[tuple[int, list[Translation]]]
+
+
+def in_batches(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
+    waiting = iter(items)
+    while batch := list(itertools.islice(waiting, size)):
+        yield batch
+
+
+def runaway_limit(generation: GenerationSpec, source: int, reference: int, *, is_reply: bool) -> int:
+    """Give the new tokens after which an output has run away, from those of its example's sides."""
+    # Some scripts take many times the source's tokens, which the reference shows. A reply has no set length.
+    roomy = max(3 * source, 2 * reference) + (256 if is_reply else 32)
+    return generation.max_new_tokens or roomy + (generation.min_new_tokens or 0)
 
 
 def _lines_of(example: Example) -> int:
@@ -65,23 +83,32 @@ class Translator:
         self.is_plain = generation.model_dump(exclude_defaults=True).keys() <= _PLAIN_SETTINGS
 
     def translate(self, examples: Mapping[int, Example]) -> Iterator[tuple[int, Translation]]:
-        """Each with its index, as it is done. Sampling depends on the batches, which follow the examples' order."""
+        """Each with its index, as it is done."""
+        return ((index, found[0]) for index, found in self.outputs(examples))
+
+    def outputs(self, examples: Mapping[int, Example]) -> Outputs:
+        """Give each example's translations as they are done. Samples depend on the batches, which follow its order."""
+        size = max(1, len(examples)) if self.is_plain else self._generation.batch_size
+        for batch in in_batches(examples, size):
+            yield from self._outputs({index: examples[index] for index in batch})
+
+    def _outputs(self, examples: Mapping[int, Example]) -> Outputs:
         prompts = dict(zip(examples, self._encoder.prompt_ids(list(examples.values())), strict=True))
         lengths = self._encoder.side_lengths(list(examples.values()))
         limits = {index: self._limit(prompts[index], *sides) for index, sides in zip(examples, lengths, strict=True)}
-        yield from ((index, Translation("", True)) for index, limit in limits.items() if limit < 1)
+        wanted = self._generation.num_return_sequences
+        yield from ((index, [Translation("", True)] * wanted) for index, limit in limits.items() if limit < 1)
         lines = {index: _lines_of(example) for index, example in examples.items() if limits[index] > 0}
         # No one token ends a translation of several lines, so those run on and are cut afterwards.
         for is_one_line, stops in ((True, self._ends.union(self._line_breaks)), (False, self._ends)):
             if part := {index: prompts[index] for index, count in lines.items() if (count == 1) == is_one_line}:
-                for index, tokens in self._decode(part, limits, stops):
-                    text, has_all_lines = self._read(tokens, lines[index])
-                    yield index, Translation(text, cut_short=stops.isdisjoint(tokens) and not has_all_lines)
+                for index, rows in self._decode(part, limits, stops):
+                    yield index, [self._read(tokens, lines[index], stops) for tokens in rows]
 
-    def _decode(self, prompts: Prompts, limits: Mapping[int, int], stops: set[int]) -> Iterator[tuple[int, list[int]]]:
+    def _decode(self, prompts: Prompts, limits: Mapping[int, int], stops: set[int]) -> _Rows:
         if not self.is_plain or why_unsuited(self._model):
             return self._generate(prompts, limits, stops)
-        return decode_greedily(
+        decoded = decode_greedily(
             self._model,
             prompts,
             slots=self._generation.batch_size,
@@ -90,9 +117,10 @@ class Translator:
             never_first=self._line_breaks,
             graphs=self._graphs,
         )
+        return ((index, [tokens]) for index, tokens in decoded)
 
-    def _read(self, tokens: list[int], lines: int) -> tuple[str, bool]:
-        """The text of up to so many lines, and whether the last of them was ended."""
+    def _read(self, tokens: list[int], lines: int, stops: set[int]) -> Translation:
+        """Give the text of up to so many lines."""
         kept = list(itertools.takewhile(lambda token: token not in self._ends, tokens))
         text = self._tokenizer.decode(kept, skip_special_tokens=True)
         # A first line counts even if it is blank, since decoding stops at its end.
@@ -100,27 +128,21 @@ class Translator:
         text = (whole_lines[0] if whole_lines else text).strip()
         for closing in self._closings:
             text = text.removesuffix(closing).rstrip()
-        return text, bool(whole_lines)
+        return Translation(text, cut_short=stops.isdisjoint(tokens) and not whole_lines)
 
     def _limit(self, prompt: list[int], source: int, reference: int) -> int:
-        """Give the new tokens after which an output has run away."""
-        generation = self._generation
-        # Some scripts take many times the source's tokens, which the reference shows. A reply has no set length.
-        roomy = max(3 * source, 2 * reference) + (256 if self._is_reply else 32)
-        wanted = generation.max_new_tokens or roomy + (generation.min_new_tokens or 0)
+        wanted = runaway_limit(self._generation, source, reference, is_reply=self._is_reply)
         return int(min(wanted, (self._positions or math.inf) - len(prompt)))
 
-    def _generate(
-        self, prompts: Prompts, limits: Mapping[int, int], stops: set[int]
-    ) -> Iterator[tuple[int, list[int]]]:
-        waiting = iter(prompts)
-        while batch := list(itertools.islice(waiting, self._generation.batch_size)):
+    def _generate(self, prompts: Prompts, limits: Mapping[int, int], stops: set[int]) -> _Rows:
+        for batch in in_batches(prompts, self._generation.batch_size):
             # A row that has ended runs on with the others, and must stay within the positions too.
             reach = max(len(prompts[index]) for index in batch) + max(limits[index] for index in batch)
             for part in [batch] if reach <= (self._positions or reach) else [[index] for index in batch]:
                 own, seed = [limits[index] for index in part], self._generation.seed + part[0]
                 rows = self._generate_batch([prompts[index] for index in part], own, stops, seed)
-                yield from ((index, row[: limits[index]]) for index, row in zip(part, rows, strict=True))
+                for index, theirs in zip(part, in_batches(rows, len(rows) // len(part)), strict=True):
+                    yield index, [row[: limits[index]] for row in theirs]
 
     def _generate_batch(
         self, prompts: list[list[int]], limits: list[int], stops: set[int], seed: int
@@ -131,7 +153,7 @@ class Translator:
         stop_ids, ends = torch.tensor(sorted(stops), device=device), width + torch.tensor(limits, device=device)
 
         def has_ended(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-            # Beam search has several rows for each prompt.
+            # Beams and samples are several rows for each prompt.
             return torch.isin(ids[:, -1], stop_ids) | (ends <= ids.shape[1]).repeat_interleave(len(ids) // len(ends))
 
         # Or training would draw the same dropout after every validation.

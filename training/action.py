@@ -53,7 +53,7 @@ def train(spec: PlannedSpec, context: Context) -> dict[str, Any]:
     choice = settle_micro_batch(source, context, device, data.longest, data.mean_length)
     trackers.point_at(context.run, spec)
 
-    checkpoints = Checkpoints(context, keep=spec.trainer.save_total_limit)
+    checkpoints = Checkpoints(context, keep=spec.trainer.save_total_limit, stays=spec.trainer.keeps)
     checkpoint = checkpoints.latest_whole()
     context.resume_from(checkpoint.step if checkpoint else 0)
     with resharding.readable_here(checkpoint, spec, context) as (resume_dir, universal):

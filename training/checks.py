@@ -43,6 +43,7 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
     yield from check_validation_overlap(spec) if summary else ()
     yield from _check_batch(spec)
     yield from _check_schedule(spec)
+    yield from _check_kept_steps(spec, None if lengths.has_blocks else summary)
     yield from _check_validation(spec, summary)
     yield from check_deepspeed(spec)
     adapter_problems = list(_check_adapter(spec))
@@ -100,6 +101,16 @@ def _check_schedule(spec: PlannedSpec) -> Iterator[Problem]:
             yield from check_installed(tracker, tracker)
         else:
             yield Problem("trainer.report_to", tracker, "not a tracker", nearest(tracker, _TRACKERS), "tracker")
+
+
+def _check_kept_steps(spec: PlannedSpec, summary: Summary | None) -> Iterator[Problem]:
+    trainer, kept = spec.trainer, spec.trainer.keep_steps
+    last = trainer.max_steps
+    if last < 0 and summary:
+        last = math.ceil(trainer.num_train_epochs * math.ceil(summary.examples / trainer.global_batch_size))
+    if kept and 0 < last < (step := kept if isinstance(kept, int) else max(kept)):
+        reason = f"step {step:,} is never reached, as the run ends by step {last:,}"
+        yield Problem("trainer.keep_steps", kept, reason, "Lower it, or train for longer.")
 
 
 def _check_validation(spec: PlannedSpec, summary: Summary | None) -> Iterator[Problem]:

@@ -121,4 +121,7 @@ def disk_bytes(spec: PlannedSpec) -> int:
     trained = shape.parameters if spec.peft.method == "none" else adapter_parameters(shape, spec.peft)
     per_checkpoint = 12 if spec.deepspeed.config is None else 16
     kept = 1 if trainer.save_strategy == "no" else (trainer.save_total_limit or 2) + 1
+    steps = trainer.keep_steps
+    # How many multiples a run of whole epochs reaches is not known here.
+    kept += max(1, trainer.max_steps // steps) if isinstance(steps, int) else len(steps or ())
     return trained * (4 + kept * per_checkpoint)

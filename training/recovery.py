@@ -109,7 +109,7 @@ class RecoveringTrainer(StepTrainer):
         if self.eval_dataset and (control.should_evaluate or (epoch_ended and self.args.eval_strategy == "epoch")):
             row |= self.validator.validate()
         stop = self.context.should_stop()
-        save = stop or control.should_save or self._is_time_to_save(epoch_ended)
+        save = stop or control.should_save or self.spec.trainer.keeps(step) or self._is_time_to_save(epoch_ended)
         control.should_save = control.should_evaluate = False
         if save or step == total or (control.should_log and self.recorder.is_cheap_to_write()):
             self.recorder.write()

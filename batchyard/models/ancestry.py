@@ -8,6 +8,7 @@ from batchyard.models import locate
 from batchyard.runs import files
 from batchyard.runs.folder import RUN_ID, Root, Run
 from batchyard.spec.errors import Refused
+from batchyard.spec.model import split_step
 from batchyard.spec.spec import PlannedSpec
 from batchyard.spec.storage import load_spec
 
@@ -43,7 +44,7 @@ def ancestry(
 
 def _maker(name: str, root: Root) -> Run | None:
     if "/" not in name:
-        return root.run(name) if RUN_ID.fullmatch(name) else None
+        return root.run(run_id) if RUN_ID.fullmatch(run_id := split_step(name)[0]) else None
     folder = Path(name)
     # A run's model, or one of its checkpoints.
     for parent in folder.parents[:2] if folder.is_absolute() else ():

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from batchyard.data_tools.inputs import SAMPLE_PREFIX
-from batchyard.models import hub, locate
+from batchyard.models import hub, locate, steps
 from batchyard.models.shape import ModelShape, read_header, read_shape
 from batchyard.models.source import SAMPLES, ModelSource, folder_of, sample_like, tokenizer_commit, tokenizer_folder
 from batchyard.models.weight_names import MEND_WEIGHTS, find_misfit
@@ -29,7 +29,8 @@ def model_shape(spec: PlannedSpec) -> ModelShape | None:
     return read_shape(folder) if folder else None
 
 
-def check_model(spec: PlannedSpec, *, needs_gpu: bool = True) -> Iterator[Problem]:
+def check_model(spec: PlannedSpec, *, needs_gpu: bool = True, only_translates: bool = False) -> Iterator[Problem]:
+    """Where a model `only_translates`, it may be an encoder-decoder."""
     name, node = spec.model.name, spec.placement.node
     if name is None:
         yield Problem("model.name", None, "is required", "Give a Hub id, a folder or a run's id.")
@@ -37,6 +38,10 @@ def check_model(spec: PlannedSpec, *, needs_gpu: bool = True) -> Iterator[Proble
     yield from (problems := list(_check_presence(spec, name)))
     if not has_error(problem for problem in problems if problem.check not in spec.skip_checks):
         yield from filter(None, [ModelSource(spec).find_change()])
+    if ModelSource(spec).is_encoder_decoder and not only_translates:
+        reason = "is an encoder-decoder model. Those only translate here, and training them is out of scope"
+        fix = "Score it with experiment=mt-eval or as baseline.name; for anything else, name a causal language model."
+        yield Problem("model.name", name, reason, fix, "model")
     if ModelSource(spec).quantization:
         yield from check_installed("qlora", "bitsandbytes")
     if spec.model.precision == "bf16" and spec.placement.gpus_per_node and node and not node.bf16:
@@ -50,8 +55,9 @@ def check_model(spec: PlannedSpec, *, needs_gpu: bool = True) -> Iterator[Proble
 
 def _check_presence(spec: PlannedSpec, name: str) -> Iterator[Problem]:
     internet = spec.cluster.internet
-    if name in spec.awaited:
-        # That run's own checks have looked at the model that it starts from.
+    yield from (of_step := list(steps.check_step(spec)))
+    if spec.model.run_name in spec.awaited or has_error(of_step):
+        # An awaited run's own checks have looked at the model that it starts from.
         pass
     elif spec.model.random_weights or name.startswith(SAMPLE_PREFIX):
         yield from _check_config_alone(spec, name)
@@ -87,8 +93,8 @@ def _check_files(name: str, root: str, revision: str | None, internet: bool) -> 
     folder, on_hub = folder_of(name, root, revision), not Path(name).is_absolute()
     if run := locate.source_run(name, Root(Path(root))):
         on_hub = False
-        if not run.model_dir.is_dir():
-            fix = "Wait until it completes, or queue both as a pipeline."
+        if not (folder and folder.is_dir()):
+            fix = f"Wait until it completes, or queue both as a pipeline. {steps.offer(run)}".strip()
             return (Problem("model.name", name, "this run has saved no model", fix, "model"),)
     if on_hub and not locate.is_downloaded(folder):
         return tuple(_check_download(name, revision, internet))
@@ -116,8 +122,6 @@ def _find_damage(folder: Path) -> str | None:
     config = files.read_json(folder / "config.json")
     if not (config or locate.adapter_base(folder)):
         return f"{folder} has no readable config.json"
-    if config and config.get("is_encoder_decoder"):
-        return "it is an encoder-decoder model, and only causal language models are supported"
     if not (weights := locate.weight_files(folder)):
         return f"{folder} has no weights"
     for path in weights:

@@ -27,7 +27,7 @@ def check_end_tokens(spec: PlannedSpec, ends: Mapping[int, str], special: Sequen
     )
     if peft.method == "none" or trains_head or source.base or spec.model.random_weights or not source.folder:
         return
-    if spec.model.name in spec.awaited:
+    if spec.model.run_name in spec.awaited:
         # The run before it may teach the token.
         return
     rows = _rows_of_head(source.folder, special)

@@ -32,9 +32,8 @@ def load_model(
         if quantization or not trains:
             # Not by way of the host's memory, which the node's ranks share. A trainer places other weights itself.
             options["device_map"] = {"": device}
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            name, revision=revision, output_loading_info=True, **options
-        )
+        kind = transformers.AutoModelForSeq2SeqLM if source.is_encoder_decoder else transformers.AutoModelForCausalLM
+        model, report = kind.from_pretrained(name, revision=revision, output_loading_info=True, **options)
         if missing := sorted(report["missing_keys"]):
             raise RunError(f"{name}: {lacking(missing, sorted(report['unexpected_keys']))}. {MEND_WEIGHTS}")
     # Hours of tokenizing or translating may have passed since the source was opened.
@@ -105,8 +104,9 @@ def load_for_inference(source: ModelSource, device: torch.device, precision: str
     if source.base and precision == "fp32" and not is_quantized(model):
         # Faster. In 16 bits or fewer, merging would round a small update away.
         model = merged(model)
-    drop_wrong_sdpa_kernels(model.config, device, DTYPES[precision])
-    fuse(model, device, DTYPES[precision])
+    if not source.is_encoder_decoder:
+        drop_wrong_sdpa_kernels(model.config, device, DTYPES[precision])
+        fuse(model, device, DTYPES[precision])
     return model.eval()
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from batchyard.runs import files
 from batchyard.runs.folder import ENDS_LIKE_A_RUN, Root, Run
+from batchyard.spec.model import split_step
 from batchyard.spec.spec import PlannedSpec
 from batchyard.spec.storage import load_spec
 
@@ -23,21 +24,22 @@ def is_commit(revision: str | None) -> bool:
 
 
 def source_run(name: str, root: Root) -> Run | None:
-    run = root.run(name)
+    """Give the run that an id or `RUN@STEP` names, if it is there."""
+    run = root.run(split_step(name)[0])
     return run if "/" not in name and os.path.isdir(run.dir) else None  # noqa: PTH112
 
 
 def model_maker(spec: PlannedSpec, root: Root) -> PlannedSpec | None:
     """Give the spec of the run that `model.name` is the id of, whether it is there yet or not."""
-    if (name := str(spec.model.name)) in spec.awaited:
-        return spec.awaited[name]
-    return load_spec(run.spec_file) if (run := source_run(name, root)) else None
+    if earlier := spec.awaited.get(spec.model.run_name):
+        return earlier
+    return load_spec(run.spec_file) if (run := source_run(str(spec.model.name), root)) else None
 
 
 def as_trained(run_id: str, spec: PlannedSpec, root: Root) -> tuple[str, PlannedSpec]:
     """For a merged or quantized copy, the run that it was made from; for any other run, that run."""
     while spec.action.copies and (earlier := model_maker(spec, root)):
-        run_id, spec = str(spec.model.name), earlier
+        run_id, spec = spec.model.run_name, earlier
     return run_id, spec
 
 
@@ -46,7 +48,7 @@ def local_folder(name: str, root: Root, revision: str | None = None) -> Path | N
     if Path(name).is_absolute():
         return Path(name)
     if run := source_run(name, root):
-        return run.model_dir
+        return run.model_at(split_step(name)[1])
     return _in_hub_cache(name, revision)
 
 

@@ -9,7 +9,7 @@ from batchyard.runs.folder import Root
 from batchyard.slurm import commands
 from batchyard.spec.errors import Problem
 from batchyard.spec.memo import remembered
-from batchyard.spec.model import ModelSpec
+from batchyard.spec.model import ModelSpec, split_step
 from batchyard.spec.spec import Spec
 
 
@@ -89,6 +89,9 @@ def _is_on_hub(name: str, root: str) -> bool:
 def _own_fingerprint(name: str, setting: _Setting) -> str | None:
     """None for a model that is as its run saved it, since a follow-up gets its id before there is a model."""
     run = locate.source_run(name, Root(Path(setting.root)))
+    if run and split_step(name)[1] is not None:
+        # A checkpoint has checksums of its own.
+        return None
     folder = run.model_dir if run else Path(name)
     if not (folder.is_absolute() and folder.is_dir()):
         return None

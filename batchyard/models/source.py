@@ -1,11 +1,12 @@
 """Where a spec's model and tokenizer come from. It imports no torch."""
 
 import functools
+import warnings
 from pathlib import Path
 from typing import Any
 
 from batchyard.data_tools.inputs import SAMPLE_PREFIX
-from batchyard.models import adapters, fingerprints, locate
+from batchyard.models import adapters, fingerprints, locate, steps
 from batchyard.runs import files
 from batchyard.runs.folder import Root, Run
 from batchyard.spec.errors import Problem, RunError
@@ -32,8 +33,12 @@ def sample_like(name: str) -> Path | None:
 
 
 @remembered
+def _config_in(folder: Path) -> dict[str, Any]:
+    return config if isinstance(config := files.read_json(folder / "config.json"), dict) else {}
+
+
 def _saved_quantization(folder: Path) -> str | None:
-    settings = (files.read_json(folder / "config.json") or {}).get("quantization_config") or {}
+    settings = _config_in(folder).get("quantization_config") or {}
     return next((bits for bits in ("4bit", "8bit") if settings.get(f"load_in_{bits}")), None)
 
 
@@ -55,7 +60,7 @@ class ModelSource:
     def __init__(self, spec: PlannedSpec) -> None:
         assert spec.model.name is not None
         self._revision = spec.model.revision
-        if earlier := spec.awaited.get(spec.model.name):
+        if earlier := spec.awaited.get(spec.model.run_name):
             self._stand_in(spec, earlier)
             return
         self.spec, self._run = spec, _run_of(spec.model.name, spec.root)
@@ -88,6 +93,15 @@ class ModelSource:
     @property
     def weights_folder(self) -> Path | None:
         return folder_of(self.base, self.spec.root, self.base_revision) if self.base else self.folder
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """Of the full weights. Empty where it has not been downloaded."""
+        return _config_in(folder) if (folder := self.weights_folder) else {}
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return bool(self.config.get("is_encoder_decoder"))
 
     @property
     def saved_quantization(self) -> str | None:
@@ -131,7 +145,7 @@ class ModelSource:
             return not _is_model(folder, fingerprint, self.spec.root, remember=not self.spec.dry_run)
 
         reason, fix = "changed after submission", SUBMIT_AGAIN
-        saved = fingerprints.recorded_model(self._run) if self._run else None
+        saved = fingerprints.recorded_model(self._run) if self._run and model.step is None else None
         if differs(self.folder, submitted.get("model", saved)):
             return Problem("model.name", model.name, f"the model in {self.folder} {reason}", fix, "model")
         if self.base and (self._trained_on.is_random or model.random_weights):
@@ -161,6 +175,8 @@ class ModelSource:
         import transformers
 
         self.verify()
+        if self._run and (problem := steps.find_fault(self._run, self.spec.model, thorough=True)):
+            raise RunError(str(problem))
         if self.is_here and not needs_hub:
             # Otherwise every load first asks the Hub, and on a node without internet waits for its timeouts.
             huggingface_hub.constants.HF_HUB_OFFLINE = True
@@ -175,6 +191,8 @@ class ModelSource:
             name, revision = str(tokenizer_folder(self.spec) or self.spec.model.tokenizer), tokenizer_commit(self.spec)
         elif self.base and not (self.folder and locate.has_tokenizer(self.folder)):
             name, revision = self.weights
+        # OPUS-MT's tokenizer asks for this package, and never calls it.
+        warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, revision=revision)
         if tokenizer.eos_token_id is None:
             raise RunError(f"the tokenizer of {name} has no end token, so the model could not learn where to stop.")
@@ -192,7 +210,7 @@ def tokenizer_files(spec: PlannedSpec) -> Path | None:
     """Give the folder that the run's tokenizer loads from, if it is on this machine."""
     if spec.model.tokenizer or not spec.model.name:
         return tokenizer_folder(spec) if spec.model.tokenizer else None
-    if earlier := spec.awaited.get(spec.model.name):
+    if earlier := spec.awaited.get(spec.model.run_name):
         return tokenizer_files(earlier) if "model" in earlier.action.reads else None
     source = ModelSource(spec)
     return next(

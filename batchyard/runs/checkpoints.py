@@ -7,7 +7,7 @@ import os
 import re
 import time
 import zlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -73,8 +73,9 @@ def is_whole(folder: Path, *, only: Collection[str] | None = None, by_size: bool
 
 
 class Checkpoints:
-    def __init__(self, context: Context, keep: int | None) -> None:
-        self.context, self.keep = context, keep
+    def __init__(self, context: Context, keep: int | None, stays: Callable[[int], bool] = lambda step: False) -> None:
+        """It keeps the last `keep` checkpoints, and those of the steps for which `stays` holds."""
+        self.context, self.keep, self.stays = context, keep, stays
         self.dir = context.run.checkpoints_dir
         # Ranks write here; `commit` moves a whole checkpoint out.
         self.staging_dir = self.dir / "unfinished"
@@ -93,8 +94,9 @@ class Checkpoints:
             folder.rename(self.dir / folder.name)
             context.saved(step)
             self.discard_unfinished()
-            for old in list(saved_checkpoints(context.run).values())[: -self.keep] if self.keep else []:
-                files.remove_folder(old)
+            for old_step, old in list(saved_checkpoints(context.run).items())[: -self.keep] if self.keep else []:
+                if not self.stays(old_step):
+                    files.remove_folder(old)
         peers.barrier()
 
     def discard_unfinished(self) -> None:

@@ -174,6 +174,10 @@ class Run:
     def model_dir(self) -> Path:
         return self.dir / "model"
 
+    def model_at(self, step: int | None) -> Path:
+        """Give the folder of its model at a step, or with None at its end."""
+        return self.model_dir if step is None else self.checkpoints_dir / f"checkpoint-{step}"
+
     def is_completed(self) -> bool:
         return files.read_json(self.result_file) is not None
 

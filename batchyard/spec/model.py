@@ -1,5 +1,6 @@
 """The model, and how it is adapted, partitioned and sampled from."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -7,9 +8,19 @@ from pydantic import Field
 from batchyard.spec.section import Count, Fraction, Positive, Section, Text, Whole
 
 
+def split_step(name: str) -> tuple[str, int | None]:
+    """Split `RUN@STEP` into its parts. Any other name comes back whole, with no step."""
+    found = re.fullmatch(r"([^/]+)@([0-9]{1,18})", name)
+    return (found[1], int(found[2])) if found else (name, None)
+
+
+def with_step(run_id: str, step: int | None) -> str:
+    return run_id if step is None else f"{run_id}@{step}"
+
+
 class ModelSpec(Section):
     name: Text | None = None
-    """A Hub id, a folder, or a run's id."""
+    """A Hub id, a folder, a run's id, or `RUN@STEP` for one of its checkpoints."""
     revision: Text | None = None
     """A branch, tag or commit on the Hub."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
@@ -22,6 +33,15 @@ class ModelSpec(Section):
     """Another model's tokenizer."""
     random_weights: bool | None = None
     """Read only the config."""
+
+    @property
+    def run_name(self) -> str:
+        """Give the name without its step, as a run is looked up by."""
+        return split_step(self.name or "")[0]
+
+    @property
+    def step(self) -> int | None:
+        return split_step(self.name or "")[1]
 
 
 class PeftSpec(Section):
@@ -69,6 +89,8 @@ class GenerationSpec(Section):
     max_new_tokens: Count | None = None
     """Unset, it follows each source's length."""
     min_new_tokens: Whole | None = None
+    num_return_sequences: Count = 1
+    """Outputs for each source, under `action=generation`."""
     num_beams: Count = 1
     do_sample: bool = False
     temperature: Positive | None = None

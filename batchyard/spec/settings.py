@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict
 
+from batchyard.spec.model import ModelSpec
 from batchyard.spec.section import Section
 
 
@@ -36,6 +37,10 @@ class Settings(Section):
     def loads_model(self) -> bool:
         """Say whether `model.name` is a model to load. It may only be what a server calls one."""
         return True
+
+    def second_model(self) -> ModelSpec | None:
+        """Give a model that the section's `name` and `revision` stand for. It is located, pinned and staged."""
+        return None
 
     def shell_line(self) -> str | None:
         """Give the line that the action hands to bash, whose scripts are then part of the run."""

@@ -65,6 +65,8 @@ class TrainerSpec(Section):
     save_steps: Positive | None = None
     """Unset, checkpoints go by `recovery.save_every` alone."""
     save_total_limit: Count | None = 2
+    keep_steps: list[Count] | Count | None = None
+    """Steps whose checkpoints are saved and stay, for `RUN@STEP`: a list, or one number for its multiples."""
     report_to: list[str] | str | None = None
     """Any of `tensorboard`, `mlflow` and `wandb`."""
     run_name: str | None = None
@@ -87,6 +89,10 @@ class TrainerSpec(Section):
     peak_tflops: Positive | None = None
     """One device's, for the MFU of a device that batchyard does not know."""
 
+    def keeps(self, step: int) -> bool:
+        kept = self.keep_steps
+        return step > 0 and step % kept == 0 if isinstance(kept, int) else step in (kept or ())
+
     @property
     def trackers(self) -> list[str]:
         names = [self.report_to] if isinstance(self.report_to, str) else self.report_to or []
@@ -102,7 +108,7 @@ class TrainerSpec(Section):
 
 
 # The keys that Transformers does not have.
-OWN = {"global_batch_size", "micro_batch_tokens", "eval_translations", "peak_tflops"}
+OWN = {"global_batch_size", "micro_batch_tokens", "eval_translations", "keep_steps", "peak_tflops"}
 
 RENAMED = {
     "evaluation_strategy": "eval_strategy",

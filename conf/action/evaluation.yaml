@@ -1,5 +1,7 @@
 name: evaluation
 run: batchyard.evaluation.action:evaluate
+settings:
+  baseline: batchyard.evaluation.baseline_settings:BaselineSpec
 checks: [batchyard.evaluation.checks:check]
 reads: [model, data, prompt]
 uses: [generation, metrics, peft.method]

@@ -16,7 +16,7 @@ from batchyard.spec.errors import Problem, Refused, nearest
 from batchyard.spec.spec import Spec
 from batchyard.spec.validation import unknown_key
 
-_REFERENCE = re.compile(r"(from|best):([\w-]+)")
+_REFERENCE = re.compile(r"(from|best):([\w-]+)(@[0-9]+)?")
 # They say what one run is, or what the pipeline as a whole is.
 _NEVER_SHARED = ("action", "inherit", "then")
 _OF_THE_WHOLE = ("experiment", "pipeline", "name", "sweep.grid", "sweep.rows")
@@ -64,7 +64,10 @@ class Entry:
                 return {name: replaced(key, item) for name, item in value.items()}
             if isinstance(value, list):
                 return [replaced(key, item) for item in value]
-            return Typed("run:" * (key == "data") + ids[value]) if isinstance(value, str) and value in ids else value
+            if not (isinstance(value, str) and (found := _REFERENCE.fullmatch(value))):
+                return value
+            run_id = ids[f"{found[1]}:{found[2]}"]
+            return Typed(f"run:{run_id}" if key == "data" else run_id + (found[3] or ""))
 
         sections = {reference.key.partition(".")[0] for reference in self.references}
         return self.tree | {name: replaced(name, self.tree[name]) for name in sections}

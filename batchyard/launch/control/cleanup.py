@@ -28,7 +28,7 @@ _ASK_AGAIN_SECONDS = 5
 _DIGEST = r"[0-9a-f]{12}"
 _CACHE_FILE = re.compile(
     r"tokens-[0-9a-f]{16}(-stopped|-unfinished-\d+-[0-9a-f]{6})?/((train|held-out)\.(tokens|ends)|held-out\.jsonl"
-    r"|(manifest|bookmark)\.json)|checked/[0-9a-f]{24}\.json"
+    r"|(manifest|bookmark)\.json)|checked/[0-9a-f]{24}\.json|translations-[0-9a-f]{16}/[0-9a-f]{24}\.(json|claim)"
 )
 # Folders that have no manifest, and the files that Transformers, PEFT and DeepSpeed write there for our trainer.
 _UNLISTED_FOLDER = re.compile(r"unfinished|resharded|best-\d+-\d+|damaged-checkpoint-\d+-\d+")
@@ -117,7 +117,7 @@ def _folders(parent: Path, pattern: str = r".*") -> list[Path]:
 def _shared(root: Root) -> Iterator[Leftover]:
     for folder in filter(_is_idle, _folders(root.code_dir, _DIGEST)):
         yield Leftover.of(folder, "snapshot that no job uses", _snapshots_files(folder))
-    for folder in _folders(root.cache_dir, r"tokens-.*|checked"):
+    for folder in _folders(root.cache_dir, r"(tokens|translations)-.*|checked"):
         made = (path for path in files_in(folder) if _CACHE_FILE.fullmatch(str(path.relative_to(root.cache_dir))))
         yield Leftover.of(folder, "cache", made)
     for folder in _folders(root.staged_dir / "environments", _DIGEST):
@@ -156,8 +156,11 @@ def _of_run(status: Status, is_sound: Callable[[Path], bool] = is_whole) -> Iter
             spare = dict.fromkeys(saved[: saved.index(last_good)], f"older than {last_good.name}")
             broken = _folders(run.checkpoints_dir, r"damaged-checkpoint-.*|unfinished|resharded")
             spare |= dict.fromkeys(broken, "damaged or unfinished")
+    # Where the spec is lost, any of them may be meant to stay.
+    kept = [folder for step, folder in saved_checkpoints(run).items() if not spec or spec.trainer.keeps(step)]
     for folder, why in spare.items():
-        yield Leftover.of(folder, why, _checkpoints_files(folder, is_ours))
+        if folder not in kept:
+            yield Leftover.of(folder, why, _checkpoints_files(folder, is_ours))
     if is_completed and is_ours:
         batches = (path for path in run.checkpoints_dir.iterdir() if _EVALUATIONS_FILE.fullmatch(path.name))
         if made := [path for path in batches if run.predictions_file.exists() or "perplexity" in run.metrics()]:

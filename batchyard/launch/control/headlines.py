@@ -54,7 +54,7 @@ def in_words(metrics: dict[str, Any]) -> list[tuple[str, str]]:
         low, high = numbers.get(f"{name}_low"), numbers.get(f"{name}_high")
         interval = "" if low is None or high is None else f" ({low:.4g} to {high:.4g})"
         gain, p = numbers.get(f"{name}_difference"), numbers.get(f"{name}_p")
-        on_base = "" if gain is None else f", {gain:+.2f} on the base model" + ("" if p is None else f" (p = {p:.3g})")
+        on_base = "" if gain is None else f", {gain:+.2f} on the baseline" + ("" if p is None else f" (p = {p:.3g})")
         rows.append((_SCORES[name], f"{numbers[name]:.4g}{interval}{on_base}"))
     rows += [(CAVEATS[name].capitalize(), count) for name, count in caveats(metrics).items()]
     if speed := [text.format(numbers[name]) for name, text in _SPEED.items() if name in numbers]:

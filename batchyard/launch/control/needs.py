@@ -12,6 +12,7 @@ from batchyard.launch.job.manifest import submitted_from
 from batchyard.models.locate import adapter_base
 from batchyard.runs.folder import Root, Run
 from batchyard.spec.errors import Refused
+from batchyard.spec.model import split_step
 from batchyard.spec.storage import load_spec
 
 _WORD = re.compile(r"[^\s'\"=,:;|&<>()]+")
@@ -58,6 +59,9 @@ class Needs:
         )
 
     def _named(self, text: str, cwd: Path) -> Iterator[str]:
+        run_id, step = split_step(text)
+        if step is not None:
+            yield f"{os.path.realpath(self._root.run(run_id).model_at(step))}/"
         for word in {text, *_WORD.findall(text)} if "/" in text else ():
             paths = [os.path.expanduser(word)]  # noqa: PTH111
             if found := _IN_ROOT.search(word):

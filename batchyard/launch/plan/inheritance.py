@@ -9,6 +9,7 @@ from batchyard.launch.compose.composer import Point
 from batchyard.launch.plan.inputs import find_run, root_of
 from batchyard.models.locate import as_trained
 from batchyard.spec.data import DataSpec, PromptSpec, SourceSpec
+from batchyard.spec.model import split_step
 from batchyard.spec.spec import PlannedSpec, Spec
 from batchyard.spec.storage import load_spec
 
@@ -18,10 +19,10 @@ _DATA_KEYS = ("source_lang", "target_lang", "both_directions", "max_length")
 
 def inherit(spec: Spec, point: Point, earlier: Mapping[str, PlannedSpec], *, has_default_model: bool) -> Spec:
     """From the run that the model names, or else from the one whose held-out pairs are the test set."""
-    root, name, path = root_of(spec), spec.model.name or "", spec.data.path or ""
+    root, name, path = root_of(spec), spec.model.run_name, spec.data.path or ""
     if run_id := name if name in earlier else name and find_run(name, root):
         return _inherit_from(spec, point, run_id, earlier.get(run_id) or load_spec(root.run(run_id).spec_file))
-    name = path.removeprefix(RUN_PREFIX) if path.startswith(RUN_PREFIX) else ""
+    name = split_step(path.removeprefix(RUN_PREFIX))[0] if path.startswith(RUN_PREFIX) else ""
     found = [name] if name in earlier else root.matching(name)
     if len(found) != 1:
         return spec

@@ -1,9 +1,10 @@
 """Locate what a spec refers to, and read small files into it, so that later edits cannot change a queued run."""
 
+import dataclasses
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from batchyard.data_tools import inputs as data_inputs
 from batchyard.data_tools import prompts
@@ -20,7 +21,7 @@ from batchyard.spec.data import DataSpec
 from batchyard.spec.errors import Problem, Refused, nearest
 from batchyard.spec.functions import code_folder, import_function
 from batchyard.spec.memo import remembered
-from batchyard.spec.model import DeepSpeedSpec, ModelSpec
+from batchyard.spec.model import DeepSpeedSpec, ModelSpec, split_step, with_step
 from batchyard.spec.paths import absolute
 from batchyard.spec.spec import PlannedSpec, Spec
 
@@ -31,7 +32,7 @@ def root_of(spec: Spec) -> Root:
 
 def locate(spec: Spec, problems: list[Problem], awaited: Mapping[str, PlannedSpec]) -> keys.Tree:
     """Give the parts of the spec that change, with the root and the fingerprints. An awaited run is not looked for."""
-    root, is_awaited = root_of(spec), spec.model.name in awaited
+    root, is_awaited = root_of(spec), spec.model.run_name in awaited
     model_name = spec.model.name
     if is_awaited:
         spec = spec.model_copy(update={"model": spec.model.model_copy(update={"name": None})})
@@ -65,6 +66,11 @@ def locate(spec: Spec, problems: list[Problem], awaited: Mapping[str, PlannedSpe
     if is_awaited:
         located["model"] = located.get("model", spec.model).model_copy(update={"name": model_name})
         spec = spec.model_copy(update={"model": located["model"]})
+    for name in spec.action.settings:
+        try:
+            located = keys.merged(located, _locate_second_model(name, spec, problems, awaited))
+        except Refused as refusal:
+            problems += (dataclasses.replace(problem, key=f"{name}.name") for problem in refusal.problems)
     if spec.action.locate:
         try:
             located = keys.merged(located, import_function(spec.action.locate)(spec))
@@ -95,7 +101,7 @@ def find_run(name: str, root: Root, key: str = "model.name") -> str | None:
 
 def bring_back_model(spec: Spec, root: Root) -> None:
     """Restore the lost files of any completed run that the spec's model or its base comes from."""
-    name = spec.model.name
+    name = spec.model.name if spec.model.step is None else None
     seen = set()
     while name and name not in seen and (run := _completed_run(name, root)):
         seen.add(name)
@@ -127,6 +133,16 @@ def _locate_model(spec: Spec, root: Root) -> ModelSpec:
     return model.model_copy(update=names)
 
 
+def _locate_second_model(name: str, spec: Spec, problems: list[Problem], awaited: Collection[str]) -> keys.Tree:
+    """Give a section with its model located, and that model's fingerprints under the section's name."""
+    section, root = spec.sections[name], root_of(spec)
+    if (model := section.second_model()) is None or model.run_name in awaited:
+        return {}
+    model, versions = pin(_locate_model(spec.model_copy(update={"model": model}), root), spec, str(root.dir), problems)
+    section = section.model_copy(update={"name": model.name, "revision": model.revision})
+    return {name: section, "fingerprints": {f"{name}_{key}": value for key, value in versions.items()}}
+
+
 def _full_name(key: str, name: str | None, root: Root) -> str | None:
     if name is None or name.startswith(data_inputs.SAMPLE_PREFIX):
         return name
@@ -138,7 +154,10 @@ def _full_name(key: str, name: str | None, root: Root) -> str | None:
         raise Refused(Problem(key, name, "no such folder"))
     if name.startswith(("from:", "best:")):
         raise Refused(Problem(key, name, "names a run of a pipeline, and this is none", "Give a run's id."))
-    return find_run(name, root, key) or name
+    run_name, step = split_step(name)
+    if step is None and "@" in name and find_run(name.partition("@")[0], root, key):
+        raise Refused(Problem(key, name, "names no step", "Write its number after the @."))
+    return with_step(found, step) if (found := find_run(run_name, root, key)) else name
 
 
 def _read_deepspeed(deepspeed: DeepSpeedSpec) -> DeepSpeedSpec:

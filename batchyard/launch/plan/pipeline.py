@@ -108,7 +108,7 @@ class _Pipeline:
             earlier = {key: one for run, spec in sources.values() for key, one in up_to(run, spec).items()}
             if (spec := self._specs.new_spec(entry.tree_with(ids), entry.point, problems, earlier)) is None:
                 return None
-            if spec.model.random_weights and spec.model.name in earlier:
+            if spec.model.random_weights and spec.model.run_name in earlier:
                 raise Refused(Problem("model.random_weights", "true", "would throw away the model that it takes"))
             specs[case] = spec
         ordered = [run_id for name in entry.after for run_id in self._runs[name]]

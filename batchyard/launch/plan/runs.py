@@ -62,13 +62,17 @@ def _follow_ups(
     specs: SpecPlanner, run: PlannedRun, tree: keys.Tree, point: Point, problems: list[Problem]
 ) -> Iterator[PlannedRun]:
     """They run in the job of the run before them, so they have that run's resources."""
-    values = {key: value for key, value in point.items() if key.startswith(_FOLLOW_UP_KEYS)}
+    own_sections = run.spec.action.settings
     passed: list[str] = []
     while then := run.spec.then:
         if then in passed:
             raise Refused(Problem("then", passed[0], f"never ends: {' then '.join([*passed, then])}"))
         passed.append(then)
         try:
+            # Only the follow-up has a use for the keys of its action's own sections.
+            sections = keys.get(specs.composer.base({"experiment": then}), "action.settings") or ()
+            taken = (*_FOLLOW_UP_KEYS, *(f"{name}." for name in sections if name not in own_sections))
+            values = {key: value for key, value in point.items() if key.startswith(taken)}
             own = specs.composer.compose({"experiment": then, **values, "model.name": Typed(run.id)})
         except Refused as refusal:
             raise Refused(*(dataclasses.replace(problem, key="then") for problem in refusal.problems)) from None

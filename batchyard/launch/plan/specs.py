@@ -99,6 +99,6 @@ def as_it_starts(spec: PlannedSpec) -> PlannedSpec:
     root = Root(Path(spec.root))
     if not (completed := {run_id for run_id in spec.awaited if root.run(run_id).is_completed()}):
         return spec
-    if spec.model.name in completed:
+    if spec.model.run_name in completed:
         inputs.bring_back_model(spec, root)
     return spec.model_copy(update={"awaited": {key: one for key, one in spec.awaited.items() if key not in completed}})

@@ -17,7 +17,7 @@ from batchyard.models import adapters, locate
 from batchyard.runs.folder import Root
 from batchyard.spec.errors import Problem, Refused, nearest
 
-_BESIDE_WEIGHTS = ["*.json", "*.txt", "*.model", "*.jinja"]
+_BESIDE_WEIGHTS = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja"]
 # Mistral's repositories hold the weights a second time, for its own library.
 _UNREAD = ["*/*", "consolidated*"]
 

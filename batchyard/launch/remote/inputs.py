@@ -167,7 +167,8 @@ def _names(spec: Spec) -> list[tuple[str, str]]:
         found.append((key, name))
         return name
 
-    sections = {*spec.action.reads, *spec.action.settings, "cluster", "sweep"}
+    with_model = (name for name, section in spec.sections.items() if section.second_model())
+    sections = {*spec.action.reads, *spec.action.settings, *with_model, "cluster", "sweep"}
     with_names(spec.model_dump(include=sections - ({"data"} if spec.data.random_examples else set())), note)
     return found
 
@@ -178,7 +179,9 @@ def local_inputs(specs: Sequence[Spec]) -> list[LocalInput]:
     for key, name in {entry: None for spec in specs for entry in _names(spec)}:
         path = absolute(name)
         if os.path.isfile(path) or (os.path.isdir(path) and not is_read_in(key)):  # noqa: PTH112, PTH113
-            is_run_folder = key.startswith("model.") and (path / "spec.yaml").exists() and (path / "model").is_dir()
+            is_run_folder = (
+                key.endswith((".name", ".tokenizer")) and (path / "spec.yaml").exists() and (path / "model").is_dir()
+            )
             found[name] = LocalInput(key, name, path / "model" if is_run_folder else path)
         elif key.startswith(("data.", "prompt.examples")) and is_path(name) and not os.path.lexists(path):
             one = LocalInput(key, name, anchor := shards.anchor_of(path), str(path.relative_to(anchor)))
@@ -189,8 +192,8 @@ def local_inputs(specs: Sequence[Spec]) -> list[LocalInput]:
 def hub_inputs(specs: Sequence[Spec]) -> list[HubInput]:
     found = []
     for spec in specs:
-        model = spec.model
-        if "model" in spec.action.reads:
+        others = filter(None, (section.second_model() for section in spec.sections.values()))
+        for model in [spec.model] * ("model" in spec.action.reads) + list(others):
             name, revision = model.name, model.revision
             if name and (folder := absolute(name)).is_dir():
                 name, revision = locate.adapter_base(folder), adapters.trained_on(folder).revision
