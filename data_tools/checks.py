@@ -130,6 +130,9 @@ def _check_keys(data: DataSpec, split: bool) -> Iterator[Problem]:
         yield Problem("data.both_directions", "true", f"needs translation pairs, and data.task is {data.task}")
     if data.max_length_ratio and data.task == "text":
         yield Problem("data.max_length_ratio", data.max_length_ratio, "running text has no sides to compare")
+    if data.optional_target and (split or data.both_directions):
+        reason = "an example with no target can be neither learned nor turned round"
+        yield Problem("data.optional_target", "true", reason, "Set it to false.")
     if data.exclude and not split:
         yield Problem("data.exclude", data.exclude, "has no effect on a test set", "Give it to the training run.")
     if split and len(data.validation_inputs) > (1 if data.task in ("text", "chat") else 2):
@@ -147,7 +150,7 @@ def _check_source(key: str, source: SourceSpec, data: DataSpec) -> Iterator[Prob
     if data.task == "translation" and data.source_lang == data.target_lang:
         fix = f"Set {key}.source_lang and {key}.target_lang to the two languages."
         yield Problem(f"{key}.target_lang", data.target_lang, "is also the source language", fix, "languages")
-    counts = {"text": (1,), "completion": (2,)}.get(data.task, (1, 2))
+    counts = {"text": (1,), "completion": (2, 1) if data.optional_target else (2,)}.get(data.task, (1, 2))
     if source.columns and len(set(source.columns)) != len(source.columns):
         yield Problem(f"{key}.columns", source.columns, "names one column twice")
     elif source.columns and len(source.columns) not in counts:

@@ -191,7 +191,7 @@ class Corpus:
         )
         for example in read_examples(reading):
             source, target = len(example.source.strip()), len(example.target.strip())
-            if not target or (needs_source and not source):
+            if not (target or reading.data.optional_target) or (needs_source and not source):
                 # An empty row is no example.
                 if source or target or example.messages:
                     reading.dropped["with an empty side"] += 1

@@ -73,6 +73,16 @@ def connect(spec: PlannedSpec, context: Context) -> torch.device:
     return device
 
 
+def device_for_one(spec: PlannedSpec) -> torch.device:
+    """Take a device for a command that is no run."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    return (
+        torch.device("cuda", 0)
+        if spec.resources.gpus_per_node != 0 and torch.cuda.is_available()
+        else torch.device("cpu")
+    )
+
+
 def _join_ranks(spec: PlannedSpec, context: Context, device: torch.device) -> None:
     uses_deepspeed = "deepspeed" in spec.action.reads and spec.deepspeed.config is not None
     if spec.placement.nodes == 1:

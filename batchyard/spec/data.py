@@ -106,6 +106,8 @@ class DataSpec(Input):
     """The tag that finds its column, and names the language in the prompt."""
     target_lang: Text = "hr"
     """The same for the target."""
+    optional_target: bool | None = None
+    """Read sources and prompts that have no target too, as `action=generation` does."""
     both_directions: bool = False
     """Use every pair both ways."""
     max_length: Count | None = None

@@ -73,7 +73,8 @@ def task_of(data: DataSpec, root: str) -> Task:
         if _sides(reading):
             return "translation"
         _, reader = next(_readers(reading), ("", None))
-        return (columns.task_of(reader(reading), reading) or "translation") if reader else "text"
+        of_lines: Task = "translation" if data.optional_target else "text"
+        return (columns.task_of(reader(reading), reading) or "translation") if reader else of_lines
     except RunError:
         return "translation"
 
@@ -127,6 +128,8 @@ def _all_records(reading: Reading) -> Records:
 
 
 def _documents(name: str, reading: Reading) -> Iterator[Example]:
+    if reading.data.optional_target:
+        return (Example(line.strip(), "") for line in text.lines(inputs.file_of(name, reading.root), reading))
     if reading.data.task != "text":
         fix = "Give line-aligned files as data.source and data.target, or set data.task=text for running text."
         raise RunError(f"{name} is plain text, or a table without a header (see data.columns). {fix}")
@@ -147,7 +150,11 @@ def _reader_of(path: Path, reading: Reading) -> Reader | None:
     is_table = suffix in (".tsv", ".csv") or bool(reading.source.columns or reading.source.top)
     delimiters = ",;\t|" if suffix == ".csv" else "\t,;|" if is_table or reading.data.task == "translation" else "\t"
     header = tables.find_header(path, reading, delimiters)
-    if header and (is_table or len(header.names) > 1):
+    # A sentence that opens with "English," has a source's column, and is no header.
+    found_names = header and (
+        columns.wanted(tuple(header.names), reading) if reading.data.optional_target else header.names
+    )
+    if header and (is_table or len(found_names or ()) > 1):
         return functools.partial(tables.records, path, header)
     content.refuse_markup(path, start, is_running_text=not is_table)
     if is_table:

@@ -7,7 +7,7 @@ from batchyard.data_tools import format_1_languages
 from batchyard.data_tools.examples import Example
 from batchyard.data_tools.inputs import RUN_PREFIX
 from batchyard.data_tools.languages import code_of, labels_for
-from batchyard.data_tools.readers import conversations, format_1
+from batchyard.data_tools.readers import conversations, format_1, generations
 from batchyard.data_tools.readers.conversations import text_of
 from batchyard.data_tools.readers.reading import Reading, Records
 from batchyard.spec.data import Task
@@ -44,12 +44,16 @@ def _candidates_of(reading: Reading) -> list[Choice]:
     """In order of preference."""
     task, languages = reading.data.task, (reading.data.source_lang, reading.data.target_lang)
     if named := tuple(reading.source.columns or ()):
-        return [Choice(task if task != "auto" else "translation" if len(named) == 2 else "text", named)]
+        has_source = len(named) == 2 or reading.data.optional_target
+        return [Choice(task if task != "auto" else "translation" if has_source else "text", named)]
     pairs = [languages, ("source", "target"), ("source_text", "target_text"), ("src", "tgt"), ("src", "trg")]
     # MaCoCu's target is always English.
     if "en" in (codes := [code_of(language) for language in languages]):
         pairs.append(("trg_text", "src_text") if codes[0] == "en" else ("src_text", "trg_text"))
     found = [Choice("translation", names) for names in pairs] + _OTHER_KINDS
+    if reading.data.optional_target:
+        alone = [Choice("translation", (name,)) for name in (languages[0], "source", "src", "text")]
+        found = [one for one in found if one.task != "text"] + alone + [Choice("completion", ("prompt",))]
     if task == "auto":
         return found
     usable = [choice for kind in (task, *_ALSO_READ.get(task, ())) for choice in found if choice.task == kind]
@@ -99,7 +103,7 @@ def flattened(records: Records) -> Records:
     """The Hub's translation corpora keep the languages one level down."""
     for number, record in records:
         inner = record.get("translation")
-        yield number, inner if isinstance(inner, dict) else record
+        yield number, inner if isinstance(inner, dict) else generations.as_example(record)
 
 
 def task_of(records: Records, reading: Reading) -> Task | None:
@@ -132,7 +136,8 @@ def examples(records: Records, where: str, reading: Reading) -> Iterator[Example
         if choice := choices[names]:
             complete = True
             try:
-                yield _example(record, choice, reading.format_version)
+                is_open = reading.data.optional_target and len(choice.names) == 1
+                yield _example(*(_answered(record, choice) if is_open else (record, choice)), reading.format_version)
             except conversations.LeftOut as reason:
                 reading.dropped[str(reason)] += 1
             except ValueError as error:
@@ -147,6 +152,15 @@ def examples(records: Records, where: str, reading: Reading) -> Iterator[Example
 
 def _is_alpaca(choice: Choice) -> bool:
     return choice.names[0].strip().lower() == _ALPACA[0] and choice.names[-1].strip().lower() == _ALPACA[1]
+
+
+def _answered(record: dict[str, Any], choice: Choice) -> tuple[dict[str, Any], Choice]:
+    """Give a record that has only a source or a prompt an empty target."""
+    name = choice.names[0]
+    if not isinstance(turns := record[name], list):
+        return record | {"": ""}, Choice(choice.task, (name, ""))
+    reply = [{"role": "assistant", "content": ""}] * conversations.awaits_reply(turns)
+    return record | {name: turns + reply}, choice
 
 
 def _example(record: dict[str, Any], choice: Choice, format_version: int) -> Example:

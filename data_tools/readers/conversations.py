@@ -48,6 +48,10 @@ def example_of(turns: Sequence[Any], record: Mapping[str, Any]) -> Example:
     )
 
 
+def awaits_reply(turns: Sequence[Any]) -> bool:
+    return bool(turns) and _message(turns[-1])["role"] != "assistant"
+
+
 def refuse_unwanted(record: Mapping[str, Any]) -> None:
     """Raises ValueError for a reply that a file of unpaired preferences marks as one to avoid."""
     for name in ("label", "kto_tag"):

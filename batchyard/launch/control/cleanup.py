@@ -163,7 +163,8 @@ def _of_run(status: Status, is_sound: Callable[[Path], bool] = is_whole) -> Iter
             yield Leftover.of(folder, why, _checkpoints_files(folder, is_ours))
     if is_completed and is_ours:
         batches = (path for path in run.checkpoints_dir.iterdir() if _EVALUATIONS_FILE.fullmatch(path.name))
-        if made := [path for path in batches if run.predictions_file.exists() or "perplexity" in run.metrics()]:
+        output = run.dir / spec.action.data_file if spec and spec.action.data_file else run.predictions_file
+        if made := [path for path in batches if output.exists() or "perplexity" in run.metrics()]:
             yield Leftover.of(run.checkpoints_dir, "batches of a completed evaluation", made)
 
 

@@ -1,0 +1,1 @@
+"""The `generation` action: outputs for sources or prompts, with or without references."""
