@@ -38,7 +38,7 @@ def evaluate(spec: PlannedSpec, context: Context) -> dict[str, Any]:
         sets = perplexity.measure(system.model, system.encoder, examples, context)
     else:
         tokenizer = system.tokenizer if BaselineSpec.of(spec).is_ancestor else None
-        other = base and System(ModelSource(base).open(), device, context, tokenizer)
+        other = System(ModelSource(base).open(), device, context, tokenizer) if base else None
         sets = _translate_and_score(system, other, examples, spec, context)
     if context.rank != 0:
         return {}

@@ -64,14 +64,16 @@ def project(user, monkeypatch, cli):
 def filled_in(words):
     sweep = max(path.name for path in format_1.STORED.glob("root/sweeps/*"))
     run = {"resume": format_1.STOPPED, "compare": format_1.SCORED}.get(words[0], format_1.FINISHED)
-    names = {"RUN": run, "SWEEP": sweep, "BASELINE": BASELINE} | ({"chain": sweep} if words[0] == "status" else {})
+    names = {"RUN": run, "SWEEP": sweep, "BASELINE": BASELINE, "BASE_MODEL": "tiny"}
+    names |= {"chain": sweep} if words[0] == "status" else {}
     words = [re.sub(rf"\b({'|'.join(names)})\b", lambda match: names[match[1]], word) for word in words]
     return [found for word in words for found in ("*" in word and glob.glob(word)) or [word]]  # noqa: PTH207
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in manual.PAGES if manual.commands(page) and page not in ELSEWHERE])
-def test_commands(page, project, cli):
+def test_commands(page, project, user, cli):
+    manual.write_named_blocks(user, page)
     for first, *rest in map(filled_in, manual.commands(page)):
         at_site = first in ("stage", "doctor") or any(word.startswith("cluster=") for word in rest)
         if "=" in first or (first == "resume" and not at_site):

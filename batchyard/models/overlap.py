@@ -103,10 +103,10 @@ def tested_on(spec: PlannedSpec) -> tuple[PlannedSpec, bool] | None:
     return (tested, is_held_out) if is_known and not tested.data.names_any(tested.awaited) else None
 
 
-def would_learn(trained: PlannedSpec, tests: Sequence[Example], task_of: TaskOf) -> int:
-    """Count the test examples that a run would learn: all of them, if its data is not known yet."""
-    if trained.data.names_any(trained.awaited):
-        return len(tests)
+def would_learn(trained: PlannedSpec, tests: Sequence[Example], task_of: TaskOf) -> int | None:
+    """Count the test examples that a run would learn. None if its data is not there yet, or too large to search now."""
+    if trained.data.names_any(trained.awaited) or sizes.is_large(trained.data, trained.root):
+        return None
     learned = [_as_learned("", trained.root, trained)]
     return _find_seen(tests, task_of, learned, remember=not trained.dry_run).among(tests) or 0
 

@@ -122,6 +122,12 @@ def test_the_same_file_gives_the_same_runs_however_it_is_written(user, news, dry
     assert ids(dry_run(*news, "pipeline.test=null")) == {name: expected[name] for name in ("adapt", "tune")}
 
 
+def test_a_corpus_too_large_to_search_gets_the_exclusion(news, planned, monkeypatch):
+    words = (*news, "pipeline.test.data.path=sample:en-hr-test", "pipeline.test.inherit=[]")
+    monkeypatch.setattr("batchyard.data_tools.sizes.LARGE_BYTES", 5000)
+    assert planned(*words)[1]["data"]["exclude"] == ["sample:en-hr-test"]
+
+
 def test_test_sets_are_kept_out_of_the_runs_that_would_learn_them(user, news, cli, planned, dry_run):
     pairs = (SAMPLES_DIR / "en-hr.tsv").read_text().splitlines()
     test_set = user.write("test.tsv", "\n".join(pairs[:9]) + "\n")

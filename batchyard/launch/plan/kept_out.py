@@ -1,7 +1,7 @@
 """Keep a pipeline's test sets out of the training data of the runs before them.
 
-A run gets `data.exclude` only where its data shares a sentence with a test set. Otherwise it stays the run that one
-would type by hand, and another test set does not repeat it.
+A run gets `data.exclude` only where its data shares a sentence with a test set, or cannot be searched yet. Otherwise it
+stays the run that one would type by hand, and another test set does not repeat it.
 """
 
 import atexit
@@ -65,15 +65,15 @@ class KeptOut:
         self._compared.add(key)
         corpus = Corpus(tested.data, tested.root, split=is_held_out)
         tests = [example for example in corpus if example.held_out == is_held_out and not example.backward]
-        if not (shared := would_learn(earlier.spec, tests, corpus.mixture.task_of)):
+        if not tests or (shared := would_learn(earlier.spec, tests, corpus.mixture.task_of)) == 0:
             return
         sentences = sorted(set(itertools.chain.from_iterable(map(Identifying(corpus.mixture.task_of, tests), tests))))
         names = (not is_held_out and _own_files(tested, sentences, earlier.spec)) or [_written(tested, sentences)]
         known = self._files.setdefault(str(earlier.entry), [])
         if added := [name for name in names if name not in known]:
             known += added
-            has = "may have" if earlier.spec.data.names_any(earlier.spec.awaited) else "has"
-            reason = f"The data of {earlier.entry} {has} {counted(shared, 'example')} that {test.name} is scored on"
+            has = f"has {counted(shared, 'example')}" if shared else "may have examples"
+            reason = f"The data of {earlier.entry} {has} that {test.name} is scored on"
             fix = f"They are kept out of it, as by data.exclude=[{','.join(known)}]."
             self.warnings.append(Problem("", None, reason, fix, "overlap", "warning"))
 
