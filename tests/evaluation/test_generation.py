@@ -61,7 +61,7 @@ def test_a_run_is_read_as_its_best_outputs_in_either_direction(user):
 @pytest.mark.parametrize(
     ("words", "said"),
     [
-        ("action=generation data.path=a.txt metrics=[chrf]", "needs references, and 2 of the 2 sources have none"),
+        ("action=generation data.path=a.txt metrics=[chrf]", "needs references, and 3 of the 3 sources have none"),
         ("action=generation generation.num_return_sequences=2", "Set generation.num_beams=2, or sample"),
         ("action=generation data.path=a.txt prompt.shots=1", "has no targets"),
         ("experiment=mt-eval generation.num_return_sequences=2", "Use action=generation"),
@@ -69,7 +69,7 @@ def test_a_run_is_read_as_its_best_outputs_in_either_direction(user):
     ],
 )
 def test_mistakes_are_refused(user, cli, tiny_model, words, said):
-    user.write("a.txt", "One.\nTwo.\n")
+    user.write("a.txt", "One.\nTwo.\nThree.\n")
     assert said in cli(*words.split(), f"model.name={tiny_model}", "dry_run=true", status=2).stderr
 
 
