@@ -7,8 +7,9 @@ WHEELS := dist/gpu-wheels
 GPU_PYTHON ?= 3.12
 SLURM_PACKAGES := slurm-wlm slurmdbd munge mariadb-server iproute2
 TEST_PACKAGES := openssh-server openssh-client rsync lmod chromium chromium-driver fonts-dejavu-core
+TEX_PACKAGES := texlive-latex-recommended poppler-utils
 
-.PHONY: run setup test test-all test-fast story lint docs gpu-wheels slurm test-tools system-packages cluster cluster-down constraints
+.PHONY: run setup test test-all test-fast story lint docs gpu-wheels slurm test-tools system-packages tex cluster cluster-down constraints
 
 # The main job.
 run: setup
@@ -33,6 +34,7 @@ story: setup system-packages
 # The tests run offline, so the model is fetched first. They start thousands of commands, which would each compile the
 # source under PYTHONDONTWRITEBYTECODE. Three run at a time, because many of them wait for Slurm.
 test: CHOSEN := not slowest
+test-all: tex
 test test-all: setup slurm test-tools
 	$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M --include '*.json' --include '*.txt' --include '*.safetensors'
 	$(BIN)/python -m compileall -q batchyard data_tools evaluation hpc_tech slurm training
@@ -78,6 +80,9 @@ test-tools: system-packages $(VENV)/apptainer $(VENV)/amdsmi
 # After Slurm's, since apt runs once at a time.
 system-packages: slurm
 	$(call debian,$(TEST_PACKAGES))
+
+tex: system-packages
+	$(call debian,$(TEX_PACKAGES))
 
 $(VENV)/apptainer: | setup
 	@if command -v micromamba >/dev/null; then \

@@ -31,7 +31,7 @@ def pytest_collection_modifyitems(items):
     # The longest first, so that no worker is left alone with them at the end.
     items.sort(key=lambda item: item.path.name != "test_story.py")
     for item in items:
-        if "slurm_installed" in item.fixturenames:
+        if "slurm_installed" in item.fixturenames or item.get_closest_marker("slowest"):
             item.add_marker(pytest.mark.slow)
 
 

@@ -51,14 +51,6 @@ def stop_where_replies_end(model: Any, tokens: Sequence[int]) -> None:
         model.generation_config.eos_token_id = [*own, *new]
 
 
-def keep_published_settings(generation_config: Any) -> None:
-    """Let it be saved with flaws that it came with, such as a temperature without sampling.
-
-    Transformers allows those only while nothing in it has changed, and training changes its tokens.
-    """
-    generation_config._original_object_hash = hash(generation_config)
-
-
 def _with_new_adapter(model: Any, spec: PlannedSpec) -> Any:
     import peft
 

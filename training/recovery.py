@@ -10,6 +10,7 @@ import torch
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from batchyard.hpc_tech import devices
+from batchyard.models.loading import keep_published_settings
 from batchyard.runs import files
 from batchyard.runs.checkpoints import Checkpoints
 from batchyard.runs.context import Context
@@ -17,7 +18,6 @@ from batchyard.spec.durations import to_seconds
 from batchyard.spec.errors import Interrupted
 from batchyard.spec.spec import PlannedSpec
 from batchyard.training import resharding
-from batchyard.training.model import keep_published_settings
 from batchyard.training.recording import Recorder
 from batchyard.training.saving import Saver
 from batchyard.training.trainer import StepTrainer

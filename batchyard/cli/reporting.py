@@ -1,22 +1,40 @@
 """Join runs' states, which the launcher knows, to the report on them."""
 
+import importlib.util
 import math
 import shutil
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from batchyard.launch.status import Status
 from batchyard.report.entries import Entry, read_run
 from batchyard.report.tables import Table, tabulate
 from batchyard.report.text import as_text
+from batchyard.spec.metrics import METRICS
 
 
 def entries_of(found: Sequence[Status], skip: int | None = None) -> list[Entry]:
     return [read_run(status.run, status.state, status.reason, skip) for status in found]
 
 
-def print_tables(tables: Sequence[Table]) -> None:
-    print(as_text(tables, shutil.get_terminal_size().columns if sys.stdout.isatty() else math.inf))
+def resample(
+    metric: str, baseline: list[str], hypotheses: list[str], references: list[str], language: str
+) -> dict[str, Any] | None:
+    """Make a paired test that no run has made, if that needs no model and no package that is missing."""
+    known = METRICS.get(metric)
+    if not (known and known.needs == "references" and importlib.util.find_spec(known.package)):
+        return None
+    if getattr(known, "checkpoint", None):
+        return None
+    from batchyard.evaluation import scores
+
+    return scores.compare(baseline, hypotheses, [references], [metric], language)
+
+
+def print_tables(tables: Sequence[Table], *, tests_anew: bool = False) -> None:
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else math.inf
+    print(as_text(tables, width, tests_anew=tests_anew))
 
 
 def print_report(found: Sequence[Status]) -> None:

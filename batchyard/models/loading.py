@@ -17,9 +17,15 @@ from batchyard.spec.errors import RunError
 
 
 def load_model(
-    source: ModelSource, device: torch.device, dtype: torch.dtype, *, quantization: str | None, trains: bool = False
+    source: ModelSource,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    quantization: str | None,
+    trains: bool = False,
+    dequantize: bool = False,
 ) -> Any:
-    """With its adapter, if the source is one."""
+    """With its adapter, if the source is one. `dequantize` keeps only the rounding of a quantization."""
     spec = source.spec.model
     name, revision = source.weights
     options: dict[str, Any] = {"dtype": dtype, "attn_implementation": spec.attention}
@@ -45,6 +51,7 @@ def load_model(
         if trains and hasattr(module, "support_avx512bf16_for_cpu"):
             # On its first validation pass bitsandbytes would repack the weights, which corrupts later gradients.
             module.support_avx512bf16_for_cpu = False
+    model = model.dequantize(dtype) if dequantize and quantization else model
     return _with_adapter(model, source, trains=trains) if source.base else model
 
 
@@ -84,6 +91,14 @@ def merged(adapted: Any) -> Any:
             head.weight = torch.nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
             adapted.config.tie_word_embeddings = adapted.config.get_text_config().tie_word_embeddings = False
     return adapted.merge_and_unload(safe_merge=True)
+
+
+def keep_published_settings(generation_config: Any) -> None:
+    """Let it be saved with flaws that it came with, such as a temperature without sampling.
+
+    Transformers allows those only while nothing in it has changed, and training changes its tokens.
+    """
+    generation_config._original_object_hash = hash(generation_config)
 
 
 def with_random_weights(config: Any, device: torch.device, options: dict[str, Any]) -> Any:

@@ -37,9 +37,9 @@ HEADLINES = {
     "gpu_use_percent": "GPU use %",
     "gpu_energy_kwh": "GPU kWh",
     "cost": "cost",
-    "projected_hours": "projected hours",
-    "projected_gpu_hours": "projected GPU-hours",
-    "projected_cost": "projected cost",
+    "projected_hours": "hours",
+    "projected_gpu_hours": "GPU-hours",
+    "projected_cost": "cost",
 }
 # Left out of the terminal's table and Markdown's.
 DETAILS = {
@@ -53,11 +53,16 @@ DETAILS = {
     "time_to_first_step_s": "first step after s",
     "peak_tflops": "assumed peak TFLOP/s",
     "hours": "hours",
+    "gpu_hours": "GPU-hours",
     "gpu_power_w": "W/GPU",
     "gpu_memory_gib": "GPU GiB in use",
     "host_cpu_percent": "host CPU %",
     "host_memory_gib": "host GiB in use",
 }
+SPEEDS = (
+    "tokens_per_second", "tokens_per_second_per_gpu", "tflops_per_gpu", "mfu", "step_time_ms", "peak_memory_gib",
+    "memory_share", "gpu_use_percent",
+)  # fmt: skip
 _SHARES = ("efficiency", "mfu", "memory_share", "trainable_share", "data_wait_share")
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
@@ -82,6 +87,12 @@ def rounded(value: float, digits: int = 4) -> str:
     return f"{value:,.{max(0, decimals)}f}"
 
 
+def in_words(count: float) -> str:
+    """Write a large count as `--tokens` takes it, such as 15B."""
+    size, letter = next((one for one in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")) if count >= one[0]), (1, ""))
+    return f"{count / size:.4g}{letter}"
+
+
 def cell(name: str, metrics: dict[str, Any]) -> str:
     value = metrics.get(name)
     if name in CAVEATS and name in metrics and value is None:
@@ -89,7 +100,8 @@ def cell(name: str, metrics: dict[str, Any]) -> str:
     if isinstance(value, bool) or not isinstance(value, int | float):
         return plain(value)
     if name in _SHARES:
-        return f"{rounded(100.0 * value, 3)}%"
+        spread = metrics.get(f"{name}_std")
+        return f"{rounded(100.0 * value, 3)}%" + (f" ± {rounded(100.0 * spread, 2)}" if spread else "")
     if name in HEADLINES and name.endswith(("_difference", "_p")):
         return f"{value:.3f}" if name.endswith("_p") else f"{value:+.2f}"
     low, high = metrics.get(f"{name}_low"), metrics.get(f"{name}_high")

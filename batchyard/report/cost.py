@@ -18,17 +18,18 @@ def per_hour(cluster: ClusterSpec, placement: Placement) -> float:
 
 def spent(run: Run, spec: PlannedSpec) -> dict[str, float]:
     """Over all attempts, failed ones too, each at the price of its resources. `width` runs shared a node."""
-    hours = cost = 0.0
+    hours = gpu_hours = cost = 0.0
     for attempt in run.attempts():
         if not (started := attempt.read("started")):
             continue
         held = (_last_sign_of_life(attempt, started["time"]) - started["time"]) / 3600
         hours += held
+        placement = spec.placement.model_copy(update=started.get("placement", {}))
+        gpu_hours += held * placement.nodes * placement.gpus_per_node
         if (claim := attempt.claim()) and claim["scheduler"] != "local":
-            placement = spec.placement.model_copy(update=started.get("placement", {}))
             width = started.get("width", 1)
             cost += held * per_hour(spec.cluster, shared_node(placement, width) if width > 1 else placement) / width
-    return {name: amount for name, amount in (("hours", hours), ("cost", cost)) if amount}
+    return {name: amount for name, amount in (("hours", hours), ("gpu_hours", gpu_hours), ("cost", cost)) if amount}
 
 
 def _last_sign_of_life(attempt: Attempt, start: float) -> float:

@@ -1,6 +1,5 @@
 """What a report knows of one run or one engine's log."""
 
-import itertools
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,8 +9,8 @@ from typing import Any
 
 from batchyard.hpc_tech.monitoring.usage import usage_of
 from batchyard.report import cost
-from batchyard.report.scored_on import scored_on
-from batchyard.report.settings import settings_of, with_training
+from batchyard.report.scored_on import Scored, scored_on, scored_sets
+from batchyard.report.settings import name_of_model, settings_of, with_training
 from batchyard.runs import engine_logs, files, rates
 from batchyard.runs.folder import Run
 from batchyard.runs.out_of_memory import is_out_of_memory
@@ -19,8 +18,6 @@ from batchyard.spec.actions import TableSpec
 from batchyard.spec.durations import to_seconds
 from batchyard.spec.errors import Refused
 from batchyard.spec.storage import load_spec
-
-_SAMPLE_SENTENCES = 5
 
 
 @dataclass
@@ -36,7 +33,8 @@ class Entry:
     steps: list[dict[str, Any]] = field(default_factory=list)
     # The metrics of each test set or concurrency, with its `name`.
     sets: list[dict[str, Any]] = field(default_factory=list)
-    sentences: list[dict[str, Any]] = field(default_factory=list)
+    # Of an action that scores a model: its figures on each test set.
+    scored: list[Scored] = field(default_factory=list)
     gpu_use: list[tuple[float, float]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     # The devices, versions and code that it ran on.
@@ -51,6 +49,15 @@ class Entry:
     cost_per_hour: float = 0.0
     # Gives a digest of what it was scored on. That reads the whole test set, and most reports do not ask.
     test_set: Callable[[], str | None] = lambda: None
+    run: Run | None = None
+    # Whether the keys `deepspeed` and `peft` say how it ran.
+    has_strategy: bool = False
+    # Of a mean: what it is the mean of.
+    members: list["Entry"] = field(default_factory=list)
+
+    @property
+    def runs(self) -> list["Entry"]:
+        return self.members or [self]
 
     def number(self, name: str) -> float | None:
         return rates.finite(self.metrics.get(name))
@@ -94,16 +101,23 @@ def read_run(run: Run, state: str, reason: str | None = None, skip: int | None =
         metrics=usage.metrics | cost.spent(run, spec) | own,
         steps=files.read_json_lines(run.metrics_file),
         sets=[part for part in sets if isinstance(part, dict) and "name" in part],
-        sentences=_first_sentences(run),
         gpu_use=usage.gpu_use,
         notes=usage.idle,
         platform=_platform(run),
         devices=placement.nodes * (placement.gpus_per_node or placement.ranks_per_node),
         content=json.dumps([spec.fingerprints, read_in], sort_keys=True),
         test_set=lambda: scored_on(run, spec),
+        run=run,
+        has_strategy=not spec.action.ignores("deepspeed") and "model" in spec.action.reads,
     )
     if spec.action.scores:
         entry.settings = with_training(entry.settings, run.root)
+        baseline = own.get("baseline") or entry.settings.get("trained.model.name")
+        entry.scored = (
+            scored_sets(run, spec, entry.sets or [own], baseline and name_of_model(baseline, run.root))
+            if run.is_completed()
+            else []
+        )
     if spec.cluster.scheduler != "local":
         entry.cost_unit, entry.cost_per_hour = spec.cluster.billing.unit, cost.per_hour(spec.cluster, placement)
     if skip is None and run.is_completed():
@@ -137,14 +151,6 @@ def _warmed_up(steps: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def _sustained_share(steps: list[dict[str, Any]]) -> float:
     speeds = [speed for speed in rates.column(steps, "tokens_per_second_per_gpu") if speed > 0]
     return harmonic_mean(speeds) / fmean(speeds) if len(set(speeds)) > 1 else 1.0
-
-
-def _first_sentences(run: Run) -> list[dict[str, Any]]:
-    try:
-        with run.predictions_file.open("rb") as file:
-            return [json.loads(line) for line in itertools.islice(file, _SAMPLE_SENTENCES)]
-    except (OSError, ValueError):
-        return []
 
 
 def _platform(run: Run) -> dict[str, str]:

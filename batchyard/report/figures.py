@@ -1,109 +1,146 @@
 """Which plots a table gets."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
-from xml.etree.ElementTree import Element
 
 from batchyard.report import columns
-from batchyard.report.entries import Entry
-from batchyard.report.plots import COLOURS, Bar, Line, Point, add, bar_plot, line_plot
-from batchyard.report.settings import differing
+from batchyard.report.plots import COLOURS, IDEAL, Bar, BarPlot, Line, LinePlot, Plot, Point, Styles, thinned
+from batchyard.report.proposal import device_name
 from batchyard.report.tables import Table
 from batchyard.runs.rates import finite
-from batchyard.spec.metrics import TRANSLATION_METRICS
+from batchyard.spec.actions import PlotSpec
+from batchyard.spec.metrics import METRICS, metric_of
 
 _MOST_BARS = 40
-_GREY = "#8a94a0"
+_LOSSES = (
+    PlotSpec(y="eval_loss", x="step", title="Validation loss"),
+    PlotSpec(y="loss", x="step", title="Training loss"),
+)
 # Of each set of metrics, the first that some run has is plotted.
-_BARS = (
-    {
-        "tokens_per_second": "Speed, in tokens a second",
-        "tokens_per_second_per_gpu": "Speed, in tokens a second on each GPU",
-        "records_per_second": "Speed, in records a second",
-        "output_tokens_per_second": "Speed, in output tokens a second",
-    },
-    {"peak_memory_gib": "Peak memory of a device, in GiB", "gpu_memory_gib": "Most GPU memory in use, in GiB"},
-    {"tflops_per_gpu": "Work rate of a device, in TFLOP/s"},
+_SPEEDS = (
+    {"tokens_per_second": "Speed", "tokens_per_second_per_gpu": "Speed of a device"},
+    {"peak_memory_gib": "Peak memory of a device", "gpu_memory_gib": "Most GPU memory in use"},
+    {"tflops_per_gpu": "Work rate of a device"},
     {"projected_cost": "Projected cost"},
-    {"perplexity": "Perplexity (lower is better)"},
-    {"auroc": "AUROC"},
 )
 
 
-def coloured(table: Table) -> Iterator[tuple[Entry, str]]:
-    return zip(table.entries, itertools.cycle(COLOURS))
+def all_plots(table: Table, styles: Styles) -> list[Plot]:
+    return [*scaling_plots(table, styles), *result_plots(table, styles), *speed_plots(table, styles)]
 
 
-def add_figures(parent: Element, table: Table) -> None:
-    for kind in ("strong", "weak"):
-        _scaling(parent, table, kind)
-    for titles in _BARS:
+def result_plots(table: Table, styles: Styles) -> Iterator[Plot]:
+    """Plot the scores, what the action asks for, and the losses."""
+    own = table.spec.plots
+    if table.comparison:
+        yield from _scores(table, styles)
+    else:
+        for name in table.metric_names():
+            is_score = name in METRICS and name != "eval_loss"
+            if (is_score or any(f"{name}_low" in entry.metrics for entry in table.entries)) and all(
+                plot.y != name for plot in own
+            ):
+                yield from _bars(table, name, table.heading(name), with_sets=True)
+    for plot in (*own, *_LOSSES):
+        title = plot.title or table.heading(plot.y)
+        if plot.x is None:
+            yield from _bars(table, plot.y, title)
+        else:
+            curves = [
+                _curve(entry.sets, plot.x, plot.y) or _curve(entry.steps, plot.x, plot.y) for entry in table.entries
+            ]
+            plotted = LinePlot(title, plot.x, table.heading(plot.y), [], plot.x != "step", "x" * plot.log_x)
+            yield from _lines(table, styles, plotted, curves)
+
+
+def speed_plots(table: Table, styles: Styles) -> Iterator[Plot]:
+    for titles in _SPEEDS:
         if found := [name for name in titles if any(entry.number(name) for entry in table.entries)]:
-            _bars(parent, table, found[0], titles[found[0]], with_sets=found[0] == "perplexity")
-    for name in table.metric_names():
-        has_interval = name != "perplexity" and any(f"{name}_low" in entry.metrics for entry in table.entries)
-        if has_interval or name.removesuffix("_difference") in TRANSLATION_METRICS:
-            _bars(parent, table, name, columns.plain(table.heading(name)), with_sets=True)
-    for name, title in (("output_tokens_per_second", "Output tokens a second"), ("ttft_ms_p50", "First token, in ms")):
-        _lines(
-            parent, table, title, "concurrency", [_curve(entry.sets, "concurrency", name) for entry in table.entries]
-        )
-    for name, title in (("loss", "Training loss"), ("eval_loss", "Validation loss")):
-        _lines(parent, table, title, "step", [_curve(entry.steps, "step", name) for entry in table.entries])
-    _lines(
-        parent, table, "GPU use on the first node, in percent", "minutes", [entry.gpu_use for entry in table.entries]
-    )
+            yield from _bars(table, found[0], titles[found[0]])
+    use = LinePlot("GPU use on the first node", "minutes", "GPU use %", [])
+    yield from _lines(table, styles, use, [entry.gpu_use for entry in table.entries])
 
 
-def _figure(parent: Element, title: str, shown: int, of: int) -> Element:
-    figure = add(parent, "figure")
-    add(figure, "figcaption", f"{title} (the first {shown} of {of:,})" if shown < of else title)
-    return figure
+def scaling_plots(table: Table, styles: Styles) -> Iterator[Plot]:
+    for kind in ("strong", "weak"):
+        if not (studies := [study for study in table.studies if study.kind == kind]):
+            continue
+        shown = studies[: len(COLOURS)]
+        counts = sorted({point.entry.devices for study in shown for point in study.points})
+        speedups = [Line("ideal", IDEAL, [(count, count / counts[0]) for count in counts])]
+        efficiencies = [Line("ideal", IDEAL, [(count, 100) for count in counts])]
+        for study in shown:
+            label, style = study.label or "measured", styles["scaling", table.kind, study.label]
+            speedups.append(Line(label, style, [(point.entry.devices, point.speedup) for point in study.points]))
+            efficiencies.append(Line(label, style, [(at.entry.devices, 100 * at.efficiency) for at in study.points]))
+        x_title = device_name(studies[0].points[0].entry)
+        for name, unit, lines, doubling in (("speed-up", "", speedups, "xy"), ("efficiency", " %", efficiencies, "x")):
+            title = _titled(f"{kind.capitalize()} scaling: {name}", len(shown), len(studies))
+            yield LinePlot(title, x_title, name + unit, lines, doubling=doubling)
+
+
+def _titled(title: str, shown: int, of: int) -> str:
+    return columns.plain(f"{title} (the first {shown} of {of:,})" if shown < of else title)
 
 
 def _curve(rows: Sequence[dict[str, Any]], x: str, y: str) -> list[Point]:
     return sorted((row[x], row[y]) for row in rows if finite(row.get(x)) is not None and finite(row.get(y)) is not None)
 
 
-def _lines(parent: Element, table: Table, title: str, x_name: str, curves: Sequence[Sequence[Point]]) -> None:
-    pairs = zip(coloured(table), curves, strict=True)
-    lines = [Line(table.label(entry), colour, points) for (entry, colour), points in pairs if points]
-    if any(len(line.points) > 1 for line in lines):
-        figure, doubling = _figure(parent, title, len(COLOURS), len(lines)), "x" if x_name == "concurrency" else ""
-        line_plot(figure, lines[: len(COLOURS)], x_name, from_zero=x_name != "step", doubling=doubling)
+def _lines(table: Table, styles: Styles, plot: LinePlot, curves: Sequence[Sequence[Point]]) -> Iterator[Plot]:
+    curves = [[(x, y) for x, y in points if x > 0 or not plot.doubling] for points in curves]
+    places = [place for place, points in enumerate(curves) if points]
+    if any(len(points) > 1 for points in curves):
+        shown = places[: len(COLOURS)]
+        lines = [Line(table.labels.of(n), styles[table.entries[n].id], thinned(curves[n])) for n in shown]
+        x_title, y_title = columns.plain(plot.x_title), columns.plain(plot.y_title)
+        yield LinePlot(
+            _titled(plot.title, len(shown), len(places)), x_title, y_title, lines, plot.from_zero, plot.doubling
+        )
 
 
-def _bars(parent: Element, table: Table, name: str, title: str, *, with_sets: bool) -> None:
+def _bar(label: str, name: str, metrics: dict[str, Any], absent: str) -> Bar:
+    value, low, high, spread = (finite(metrics.get(name + end)) for end in ("", "_low", "_high", "_std"))
+    interval = None if low is None or high is None else (low, high)
+    if value is not None and spread is not None and name in METRICS:
+        interval = (value - spread, value + spread)
+    return Bar(label, value, columns.cell(name, metrics) or absent, interval)
+
+
+def _bar_plot(title: str, x_title: str, bars: Sequence[Bar]) -> Iterator[Plot]:
+    if any(bar.value is not None for bar in bars[:_MOST_BARS]):
+        kinds = {"standard deviation" if "±" in bar.text else "95% interval" for bar in bars if bar.interval}
+        x_title += f", with its {' or '.join(sorted(kinds))}" if kinds else ""
+        yield BarPlot(_titled(title, _MOST_BARS, len(bars)), columns.plain(x_title), bars[:_MOST_BARS])
+
+
+def _scores(table: Table, styles: Styles) -> Iterator[Plot]:
+    comparison = table.comparison
+    assert comparison
+    courses = comparison.by_step()
+    for digest, of_set in comparison.sets.items():
+        for name in comparison.metrics:
+            parts = ((system, system.scores.get((digest, name))) for system in comparison.systems)
+            bars = [_bar(comparison.label(system), name, part.metrics, "not given") for system, part in parts if part]
+            title = f"{table.heading(name)} on {of_set}"
+            axis = columns.plain(table.heading(name)) + " (lower is better)" * metric_of(name).lower_is_better
+            yield from _bar_plot(title, axis, bars)
+            lines = []
+            for label, course in list(courses.items())[: len(COLOURS)]:
+                points = [(step, value) for step, one in course if (value := one.value(digest, name)) is not None]
+                lines += [Line(label, styles["by step", label], points)] if len(points) > 1 else []
+            if lines:
+                yield LinePlot(_titled(f"{title}, by step", len(COLOURS), len(courses)), "step", axis, lines, False)
+
+
+def _bars(table: Table, name: str, title: str, *, with_sets: bool = False) -> Iterator[Plot]:
     bars = []
-    for entry, colour in coloured(table):
+    for place, entry in enumerate(table.entries):
         parts = [part for part in entry.sets if with_sets and name in part]
         for metrics in parts or [entry.metrics]:
-            label = table.label(entry) + (f", {columns.plain(metrics['name'])}" if parts else "")
-            value, low, high = (finite(metrics.get(name + end)) for end in ("", "_low", "_high"))
-            text = columns.cell(name, metrics) or ("not given" if entry.state in ("completed", "log") else entry.state)
-            interval = None if low is None or high is None else (low, high)
-            bars.append(Bar(label, colour, value, text, interval))
+            label = table.labels.of(place) + (f", {columns.plain(metrics['name'])}" if parts else "")
+            bars.append(_bar(label, name, metrics, "not given" if entry.state in ("completed", "log") else entry.state))
     units = sorted({entry.cost_unit for entry in table.entries if entry.cost_unit}) if name == "projected_cost" else []
     # Two sites' units cannot share an axis.
-    if any(bar.value is not None for bar in bars[:_MOST_BARS]) and len(units) < 2:
-        title += ", with its 95% interval" * any(bar.interval for bar in bars) + "".join(f", in {u}" for u in units)
-        bar_plot(_figure(parent, title, _MOST_BARS, len(bars)), bars[:_MOST_BARS])
-
-
-def _scaling(parent: Element, table: Table, kind: str) -> None:
-    if not (studies := [study for study in table.studies if study.kind == kind]):
-        return
-    keys = differing([study.points[0].entry.settings for study in studies])
-    shown = list(zip(studies, COLOURS, strict=False))
-    counts = sorted({point.entry.devices for study, _ in shown for point in study.points})
-    speedups = [Line("ideal", _GREY, [(count, count / counts[0]) for count in counts], dashed=True)]
-    efficiencies = [Line("ideal", _GREY, [(count, 100) for count in counts], dashed=True)]
-    for study, colour in shown:
-        label = table.label(study.points[0].entry, keys) if keys else "measured"
-        speedups.append(Line(label, colour, [(point.entry.devices, point.speedup) for point in study.points]))
-        efficiencies.append(Line(label, colour, [(at.entry.devices, 100 * at.efficiency) for at in study.points]))
-    x_name = "GPUs" if studies[0].points[0].entry.settings["resources.gpus_per_node"] else "ranks"
-    for title, lines, doubling in (("speed-up", speedups, "xy"), ("efficiency, in percent", efficiencies, "x")):
-        figure = _figure(parent, f"{kind.capitalize()} scaling: {title}", len(shown), len(studies))
-        line_plot(figure, lines, x_name, from_zero=True, doubling=doubling)
+    if len(units) < 2:
+        yield from _bar_plot(title, table.heading(name) + "".join(f" ({unit})" for unit in units), bars)

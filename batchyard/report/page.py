@@ -1,29 +1,35 @@
 """A report as one HTML page that needs no script, no other file and no network."""
 
+import dataclasses
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
 from batchyard.console.messages import counted
-from batchyard.report import columns
-from batchyard.report.figures import add_figures, coloured
-from batchyard.report.plots import add
-from batchyard.report.tables import Column, Table, in_blocks
+from batchyard.report import columns, figures
+from batchyard.report.grids import Column, Grid, grouped, split_mark
+from batchyard.report.labels import short_path
+from batchyard.report.plots import Plot, Styles
+from batchyard.report.proposal import COSTS, cost_grid, scaling_grids
+from batchyard.report.scores import scores_grid
+from batchyard.report.sentences import sentence_grids
+from batchyard.report.svg import add, add_plot
+from batchyard.report.tables import Table
 
-_PAGE_CHARACTERS = 145
+_PAGE_CHARACTERS, _WIDEST_TEXT = 145, 40
 _PLACE = ("cluster", "cluster.node.gpu", "resources.nodes", "resources.gpus_per_node", "resources.ranks_per_node")
-_METHODS = {
-    "step_time_ms": "Speeds leave out {warm_up}.",
-    "speedup": "Speed-up is throughput over that of the fewest devices, and efficiency is its share of the ideal.",
-    "cost": "Cost is the time that the run's attempts held their resources, at the site's rate.",
-    "projected": "Projections are for {tokens} tokens at the measured speed, without start-up, validation or saving.",
-}
+_OF_SCALING = ("scaling", "speedup", "efficiency")
 
 
-def as_html(tables: Sequence[Table], skip: int | None, tokens: float | None) -> str:
-    entries = [entry for table in tables for entry in table.entries]
+def by_purpose(tables: Sequence[Table]) -> list[Table]:
+    """Put first what the runs were for: scores, then scaling, then any other figures."""
+    return sorted(tables, key=lambda table: (not table.comparison, not table.studies, table.entries[-1].table is None))
+
+
+def as_html(tables: Sequence[Table]) -> str:
+    entries = [run for table in tables for entry in table.entries for run in entry.runs]
     names = list(dict.fromkeys(entry.settings.get("experiment") or entry.kind for entry in entries))
     title = columns.plain(f"Report: {', '.join(names[:3])}" + ", …" * (len(names) > 3))
     page = Element("html", lang="en")
@@ -41,64 +47,135 @@ def as_html(tables: Sequence[Table], skip: int | None, tokens: float | None) -> 
         total = sum(entry.number("cost") or 0 for entry in entries if entry.cost_unit == unit)
         facts.append(f"{columns.rounded(total)} {unit} spent")
     add(header, "p", " · ".join(facts))
+    styles, tables = Styles(), by_purpose(tables)
     for table in tables:
-        _add_section(add(body, "section"), table)
-
-    found = {"projected" if name.startswith("projected_") else name for entry in entries for name in entry.metrics}
-    warm_up = "the warm-up steps" if skip is None else f"the first {counted(skip, 'step')}"
-    methods = " ".join(text for name, text in _METHODS.items() if name in found)
-    add(add(body, "footer"), "p", f"{methods.format(warm_up=warm_up, tokens=f'{tokens or 0:,.0f}')} Made by batchyard.")
+        _add_results(body, table, styles)
+    for table in tables:
+        _add_sentences(body, table)
+    for table in tables:
+        _add_details(add(body, "section"), table, styles)
+    add(add(body, "footer"), "p", "Made by batchyard.")
     return f"<!DOCTYPE html>\n{tostring(page, encoding='unicode', method='html')}\n"
 
 
-def _add_section(section: Element, table: Table) -> None:
-    add(section, "h2", columns.plain(table.spec.title or table.kind.capitalize()))
-    colours = []
-    for entry, colour in coloured(table):
-        colours += [colour] + [""] * len(entry.sets)
-    for block in in_blocks(table.main_columns(), _width, _PAGE_CHARACTERS):
-        _add_table(section, block, colours)
+def _speeds(table: Table) -> list[str]:
+    return [name for name in table.main_names() if name in columns.SPEEDS and name not in table.spec.columns]
+
+
+def _results(table: Table) -> list[str]:
+    return [name for name in table.main_names() if name not in (*_speeds(table), *COSTS, *_OF_SCALING)]
+
+
+def _is_about_speed(table: Table) -> bool:
+    """Whether the runs were timed and not scored, as in a benchmark."""
+    return bool(table.studies or (_speeds(table) and set(_results(table)) <= {"loss", "trainable_share"}))
+
+
+def _add_results(body: Element, table: Table, styles: Styles) -> None:
+    if not (table.main_names() or table.notes()):
+        return
+    add(section := add(body, "section"), "h2", table.title)
+    if table.comparison:
+        _add_grid(section, scores_grid(table, tests_anew=True))
+    elif not _is_about_speed(table):
+        _add_grid(section, table.grid("", _results(table)))
+    for grid in scaling_grids(table):
+        _add_grid(section, grid)
     if notes := table.notes():
         listed = add(section, "ul", class_="notes")
         for note in notes:
             add(listed, "li", note)
-    add_figures(add(section, "div", class_="figures"), table)
-    if details := [name for name in table.metric_names() if table.is_detail(name)]:
-        add(section, "h3", "Details")
-        for block in in_blocks(table.columns(details, with_settings=False), _width, _PAGE_CHARACTERS):
-            _add_table(section, block, colours)
-    for entry in table.entries:
-        if entry.sentences:
-            add(section, "h3", f"First sentences: {table.label(entry)}")
-            keys = [key for key in ("source", "reference", "hypothesis") if key in entry.sentences[0]]
-            _add_table(section, [Column(key, [columns.plain(row.get(key)) for row in entry.sentences]) for key in keys])
+    _add_plots(section, figures.scaling_plots(table, styles))
+    if _is_about_speed(table):
+        _add_speeds(section, table, styles)
+    else:
+        _add_plots(section, figures.result_plots(table, styles))
+
+
+def _add_speeds(section: Element, table: Table, styles: Styles) -> None:
+    in_studies = {point.entry.id for study in table.studies for point in study.points}
+    if (names := _speeds(table)) and any(entry.id not in in_studies for entry in table.entries):
+        _add_grid(section, dataclasses.replace(table.grid("Speed", names), caption=[table.about_speeds()]))
+    if cost := cost_grid(table):
+        _add_grid(section, cost)
+    _add_plots(section, figures.speed_plots(table, styles))
+
+
+def _add_sentences(body: Element, table: Table) -> None:
+    if table.comparison and (grids := list(sentence_grids(table.comparison))):
+        add(section := add(body, "section", class_="sentences"), "h2", "Translations")
+        for grid in grids:
+            _add_grid(section, grid, room=float("inf"))
+
+
+def _add_details(section: Element, table: Table, styles: Styles) -> None:
+    add(section, "h2", f"{table.title}: details")
+    if (table.comparison or _is_about_speed(table)) and _results(table):
+        _add_grid(section, table.grid("Results by run", _results(table)))
+    if _is_about_speed(table):
+        _add_plots(section, figures.result_plots(table, styles))
+    else:
+        _add_speeds(section, table, styles)
+    details = [name for name in table.metric_names() if table.is_detail(name) and name not in COSTS]
+    details += [name for name in _speeds(table) if table.studies]
+    if details:
+        _add_grid(section, table.grid("Other figures", details, table.labels.columns()))
+    lead = [column for column in table.labels.columns() if column.heading != "id"]
+    ids = Column("id", [columns.plain(" ".join(run.id for run in entry.runs)) for entry in table.entries])
+    rest = [key for key in table.keys if key not in (*table.labels.keys, "name")]
+    settings = [
+        Column(key, [columns.plain(short_path(one.settings.get(key))) for one in table.entries]) for key in rest
+    ]
+    _add_grid(section, Grid("Runs", lead or [ids], [ids] * bool(lead) + table.states(table.entries) + settings))
     _add_set_up(section, table)
 
 
+def _add_plots(section: Element, plots: Iterable[Plot]) -> None:
+    if plots := list(plots):
+        parent = add(section, "div", class_="figures")
+        for plot in plots:
+            add(figure := add(parent, "figure"), "figcaption", plot.title)
+            add_plot(figure, plot)
+
+
 def _width(column: Column) -> int:
-    """In characters, with the space around it. A heading may take several lines."""
-    return 2 + max(map(len, [*re.split(r"[ _]", column.heading), *column.cells]))
+    """In characters, with the space around it. A heading may take several lines, and so may a long text."""
+    return 2 + min(_WIDEST_TEXT, max(map(len, [*re.split(r"[ _]", column.heading), *column.cells])))
 
 
-def _add_table(parent: Element, shown: Sequence[Column], colours: Sequence[str] = ()) -> None:
+def _add_grid(parent: Element, grid: Grid, room: float = _PAGE_CHARACTERS) -> None:
+    if grid.title:
+        add(parent, "h3", grid.title)
+    for block in grid.blocks(_width, room):
+        _add_table(parent, block)
+    if grid.caption:
+        add(parent, "p", " ".join(grid.caption), class_="caption")
+
+
+def _add_table(parent: Element, shown: Sequence[Column]) -> None:
     table = add(add(parent, "div", class_="wide"), "table")
-    headings, body = add(add(table, "thead"), "tr"), add(table, "tbody")
-    kinds = ["number" if column.is_number else "id" if column.heading == "id" else "text" for column in shown]
+    head, body = add(table, "thead"), add(table, "tbody")
+    if any(column.group for column in shown):
+        row = add(head, "tr", class_="groups")
+        for group in grouped(shown):
+            add(row, "th", group[0].group, colspan=len(group))
+    kinds, headings = ["number" if column.is_number else "text" for column in shown], add(head, "tr")
     for column, kind in zip(shown, kinds, strict=True):
         # A long key may break at its underscores.
         add(headings, "th", column.heading.replace("_", "_\u200b"), class_=kind)
-    for place, cells in enumerate(zip(*(column.cells for column in shown), strict=True)):
+    for place in range(len(shown[0].cells)):
         row = add(body, "tr")
-        for cell, kind in zip(cells, kinds, strict=True):
-            add(row, "td", cell, class_=kind)
-        if colours and colours[place]:
-            row[0].set("style", f"--colour: {colours[place]}")
+        for column, kind in zip(shown, kinds, strict=True):
+            text, mark = split_mark(column.cells[place]) if column.is_number else (column.cells[place], "")
+            cell = add(row, "td", text, class_=kind + " best" * (place in column.best), dir="auto")
+            if mark:
+                add(cell, "sup", mark)
 
 
 def _add_set_up(section: Element, table: Table) -> None:
     facts: dict[str, list[str]] = {}
     for entry in table.entries:
-        shared = {key: entry.settings.get(key) for key in (*_PLACE, *table.spec.set_up)}
+        shared = {key: short_path(entry.settings.get(key)) for key in (*_PLACE, *table.spec.set_up)}
         named = [entry.metrics, *entry.sets]
         signatures = {name: text for part in named for name, text in part.items() if name.endswith("_signature")}
         for name, value in (shared | entry.platform | signatures).items():

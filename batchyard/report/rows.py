@@ -20,7 +20,8 @@ def _names(entry: Entry, keys: Sequence[str]) -> Row:
 
 def _row(entry: Entry, keys: Sequence[str]) -> Row:
     names = _names(entry, keys)
-    rest = {"cost_unit": entry.cost_unit, "reason": entry.reason or None, "notes": entry.notes}
+    rest: Row = {"cost_unit": entry.cost_unit, "reason": entry.reason or None, "notes": entry.notes}
+    rest |= {"runs": [run.id for run in entry.members]} if entry.members else {}
     taken = {*names, *rest, "set"}
     metrics = {f"metric.{name}" if name in taken else name: value for name, value in entry.metrics.items()}
     return names | metrics | rest | ({"sets": entry.sets} if entry.sets else {})

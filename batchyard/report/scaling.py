@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from statistics import fmean
 
 from batchyard.report.entries import Entry
+from batchyard.report.labels import Labels
 
 _LAYOUT = ("resources.nodes", "resources.gpus_per_node", "resources.ranks_per_node")
 
@@ -25,6 +26,8 @@ class Study:
     kind: str
     # From the fewest devices to the most.
     points: list[Measured]
+    # What tells it from the other studies of its kind.
+    label: str = ""
 
 
 def add_scaling(entries: Sequence[Entry]) -> list[Study]:
@@ -40,7 +43,13 @@ def add_scaling(entries: Sequence[Entry]) -> list[Study]:
             # In a grid of layouts and batches a run has both kinds of neighbour, and keeps its first figures.
             if any(entry.devices > group[0].devices and "speedup" not in entry.metrics for entry in group):
                 studies.append(_study(kind, group))
-    return studies
+    return [_labelled(study, [other for other in studies if other.kind == study.kind]) for study in studies]
+
+
+def _labelled(study: Study, alike: list[Study]) -> Study:
+    firsts = [one.points[0].entry for one in alike]
+    labels = Labels([entry.settings for entry in firsts], [entry.id for entry in firsts])
+    return replace(study, label=labels.of(alike.index(study))) if len(alike) > 1 else study
 
 
 def _study(kind: str, group: list[Entry]) -> Study:
@@ -55,8 +64,15 @@ def _study(kind: str, group: list[Entry]) -> Study:
     return Study(kind, points)
 
 
+def rate_name(entry: Entry) -> str:
+    """Give the metric that says how much all devices did in a second: tokens, or else the action's own first."""
+    own = (*(entry.table.columns if entry.table else ()), *entry.metrics)
+    rates = (name.removesuffix("_per_gpu") for name in own if name.removesuffix("_per_gpu").endswith("_per_second"))
+    return "tokens_per_second" if entry.throughput("tokens") else next(rates, "")
+
+
 def _rate(entry: Entry) -> float:
-    return entry.throughput("tokens") or entry.throughput("records")
+    return entry.throughput(rate_name(entry).removesuffix("_per_second"))
 
 
 def _all_else(entry: Entry, batch_shared_by: int) -> str:

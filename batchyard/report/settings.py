@@ -1,6 +1,7 @@
 """A run's settings as flat keys, and those in which runs differ."""
 
 import contextlib
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +10,13 @@ from batchyard.models.locate import as_trained, source_run
 from batchyard.runs.folder import Root
 from batchyard.spec import keys
 from batchyard.spec.errors import Refused
-from batchyard.spec.model import DeepSpeedSpec
+from batchyard.spec.model import DeepSpeedSpec, split_step
 from batchyard.spec.spec import PlannedSpec
 from batchyard.spec.storage import load_spec
 
 Settings = dict[str, Any]
+RUN_IN_TEXT = re.compile(r"\w[\w.-]*-[0-9a-f]{10}(?:-\d+)?\b")
+TEMPLATES = "prompt.templates"
 
 # These say how a run is queued and looked after, and change no result.
 _LEFT_OUT = {
@@ -68,13 +71,23 @@ def with_training(settings: Settings, root: Root) -> Settings:
     with contextlib.suppress(Refused):
         if (name := own.get("model.name")) and (run := source_run(name, root)):
             theirs = settings_of(as_trained(run.id, load_spec(run.spec_file), root)[1])
-            theirs |= {f"trained.{key}": theirs[key] for key in ("model.name", "data.path") if key in theirs}
+            theirs |= {f"trained.{key}": theirs[key] for key in ("name", "model.name", "data.path") if key in theirs}
+            if (step := split_step(name)[1]) is not None:
+                own["model.step"] = step
             if own.get("data.path") == f"run:{run.id}":
                 del own["data.path"]
             elif {source.get("path") for source in own.get("data.sources", ())} == {f"run:{run.id}"}:
                 del own["data.sources"]
             return {key: value for key, value in theirs.items() if _section(key) in _OF_TRAINING} | own
     return own
+
+
+def name_of_model(name: str, root: Root) -> str:
+    """Give the `name` of the run that made a model, and where there is none, the model's own."""
+    with contextlib.suppress(Refused):
+        if run := source_run(name, root):
+            return name.replace(run.id, load_spec(run.spec_file).name or run.id)
+    return name
 
 
 def _section(key: str) -> str:

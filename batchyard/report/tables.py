@@ -1,22 +1,22 @@
 """Entries side by side: one table for each kind."""
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from batchyard.report import columns
+from batchyard.console.messages import counted
+from batchyard.report import columns, systems
 from batchyard.report.entries import Entry
+from batchyard.report.grids import Column, Grid
+from batchyard.report.labels import Labels
+from batchyard.report.means import averaged
 from batchyard.report.scaling import Study, add_scaling
 from batchyard.report.settings import differing
+from batchyard.report.significance import Resample
 from batchyard.runs import rates
 from batchyard.spec.actions import TableSpec
-
-
-@dataclass(frozen=True)
-class Column:
-    heading: str
-    cells: list[str]
-    is_number: bool = False
+from batchyard.spec.metrics import metric_of
 
 
 @dataclass(frozen=True)
@@ -26,28 +26,36 @@ class Table:
     # The settings in which the entries differ.
     keys: list[str]
     studies: list[Study]
+    comparison: systems.Comparison | None = None
+    # What the report was asked for.
+    tokens: float | None = None
+    skip: int | None = None
+    mean_over: Sequence[str] = ()
+    resample: Resample | None = None
 
     @property
     def spec(self) -> TableSpec:
         """Give what the action says of its table, as the latest of these runs has it."""
         return self.entries[-1].table or TableSpec()
 
+    @property
+    def title(self) -> str:
+        return columns.plain(self.spec.title or self.kind.capitalize())
+
+    @functools.cached_property
+    def labels(self) -> Labels:
+        return Labels([entry.settings for entry in self.entries], [entry.id for entry in self.entries])
+
     def heading(self, name: str) -> str:
-        return self.spec.columns.get(name) or columns.heading(name)
-
-    def label(self, entry: Entry, keys: Sequence[str] | None = None) -> str:
-        """What tells an entry from the others."""
-        keys = self.keys if keys is None else keys
-        words = [f"{self._short(key)}={columns.plain(entry.settings[key])}" for key in keys if key in entry.settings]
-        return " ".join(words) or columns.plain(entry.id)
-
-    def _short(self, key: str) -> str:
-        last = key.rpartition(".")[2]
-        is_clear = len(last) > 4 and sum(other.endswith(last) for other in self.keys) == 1
-        return last if is_clear else key
+        tokens = columns.in_words(self.tokens or 0)
+        heading = self.spec.columns.get(name) or columns.heading(name)
+        heading = metric_of(name).title if heading == name and not name.startswith("eval_") else heading
+        heading = f"{heading} for {tokens} tokens" if name.startswith("projected_") and self.tokens else heading
+        devices = {entry.platform.get("device", "")[:3] for entry in self.entries} - {""}
+        return heading.replace("/GPU", "/rank") if devices == {"CPU"} else heading
 
     def metric_names(self) -> list[str]:
-        lines = [metrics for _, metrics in self._lines()]
+        lines = [metrics for _, metrics in _lines(self.entries)]
         found = dict.fromkeys(name for metrics in lines for name in metrics)
         intervals = {f"{name}_{end}" for name in found for end in ("low", "high", "std")}
         numeric = [name for name in found if name not in intervals and rates.column(lines, name)]
@@ -55,69 +63,96 @@ class Table:
         ordered = dict.fromkeys((*self.spec.columns, *columns.HEADLINES, *own, *columns.DETAILS))
         return [name for name in ordered if name in found]
 
-    def columns(self, names: Sequence[str], *, with_settings: bool = True) -> list[Column]:
-        """An entry's sets are lines of their own below it."""
-        lines = list(self._lines())
-
-        def of_entries(heading: str, text: Callable[..., Any]) -> Column:
-            return Column(heading, [columns.plain(text(entry)) if entry else "" for entry, _ in lines])
-
-        found = [Column("id", [columns.plain(entry.id if entry else f"  {part['name']}") for entry, part in lines])]
-        for key in self.keys if with_settings else ():
-            found.append(of_entries(self._short(key), lambda entry, key=key: entry.settings.get(key)))
-        if with_settings and any(entry.state not in ("completed", "log") for entry in self.entries):
-            found.append(of_entries("state", lambda entry: entry.state))
-        units = {entry.cost_unit for entry in self.entries if entry.cost_unit}
-        devices = {entry.platform.get("device", "")[:3] for entry in self.entries} - {""}
-        for name in names:
-            heading, cells = self.heading(name), [columns.cell(name, metrics) for _, metrics in lines]
-            heading = heading.replace("/GPU", "/rank") if devices == {"CPU"} else heading
-            if name in ("cost", "projected_cost") and len(units) == 1:
-                heading = f"{heading} ({min(units)})"
-            elif name in ("cost", "projected_cost"):
-                pairs = zip(cells, lines, strict=True)
-                cells = [f"{cell} {entry.cost_unit or ''}" if cell and entry else cell for cell, (entry, _) in pairs]
-            found.append(Column(columns.plain(heading), cells, is_number=True))
-        return found
-
     def is_detail(self, name: str) -> bool:
         """Of an action that describes no table, all that it returns is of interest."""
         if self.entries[-1].table is None:
             return name in columns.DETAILS
-        return name not in columns.HEADLINES and name not in self.spec.columns
+        is_score = self.comparison is not None and name in self.comparison.metrics
+        return name not in columns.HEADLINES and name not in self.spec.columns and not is_score
 
-    def main_columns(self) -> list[Column]:
-        return self.columns([name for name in self.metric_names() if not self.is_detail(name)])
+    def figures(self, names: Sequence[str], entries: Sequence[Entry]) -> list[Column]:
+        """Give a column for each of these metrics that some entry has, without the entries' sets."""
+        lines = [(entry, entry.metrics) for entry in entries]
+        return [self._column(name, lines) for name in names if any(name in entry.metrics for entry in entries)]
+
+    def _column(self, name: str, lines: Sequence[tuple[Entry | None, dict[str, Any]]]) -> Column:
+        heading, cells = self.heading(name), [columns.cell(name, metrics) for _, metrics in lines]
+        units = {entry.cost_unit for entry in self.entries if entry.cost_unit}
+        if name in ("cost", "projected_cost") and len(units) == 1:
+            heading = f"{heading} ({min(units)})"
+        elif name in ("cost", "projected_cost"):
+            pairs = zip(cells, lines, strict=True)
+            cells = [f"{cell} {entry.cost_unit or ''}" if cell and entry else cell for cell, (entry, _) in pairs]
+        return Column(columns.plain(heading), cells, is_number=True)
+
+    def states(self, entries: Sequence[Entry]) -> list[Column]:
+        """Give a column of how many runs each mean is of, and one of states, where they say anything."""
+        counts = Column("runs", [str(len(entry.runs)) for entry in entries], is_number=True)
+        states = Column("state", [entry.state for entry in entries])
+        is_amiss = any(entry.state not in ("completed", "log") for entry in entries)
+        return [counts] * any(len(entry.runs) > 1 for entry in entries) + [states] * is_amiss
+
+    def grid(self, title: str, names: Sequence[str], lead: Sequence[Column] | None = None) -> Grid:
+        """Lay out some metrics. An entry's sets that have any of them are lines of their own below it."""
+        lines = [(entry, part) for entry, part in _lines(self.entries) if entry or part.keys() & names]
+
+        def spread(column: Column, is_first: bool = False) -> Column:
+            own = iter(column.cells)
+            cells = [next(own) if entry else columns.plain(f"  {part['name']}") * is_first for entry, part in lines]
+            return Column(column.heading, cells, column.is_number)
+
+        lead = [*self.labels.columns(), *self.states(self.entries)] if lead is None else lead
+        figures = [self._column(name, lines) for name in names]
+        return Grid(title, [spread(column, column is lead[0]) for column in lead], figures)
+
+    def main_names(self) -> list[str]:
+        return [name for name in self.metric_names() if not self.is_detail(name)]
+
+    def main_grid(self) -> Grid:
+        """Give the terminal's table, which has the ids that other commands take."""
+        names = [Column("name", self.labels.names)] if any(self.labels.names) else []
+        is_of_means = any(len(entry.runs) > 1 for entry in self.entries) and self.labels.are_enough
+        ids = [] if is_of_means else [Column("id", [columns.plain(entry.id) for entry in self.entries])]
+        lead = [*names, *ids, *self.labels.key_columns(), *self.states(self.entries)]
+        grid = self.grid(self.title, self.main_names(), lead)
+        # Only what names a row is repeated where the table is split.
+        repeated = len(names + ids) if ids else len(lead)
+        return Grid(self.title, grid.columns[:repeated], grid.columns[repeated:], self.notes())
 
     def notes(self) -> list[str]:
         told = ((entry, note) for entry in self.entries for note in (entry.reason, *entry.notes) if note)
-        return [columns.plain(f"{entry.id}: {note.rstrip('.')}.") for entry, note in told]
+        return [columns.plain(f"{entry.id}: {note.rstrip('.')}.") for entry, note in told] + self.labels.notes
 
-    def _lines(self) -> Iterator[tuple[Entry | None, dict[str, Any]]]:
-        for entry in self.entries:
-            yield entry, entry.metrics
-            yield from ((None, part) for part in entry.sets)
-
-
-def in_blocks(shown: Sequence[Column], width_of: Callable[[Column], int], room: float) -> list[list[Column]]:
-    """A table that is too wide goes on below, with its first column again."""
-    blocks = [[shown[0]]]
-    for column in shown[1:]:
-        if len(blocks[-1]) > 1 and sum(map(width_of, [*blocks[-1], column])) > room:
-            blocks.append([shown[0]])
-        blocks[-1].append(column)
-    return blocks
+    def about_speeds(self) -> str:
+        warm_up = "the warm-up steps" if self.skip is None else f"the first {counted(self.skip, 'step')}"
+        return f"Speeds leave out {warm_up}."
 
 
-def tabulate(entries: Sequence[Entry], tokens: float | None = None) -> list[Table]:
-    """`tokens` asks what that many would take at each entry's speed."""
+def _lines(entries: Sequence[Entry]) -> list[tuple[Entry | None, dict[str, Any]]]:
+    return [line for entry in entries for line in ((entry, entry.metrics), *((None, part) for part in entry.sets))]
+
+
+def tabulate(
+    entries: Sequence[Entry],
+    tokens: float | None = None,
+    *,
+    skip: int | None = None,
+    mean_over: Sequence[str] = (),
+    baseline: str | None = None,
+    resample: Resample | None = None,
+) -> list[Table]:
+    """Make the tables. `tokens` asks what that many would take at each entry's speed, and `baseline` is a run's id."""
     if tokens:
         for entry in entries:
             entry.metrics |= _projection(entry, tokens)
-    tables = []
+    entries, tables = averaged(entries, mean_over) if mean_over else entries, []
     for kind in dict.fromkeys(entry.kind for entry in entries):
         alike = [entry for entry in entries if entry.kind == kind]
-        tables.append(Table(kind, alike, differing([entry.settings for entry in alike]), add_scaling(alike)))
+        keys, shown = differing([entry.settings for entry in alike]), list((alike[-1].table or TableSpec()).columns)
+        comparison = systems.compare(alike, shown, baseline)
+        tables.append(Table(kind, alike, keys, add_scaling(alike), comparison, tokens, skip, mean_over, resample))
+    if baseline:
+        systems.check_baseline([table.comparison for table in tables], baseline)
     return tables
 
 

@@ -23,6 +23,19 @@ SHARED_SECTIONS = ("model", "data", "prompt", "peft", "deepspeed", "trainer", "g
 _NOT_IN_FORMAT_1 = ("settings", "leaves", "extras", "table")
 
 
+class PlotSpec(Section):
+    """One plot of an action's runs."""
+
+    y: Text
+    """The metric. Its heading in `columns` is the axis's title."""
+    x: Text | None = None
+    """`step`, or another figure of what the action logs or of its `sets`, for a curve of each run. Unset, a bar."""
+    title: Text | None = None
+    """Unset, the metric's heading."""
+    log_x: bool = False
+    """Give each doubling of `x` the same room."""
+
+
 class TableSpec(Section):
     """How `report` shows the action's runs."""
 
@@ -34,6 +47,8 @@ class TableSpec(Section):
     """The action's own metrics that the table shows first, with their headings."""
     set_up: list[Text] = []
     """Keys that the page lists where all runs agree in them."""
+    plots: list[PlotSpec] = []
+    """Those of the action's own metrics. Scores, losses and speeds in tokens are plotted anyway."""
 
 
 class ActionSpec(Section):

@@ -10,3 +10,4 @@ extras: [dlrm]
 table:
   title: DLRM
   columns: {records_per_second: records/s}
+  plots: [{y: records_per_second, title: Speed}]

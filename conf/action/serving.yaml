@@ -20,6 +20,10 @@ action:
       failed_requests: failed
       failed_requests_in_all: failed in all
     set_up: [model.name, model.precision, serving.engine]
+    plots:
+      - {y: output_tokens_per_second, title: Output speed}
+      - {y: output_tokens_per_second, x: concurrency, log_x: true, title: Output speed by concurrency}
+      - {y: ttft_ms_p50, x: concurrency, log_x: true, title: Time to the first token}
 # The server starts its own process for each GPU.
 resources:
   ranks_per_node: 1

@@ -68,8 +68,8 @@ def test_a_users_action_takes_a_model_leaves_data_and_has_its_own_table(user, in
     assert result(learned)["steps"] == 4
     # Looking at a run needs none of its action's code.
     (user.cwd / "inventing_settings.py").unlink()
-    table = next(table for table in user.run("report", "chain").stdout.split("\n\n") if f"\n{invented.name}" in table)
-    assert table.split()[:3] == ["id", "pairs", "made"] and learned.name not in table
+    table = next(table for table in user.run("report", "chain").stdout.split("\n\n") if f" {invented.name} " in table)
+    assert table.split()[:4] == ["name", "id", "pairs", "made"] and learned.name not in table
 
 
 def test_the_core_names_no_shipped_action():

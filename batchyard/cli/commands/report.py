@@ -1,25 +1,33 @@
-"""Compare runs, or Primus, Megatron and TorchTitan logs, in a table or on a page with plots."""
+"""Compare runs, or Primus, Megatron and TorchTitan logs, in a table, on a page or as plots."""
 
 import argparse
+import dataclasses
+import importlib.util
 import math
 import re
 from pathlib import Path
 
 from batchyard.cli.arguments import add_shared
 from batchyard.cli.output_files import write_output
-from batchyard.cli.reporting import entries_of, print_tables
+from batchyard.cli.reporting import entries_of, print_tables, resample
+from batchyard.console.messages import command_line, site_words, warn
 from batchyard.launch.control.select import in_order_of_submission, select_runs
 from batchyard.launch.status import statuses
 from batchyard.report.entries import Entry, read_log
 from batchyard.report.rows import as_csv, as_json
-from batchyard.report.tables import tabulate
+from batchyard.report.tables import Table, tabulate
 from batchyard.report.text import as_markdown
 from batchyard.runs.engine_logs import read_steps
 from batchyard.runs.folder import Root, Run
 from batchyard.spec.errors import Problem, Refused
 
 _MULTIPLES = {"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
-_FILES = {"csv": "every figure, unrounded", "markdown": "the table", "html": "one page with plots"}
+_FILES = {
+    "csv": "every figure, unrounded",
+    "markdown": "the table",
+    "latex": "the scores, or else the scaling and cost, as a table for a paper",
+    "html": "one page with plots",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +37,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shared(parser, "root", "json")
     for name, content in _FILES.items():
         parser.add_argument(f"--{name}", metavar="FILE", type=Path, help=f"write {content}")
+    parser.add_argument("--plots", metavar="FOLDER", help="write each plot as SVG and PDF")
+    parser.add_argument(
+        "--mean-over",
+        metavar="KEY",
+        action="extend",
+        type=lambda text: text.split(","),
+        default=[],
+        help="give the mean and deviation of runs that differ only in this key, such as trainer.seed",
+    )
+    parser.add_argument(
+        "--baseline", metavar="RUN", help="the evaluation to test the others against (default: the untrained model's)"
+    )
     parser.add_argument("--skip", metavar="N", type=_steps, help="leave steps 1 to N out of the speeds")
     parser.add_argument(
         "--tokens", metavar="N", type=_tokens, help="project the time and cost of N tokens, such as 15B"
@@ -50,27 +70,84 @@ def _tokens(text: str) -> float:
 
 def run(options: argparse.Namespace) -> int:
     root = Root.locate(options.root)
+    _check_plots(options.plots)
+    baseline = _one_run(root, options.baseline) if options.baseline else None
+    names = [*options.names, baseline] if options.names and baseline else options.names
     try:
-        entries = _read(root, options.names, options.skip)
+        entries = _read(root, names, options.skip)
     except OSError as error:
         raise Refused(Problem("", None, f"{error.filename} cannot be read: {error.strerror}")) from None
     targets = {name: path for name in _FILES if (path := getattr(options, name))}
     _check_targets(targets, options.names)
-    if not entries and (targets or not options.json):
+    if not entries and (targets or options.plots or not options.json):
         raise Refused(Problem("", None, f"There are no runs in {root.dir}", "If they lie elsewhere, add --root DIR."))
-    tables = tabulate(entries, options.tokens)
+    tables = tabulate(
+        entries, options.tokens, skip=options.skip, mean_over=options.mean_over, baseline=baseline, resample=resample
+    )
     for name, path in targets.items():
-        if name == "html":
-            from batchyard.report.page import as_html
-
-            write_output(path, as_html(tables, options.skip, options.tokens))
-        else:
-            write_output(path, as_csv(tables) if name == "csv" else as_markdown(tables))
+        write_output(path, _as_format(name, tables, tests_anew=bool(baseline)))
+    if options.plots:
+        _write_plots(Path(options.plots), tables)
     if options.json:
         print(as_json(tables))
     else:
-        print_tables(tables)
+        print_tables(tables, tests_anew=bool(baseline))
     return 0
+
+
+def _as_format(name: str, tables: list[Table], *, tests_anew: bool) -> str:
+    if name == "html":
+        from batchyard.report.page import as_html
+
+        return as_html(tables)
+    if name == "latex":
+        return _as_latex(tables)
+    return as_csv(tables) if name == "csv" else as_markdown(tables, tests_anew=tests_anew)
+
+
+def _as_latex(tables: list[Table]) -> str:
+    from batchyard.report import latex, proposal, scores
+
+    grids = [scores.scores_grid(table, tests_anew=True) for table in tables if table.comparison]
+    for table in () if grids else tables:
+        names = [name for name in table.main_names() if name not in proposal.COSTS]
+        own = dataclasses.replace(table.grid(table.title, names), caption=table.labels.notes)
+        grids += list(proposal.scaling_grids(table)) or [own]
+        grids += filter(None, [proposal.cost_grid(table)] if table.studies or table.tokens else [])
+    if signs := latex.needs_other_fonts(text := latex.as_latex(grids)):
+        warn(f"pdfLaTeX cannot set {signs[:20]} by itself", "Use XeLaTeX or LuaLaTeX, with a font that has them.")
+    return text
+
+
+def _check_plots(folder: str | None) -> None:
+    if folder and site_words():
+        fix = f"Bring the runs here with `{command_line('fetch', *site_words())}`, and report on them here."
+        raise Refused(Problem("--plots", folder, "plots are not drawn at a site", fix))
+    if folder and not importlib.util.find_spec("matplotlib"):
+        fix = "Install batchyard with its extra, as in: pip install '.[plots]'"
+        raise Refused(Problem("--plots", folder, "this Python lacks matplotlib", fix))
+
+
+def _write_plots(folder: Path, tables: list[Table]) -> None:
+    from batchyard.report.plot_files import as_files
+
+    found, lacking = as_files(tables)
+    if not found:
+        raise Refused(Problem("--plots", folder, "these runs have nothing to plot"))
+    for name, content in found.items():
+        write_output(folder / name, content)
+    if lacking:
+        warn("The plots' font lacks some characters", "Name a font that has them as font.family in a matplotlibrc.")
+
+
+def _one_run(root: Root, name: str) -> str:
+    """Find a run by its id, or by its name in a pipeline."""
+    runs = reversed(in_order_of_submission(root))
+    named = next(([run] for run in runs if (claim := run.latest_claim()) and claim.get("name") == name), None)
+    found = named or select_runs(root, name)
+    if len(found) > 1:
+        raise Refused(Problem("--baseline", name, f"holds {len(found)} runs", "Name one evaluation."))
+    return found[0].id
 
 
 def _read(root: Root, names: list[str], skip: int | None) -> list[Entry]:

@@ -1,0 +1,183 @@
+"""A model card: what the model came from, how to use it, how good it is, and how it was made."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import yaml
+
+from batchyard.data_tools import inputs
+from batchyard.data_tools.mixture import Mixture
+from batchyard.export.command import command_of
+from batchyard.export.public import Public
+from batchyard.export.snippet import snippet_of
+from batchyard.export.subject import Subject, device_names, had_gpu
+from batchyard.launch.control.select import in_order_of_submission
+from batchyard.models import locate
+from batchyard.report import columns, cost
+from batchyard.report.entries import Entry, read_run
+from batchyard.report.grids import Column, Grid
+from batchyard.report.scores import scores_grid
+from batchyard.report.tables import tabulate
+from batchyard.report.text import markdown_grid, markdown_text
+from batchyard.runs.folder import Run
+from batchyard.spec import keys
+from batchyard.spec.errors import Refused
+from batchyard.spec.spec import PlannedSpec
+from batchyard.spec.storage import load_spec
+
+_SETTINGS = (
+    "trainer.learning_rate", "trainer.lr_scheduler_type", "trainer.warmup_steps", "trainer.global_batch_size",
+    "trainer.optim", "trainer.weight_decay", "trainer.seed", "data.max_length",
+)  # fmt: skip
+_OF_ADAPTERS = ("peft.method", "peft.r", "peft.lora_alpha", "peft.lora_dropout", "peft.target_modules")
+_RESULTS = ("examples", "tokens", "steps", "eval_loss_before", "eval_loss")
+_LIBRARIES = ("batchyard", "torch", "transformers", "peft")
+
+
+def card_of(subject: Subject, title: str, precision: str, tokenizer: Any) -> str:
+    sections = [
+        f"---\n{yaml.safe_dump(_metadata(subject), sort_keys=False, allow_unicode=True)}---",
+        f"# {_text(title)}",
+        _summary(subject, precision),
+        "## Use",
+        _fenced("python", snippet_of(subject.last, tokenizer)),
+        *_scores(subject),
+        "## How it was made",
+        *(part for run, spec in subject.chain for part in _stage(run, spec)),
+        "The commands name each file without its folder, and each earlier run by the id that it had.",
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _text(value: Any) -> str:
+    return markdown_text(columns.plain(value))
+
+
+def _fenced(language: str, code: str) -> str:
+    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", code))])
+    return f"{fence}{language}\n{code.rstrip()}\n{fence}"
+
+
+def _is_on_hub(subject: Subject) -> bool:
+    origin = subject.origin
+    return not origin.random_weights and not str(origin.name).startswith("/") and locate.is_hub_id(str(origin.name))
+
+
+def _pairs(spec: PlannedSpec) -> list[tuple[str, str]]:
+    parts = [part for part in Mixture(spec.data).parts.values() if part.task == "translation"]
+    both = [(part.target_lang, part.source_lang) for part in parts if part.both_directions]
+    found = [(part.source_lang, part.target_lang) for part in parts] + both
+    return list(dict.fromkeys(found)) if "data" in spec.action.reads else []
+
+
+def _metadata(subject: Subject) -> dict[str, Any]:
+    """Give what the Hub reads of a card."""
+    tags = (tag for _, spec in subject.trainings for pair in _pairs(spec) for tag in pair)
+    names = (name for _, spec in subject.trainings for source in spec.data.all_sources for name in source.inputs)
+    found = {
+        "library_name": "transformers",
+        "pipeline_tag": "text-generation",
+        "base_model": subject.origin.name if _is_on_hub(subject) else None,
+        # The Hub takes no script or region here.
+        "language": list(dict.fromkeys(re.split("[-_]", tag)[0].lower() for tag in tags)),
+        "datasets": list(dict.fromkeys(filter(inputs.is_hub_id, names))),
+        "tags": ["batchyard", *["translation"] * bool(_pairs(subject.last))],
+    }
+    return {key: value for key, value in found.items() if value}
+
+
+def _summary(subject: Subject, precision: str) -> str:
+    origin, source, public = subject.origin, subject.source, Public(subject.run, subject.source.spec)
+    base = _text(public(origin.name))
+    if _is_on_hub(subject):
+        base = f"[{base}](https://huggingface.co/{origin.name})" + (
+            f" at {_text(origin.revision)}" if origin.revision else ""
+        )
+    pairs = ", ".join("-".join(pair) for pair in _pairs(subject.last))
+    purpose = f" to translate {_text(pairs)}" if pairs else ""
+    start = f"random weights in the shape of {base}" if origin.random_weights else base
+    said = [f"Trained{purpose} from {start}." if subject.trainings else f"A copy of {base}."]
+    if (step := source.spec.model.step) is not None:
+        said += [f"It is the checkpoint of step {step:,} of the last run below."]
+    bits = None if source.base else source.saved_quantization
+    said += [f"Its weights are in {f'{bits}, and need bitsandbytes' if bits else precision}."]
+    if source.base:
+        rounded = f", as {source.quantization} quantization rounded it" if source.quantization else ""
+        said += [f"The adapter is merged into its base{rounded}."]
+    if precision != "fp32" and (source.base or precision != subject.precision):
+        said += ["Rounding to 16 bits came after any scores below, and may change some outputs."]
+    said += [] if origin.random_weights else ["The licences of the base model and of the data apply."]
+    return " ".join(said)
+
+
+def _evaluations(subject: Subject) -> Iterator[Entry]:
+    """Find the completed runs that scored this model, or the one that it is a copy of, or a plain copy of it."""
+    root, specs = subject.run.root, {}
+    for run in in_order_of_submission(root):
+        try:
+            specs[run.id] = load_spec(run.spec_file)
+        except Refused:
+            continue
+
+    def original(name: str) -> str:
+        spec = specs.get(name)
+        is_plain = spec and spec.action.copies and not any(getattr(own, "quantize", None) for own in spec.own_sections)
+        return original(str(spec.model.name)) if spec and is_plain else name
+
+    for run_id, spec in specs.items():
+        is_ours = spec.action.scores and original(str(spec.model.name)) == original(subject.name)
+        if is_ours and (run := root.run(run_id)).is_completed():
+            yield read_run(run, "completed")
+
+
+def _scores(subject: Subject) -> Iterator[str]:
+    public = Public(subject.run, subject.source.spec)
+    tables = [table for table in tabulate(list(_evaluations(subject))) if table.comparison]
+    yield from ["## Scores"] if tables else ()
+    for table in tables:
+        grid = scores_grid(table, tests_anew=False)
+        shown = [Column(one.heading, public(one.cells), one.is_number, public(one.group)) for one in grid.columns]
+        yield markdown_grid(Grid("", [], shown, public([*_test_sets(table.entries, public), *grid.caption])))
+
+
+def _test_sets(entries: Sequence[Entry], public: Public) -> Iterator[str]:
+    found = {part.digest: (entry, part) for entry in entries for part in entry.scored}
+    for entry, part in found.values():
+        count, beams = part.metrics.get("examples"), entry.settings.get("generation.num_beams", 1)
+        how = f"{beams} beams" if beams > 1 else "greedy decoding"
+        how = "sampling" if entry.settings.get("generation.do_sample") else how
+        facts = [part.file, f"{count:,} examples" if count else "", how if part.languages else ""]
+        if any(facts):
+            yield f"{part.name or '-'.join(part.languages) or 'Test set'}: {', '.join(filter(None, facts))}."
+
+
+def _stage(run: Run, spec: PlannedSpec | None) -> Iterator[str]:
+    if spec is None:
+        yield from (f"### {_text(run.id)}", "This run's folder is gone.")
+        return
+    public = Public(run, spec)
+    yield f"### {_text(public(f'{spec.name}: {run.id}' if spec.name else run.id))}"
+    facts = {name: columns.plain(value) for name, value in _facts(run, spec, public) if value is not None}
+    yield markdown_grid(Grid("", [Column("", list(facts))], [Column("", list(facts.values()))]))
+    yield _fenced("sh", command_of(spec, public))
+
+
+def _facts(run: Run, spec: PlannedSpec, public: Public) -> Iterator[tuple[str, Any]]:
+    if spec.action.trains and "data" in spec.action.reads and not spec.data.random_examples:
+        parts = Mixture(spec.data).parts.values()
+        kinds = (f"{one.source_lang}-{one.target_lang}" if one.task == "translation" else one.task for one in parts)
+        files = (" and ".join(public(list(part.inputs))) for part in parts)
+        yield "data", "; ".join(f"{name} ({kind})" for name, kind in zip(files, kinds, strict=True))
+    metrics, tree = run.metrics(), spec.model_dump(mode="json")
+    yield from ((columns.heading(name), columns.cell(name, metrics)) for name in _RESULTS if name in metrics)
+    for key in (*_SETTINGS, *_OF_ADAPTERS * (spec.peft.method != "none")):
+        yield key, None if spec.action.ignores(key.partition(".")[0]) or not spec.action.trains else keys.get(tree, key)
+    spent, placement = cost.spent(run, spec), spec.placement
+    count = placement.nodes * placement.gpus_per_node if had_gpu(run, spec) else placement.ranks
+    yield "hardware", f"{count} × {', '.join(names)}" if (names := device_names(run)) else None
+    yield "hours", columns.rounded(spent.get("hours", 0), 3)
+    yield "GPU-hours", columns.rounded(spent.get("gpu_hours", 0) if had_gpu(run, spec) else 0, 3)
+    started: dict[str, Any] = next(filter(None, (attempt.read("started") for attempt in reversed(run.attempts()))), {})
+    versions = started.get("versions", {})
+    yield "software", ", ".join(f"{name} {versions[name]}" for name in _LIBRARIES if name in versions) or None

@@ -1,0 +1,49 @@
+"""Write a model with all of its weights, for plain Transformers."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from batchyard.export.subject import Subject
+from batchyard.hpc_tech.devices import DTYPES
+from batchyard.models.ancestry import record_maker
+from batchyard.models.loading import keep_published_settings, load_model, merged
+from batchyard.runs import files
+
+_TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+def write_model(subject: Subject, folder: Path, precision: str) -> Any:
+    """Write the weights, with any adapter merged into them, and the tokenizer, which is returned."""
+    source = subject.source.open()
+    # An adapter has learned to go with its base as quantization rounded it.
+    quantization = source.quantization if source.base else source.saved_quantization
+    model = load_model(
+        source, torch.device("cpu"), DTYPES[precision], quantization=quantization, dequantize=bool(source.base)
+    )
+    model, tokenizer = merged(model) if source.base else model, source.load_tokenizer()
+    if subject.last.data.task == "translation":
+        # Its translations were scored without the base's sampling and penalties.
+        tokens = {name: getattr(model.generation_config, name) for name in _TOKENS}
+        model.generation_config = transformers.GenerationConfig(**tokens)
+    # Training turns it off.
+    model.config.use_cache = model.generation_config.use_cache = True
+    keep_published_settings(model.generation_config)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    files.follow_umask(folder)
+    record_maker(folder, subject.run)
+    for path in folder.glob("*config.json"):
+        if (public := _without_paths(config := files.read_json(path))) != config:
+            files.write_json(path, public)
+    return tokenizer
+
+
+def _without_paths(config: Any) -> Any:
+    """Leave out where a config says that it, or a part of it, was loaded from."""
+    if not isinstance(config, dict):
+        return config
+    places = {key for key in config if key.endswith(("_path", "_file", "_dir")) and str(config[key]).startswith("/")}
+    return {key: _without_paths(value) for key, value in config.items() if key not in places}

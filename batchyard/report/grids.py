@@ -1,0 +1,52 @@
+"""A table as cells of text, which every format can lay out."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+# After a score that is significantly better, or worse, than the baseline's.
+BETTER, WORSE = "†", "‡"
+
+
+@dataclass(frozen=True)
+class Column:
+    heading: str
+    cells: list[str]
+    is_number: bool = False
+    # A heading above this column and its neighbours.
+    group: str = ""
+    # The rows that hold the best value.
+    best: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Grid:
+    title: str
+    # The columns that say what a row is.
+    lead: list[Column]
+    figures: list[Column]
+    # What a reader must know of the figures, in sentences.
+    caption: list[str] = field(default_factory=list)
+
+    @property
+    def columns(self) -> list[Column]:
+        return self.lead + self.figures
+
+    def blocks(self, width_of: Callable[[Column], int], room: float) -> list[list[Column]]:
+        """Split a table that is too wide. Each block has the lead again, and a group stays together."""
+        blocks = [list(self.lead)]
+        for group in grouped(self.figures):
+            for piece in [group] if group[0].group else [[column] for column in group]:
+                if len(blocks[-1]) > len(self.lead) and sum(map(width_of, blocks[-1] + piece)) > room:
+                    blocks.append(list(self.lead))
+                blocks[-1] += piece
+        return blocks
+
+
+def grouped(columns: Sequence[Column]) -> list[list[Column]]:
+    return [list(group) for _, group in itertools.groupby(columns, lambda column: column.group)]
+
+
+def split_mark(cell: str) -> tuple[str, str]:
+    """Give a number's text, and its mark of significance."""
+    return (cell[:-1], cell[-1]) if cell.endswith((BETTER, WORSE)) else (cell, "")

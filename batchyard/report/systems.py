@@ -1,0 +1,231 @@
+"""Scores by system and test set, however they were spread over runs."""
+
+import dataclasses
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from batchyard.report.columns import plain
+from batchyard.report.entries import Entry
+from batchyard.report.labels import Labels, short_path
+from batchyard.report.scored_on import Scored
+from batchyard.report.settings import RUN_IN_TEXT, TEMPLATES, Settings
+from batchyard.runs.rates import finite
+from batchyard.spec.errors import Problem, Refused
+from batchyard.spec.metrics import METRICS
+
+# These follow from the test set, or say where it was translated.
+_OF_THE_TEST = (
+    "data.", "resources.", "cluster", "metric", "baseline", "name", "experiment",
+    "prompt.backward_templates", "prompt.shot_pairs", "prompt.examples", "generation.batch_size",
+)  # fmt: skip
+# A paper's row may have a template and a model for each language pair.
+_BY_PAIR = (TEMPLATES, "model.name")
+_STEP = "model.step"
+
+
+@dataclass(eq=False)
+class System:
+    settings: Settings
+    entries: list[Entry] = field(default_factory=list)
+    # By the digest of a test set, and the metric.
+    scores: dict[tuple[str, str], Scored] = field(default_factory=dict)
+
+    def value(self, digest: str, metric: str) -> float | None:
+        return finite(part.metrics.get(metric)) if (part := self.scores.get((digest, metric))) else None
+
+    def on(self, digest: str) -> Scored | None:
+        return next((part for (own, _), part in self.scores.items() if own == digest), None)
+
+    @property
+    def is_trained(self) -> bool:
+        return _is_trained(self.settings)
+
+    def agrees_with(self, other: "System") -> bool:
+        return all(self.value(*cell) == other.value(*cell) for cell in self.scores.keys() & other.scores.keys())
+
+
+@dataclass(frozen=True)
+class Comparison:
+    # Baselines come first.
+    systems: list[System]
+    labels: Labels
+    # The title of each test set, by its digest.
+    sets: dict[str, str]
+    metrics: list[str]
+    # What the others are tested against. Without one, each run's result may hold its test against its own.
+    baseline: System | None
+
+    def label(self, system: System) -> str:
+        return self.labels.of(self.systems.index(system))
+
+    def by_step(self) -> dict[str, list[tuple[int, System]]]:
+        """Give the checkpoints of each training in the order of their steps, under what tells the trainings apart."""
+        courses, trainings = defaultdict(list), {}
+        for system in (system for system in self.systems if _STEP in system.settings):
+            own = _own(system.settings, (_STEP, "model.name"))
+            trainings[key := repr(sorted(own.items()))] = own
+            courses[key].append((system.settings[_STEP], system))
+        labels = Labels(list(trainings.values()), [course[0][1].entries[0].id for course in courses.values()])
+        return {labels.of(n): sorted(course, key=lambda at: at[0]) for n, course in enumerate(courses.values())}
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether most systems were scored on most sets."""
+        filled = sum(system.on(digest) is not None for system in self.systems for digest in self.sets)
+        return 2 * filled > len(self.systems) * len(self.sets)
+
+
+def compare(entries: Sequence[Entry], shown: Sequence[str], baseline_id: str | None) -> Comparison | None:
+    """Give None where nothing was scored. `shown` are the figures that the action calls its own."""
+    parts = [part for entry in entries for part in entry.scored]
+    found = dict.fromkeys(name for part in parts for name in part.metrics if _is_score(name, part.metrics, shown))
+    metrics = [name for name in dict.fromkeys((*METRICS, *found)) if name in found]
+    if not metrics:
+        return None
+    systems = [system for group in _by_recipe(entries) for system in _systems(group, metrics)]
+    within = _baselines_within(systems)
+    baseline = _named(systems, baseline_id) if baseline_id else _only(within or _untrained(systems))
+    systems = list(dict.fromkeys([*filter(None, [baseline]), *within, *systems]))
+    labels = Labels([system.settings for system in systems], [system.entries[0].id for system in systems])
+    return Comparison(systems, labels, _titles(parts), metrics, baseline)
+
+
+def _is_score(name: str, metrics: dict[str, Any], shown: Sequence[str]) -> bool:
+    is_known = name in METRICS or name in shown or f"{name}_signature" in metrics
+    return is_known and type(metrics[name]) in (int, float)
+
+
+def _own(settings: Settings, left_out: tuple[str, ...]) -> Settings:
+    return {key: value for key, value in settings.items() if not key.startswith(left_out)}
+
+
+def _is_trained(settings: Settings) -> bool:
+    return "peft" in settings or bool(RUN_IN_TEXT.search(str(settings.get("model.name"))))
+
+
+def _by_recipe(entries: Sequence[Entry]) -> list[list[Entry]]:
+    """Group the evaluations of one model, or of models that were trained alike, one for each language pair."""
+    alike = defaultdict(list)
+    for entry in (entry for entry in entries if entry.scored):
+        own = _own(entry.settings, (*_OF_THE_TEST, *_BY_PAIR, "trained."))
+        origin = entry.settings.get("trained.model.name", entry.settings.get("model.name"))
+        alike[repr((sorted(own.items()), origin, _is_trained(entry.settings)))].append(entry)
+    groups = list(alike.values())
+    for key in _BY_PAIR:
+        groups = [part for group in groups for part in _split(group, key)]
+    return groups
+
+
+def _split(group: list[Entry], key: str) -> list[list[Entry]]:
+    """Split by a key's values, unless each of them has language pairs of its own."""
+    parts = defaultdict(list)
+    for entry in group:
+        parts[repr(entry.settings.get(key))].append(entry)
+    pairs = [{scored.languages for entry in part for scored in entry.scored} for part in parts.values()]
+    is_one_each = all(one.isdisjoint(other) for one, other in itertools.combinations(pairs, 2))
+    return [group] if is_one_each else list(parts.values())
+
+
+def _systems(group: list[Entry], metrics: Sequence[str]) -> list[System]:
+    """Give one system, or more where two evaluations have different figures for one cell."""
+    found: list[System] = []
+    for entry in group:
+        scores = {(part.digest, name): part for part in entry.scored for name in metrics if name in part.metrics}
+        new = System(entry.settings, [entry], scores)
+        if system := next((system for system in found if system.agrees_with(new)), None):
+            system.settings = {key: value for key, value in system.settings.items() if entry.settings.get(key) == value}
+            system.entries.append(entry)
+            # A result that holds its baseline says more.
+            system.scores |= {cell: part for cell, part in scores.items() if _adds(cell, part, system)}
+        else:
+            found.append(new)
+    for system in found:
+        left_out = _OF_THE_TEST if len(found) == 1 else ("data.", "name")
+        system.settings = _own(system.settings, left_out) | {"name": _name(system)}
+    return found
+
+
+def _adds(cell: tuple[str, str], part: Scored, system: System) -> bool:
+    return cell not in system.scores or f"{cell[1]}_baseline" in part.metrics
+
+
+def _name(system: System) -> str:
+    """Name a system after the run that trained it, else after its evaluation, else after its model."""
+    settings = system.settings
+    if name := settings.get("trained.name") or settings.get("name"):
+        return name
+    origin = settings.get("trained.model.name") or settings.get("model.name") or system.entries[0].id
+    return _model_name(origin) + " tuned" * ("trained.model.name" in settings)
+
+
+def _model_name(name: str) -> str:
+    return short_path(name) if name.startswith("/") else name.rpartition("/")[2]
+
+
+def _named(systems: list[System], run_id: str) -> System | None:
+    ids = {system: {one.id for entry in system.entries for one in entry.runs} for system in systems}
+    return next((system for system in systems if run_id in ids[system]), None)
+
+
+def _untrained(systems: list[System]) -> list[System]:
+    return [system for system in systems if not system.is_trained] if len(systems) > 1 else []
+
+
+def _only(systems: list[System]) -> System | None:
+    return systems[0] if len(systems) == 1 else None
+
+
+def check_baseline(comparisons: Sequence[Comparison | None], run_id: str) -> None:
+    if not any(comparison and comparison.baseline for comparison in comparisons):
+        raise Refused(Problem("--baseline", run_id, "has no scores", "Name a completed evaluation."))
+
+
+def _baselines_within(systems: list[System]) -> list[System]:
+    """Give a system for each baseline that runs have scored beside their own model: its evaluation's, or a new one."""
+    found: list[System] = []
+    for system in systems:
+        scores = {
+            (digest, name): _of_baseline(part, name)
+            for (digest, name), part in system.scores.items()
+            if f"{name}_baseline" in part.metrics
+        }
+        if not scores:
+            continue
+        origins = {_model_name(part.baseline or "baseline") for part in scores.values()}
+        new = System({"name": origins.pop() if len(origins) == 1 else "baseline"}, system.entries[:1], scores)
+        namesakes = (one for one in (*found, *systems) if one.settings["name"] == new.settings["name"])
+        same = next((one for one in namesakes if one is not system and one.agrees_with(new)), None)
+        covering = (one for one in systems if one is not system and one.scores.keys() >= scores.keys())
+        same = same or next((one for one in covering if one.agrees_with(new)), new)
+        same.scores = scores | same.scores
+        found.append(same)
+    return list(dict.fromkeys(found))
+
+
+def _of_baseline(part: Scored, name: str) -> Scored:
+    ends = {"": "_baseline", "_std": "_baseline_std", "_signature": "_signature"}
+    figures = {name + own: part.metrics.get(name + stored) for own, stored in ends.items()}
+    # The runs of a mean may have a baseline each.
+    runs = [_of_baseline(one, name) for one in part.runs] if figures[f"{name}_std"] else []
+    return dataclasses.replace(part, metrics=figures, side="baseline", runs=runs)
+
+
+def _titles(parts: Sequence[Scored]) -> dict[str, str]:
+    """Call each test set by its own name or its languages, and by more where two would be called the same."""
+    first: dict[str, Scored] = {}
+    for part in parts:
+        if part.digest not in first or (part.name and not first[part.digest].name):
+            first[part.digest] = part
+    titles = {digest: part.name or "-".join(part.languages) or part.file for digest, part in first.items()}
+    counts, seen = Counter(titles.values()), Counter[str]()
+    for digest, part in first.items():
+        if counts[titles[digest]] > 1:
+            titles[digest] = f"{part.name or part.file} {'-'.join(part.languages)}".strip()
+    counts = Counter(titles.values())
+    for digest, title in titles.items():
+        seen[title] += 1
+        titles[digest] = plain(f"{title} ({seen[title]})" if counts[title] > 1 else title)
+    return titles
