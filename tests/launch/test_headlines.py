@@ -18,5 +18,5 @@ def test_only_the_headlines_of_training_and_scoring_are_shown():
     assert in_brief(trained) == "eval_loss=2 loss=3 tokens_per_second=1234"
     assert in_words({"chrf": 12.3, "chrf_low": 11.5, "chrf_high": 13.1}) == [("chrF", "12.3 (11.5 to 13.1)")]
     gain = {"chrf": 12.3, "chrf_difference": 8.981, "chrf_p": 0.001}
-    assert in_words(gain) == [("chrF", "12.3, +8.98 on the base model (p = 0.001)")]
+    assert in_words(gain) == [("chrF", "12.3, +8.98 on the baseline (p = 0.001)")]
     assert in_words({"own": 0.5, "text": "x"}) == [("own", "0.5")]
