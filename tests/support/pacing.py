@@ -62,12 +62,14 @@ def paced(train, spec, context):
 
     class LateThread(threading.Thread):
         def start(self):
-            waiting.append(self)
+            waiting.append((self, self._target.__self__))
 
     def write_checkpoint():
         while waiting:
-            threading.Thread.start(thread := waiting.pop())
-            thread.join()
+            thread, saver = waiting.pop()
+            threading.Thread.start(thread)
+            # It raises at once, as the other ranks wait here for this one's files and take no further step.
+            saver.wait()
 
     def step_done_and_hold(step, total):
         step_done(step, total)
