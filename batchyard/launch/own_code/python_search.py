@@ -180,4 +180,10 @@ def _editable_folder(name: str) -> str | None:
     """Where this Python finds a module that is neither beside the script nor in site-packages."""
     modules = (".".join(name.split(".")[:length]) for length in range(1, name.count(".") + 2))
     folder = next(filter(None, (code_folder(module) for module in modules if _DOTTED.fullmatch(module))), None)
-    return real_path(folder) if folder and os.path.isabs(folder) else None
+    return real_path(folder) if folder and os.path.isabs(folder) and not _holds_installs(folder) else None
+
+
+@remembered
+def _holds_installs(folder: str) -> bool:
+    """A site's module may keep its packages in a folder of any name, as `pip install --target` makes."""
+    return bool(glob.glob("*.dist-info", root_dir=folder))
