@@ -15,10 +15,11 @@ if TYPE_CHECKING:
     from batchyard.spec.errors import Interrupted, Problem, Refused, RunError
     from batchyard.spec.settings import Settings
     from batchyard.spec.spec import PlannedSpec
+    from batchyard.training.scripts.entry import train
 
 __all__ = [
     "Context", "Cost", "Interrupted", "PlannedSpec", "Problem", "Refused", "RunError", "RunInfo", "RunPlan",
-    "Settings", "connect", "data_path", "find_runs", "model_path", "plan", "submit",
+    "Settings", "connect", "data_path", "find_runs", "model_path", "plan", "submit", "train",
 ]  # fmt: skip
 
 _OUTSIDE_API = {
@@ -28,6 +29,7 @@ _OUTSIDE_API = {
     "model_path": "models.source",
     "PlannedSpec": "spec.spec",
     "Settings": "spec.settings",
+    "train": "training.scripts.entry",
     **dict.fromkeys(("Interrupted", "Problem", "Refused", "RunError"), "spec.errors"),
 }
 

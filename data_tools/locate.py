@@ -19,7 +19,7 @@ _MAIN_TASKS = ("translation", "chat", "completion", "text")
 
 
 def locate_data(spec: Spec, root: Root, awaited: Mapping[str, PlannedSpec]) -> DataSpec:
-    data = _with_awaited_tasks(spec.data, awaited) if spec.data.names_any(awaited) else spec.data
+    """Give the data with its inputs' full names and its tasks. That of a script's own format stays at `auto`."""
 
     def located(name: str) -> str:
         if name.startswith(inputs.RUN_PREFIX):
@@ -28,8 +28,14 @@ def locate_data(spec: Spec, root: Root, awaited: Mapping[str, PlannedSpec]) -> D
             return inputs.RUN_PREFIX + (fitting[0] if len(fitting) == 1 else run)
         return str(absolute(name)) if inputs.is_path(name) else name
 
-    data = data if data.random_examples else with_places(data, located)
-    found = _with_tasks_once(data, str(root.dir))
+    data = spec.data if spec.data.random_examples else with_places(spec.data, located)
+    try:
+        data = _with_awaited_tasks(data, awaited) if data.names_any(awaited) else data
+        found = _with_tasks_once(data, str(root.dir))
+    except Refused:
+        if spec.shell_line:
+            return data
+        raise
     if spec.format_version > 1:
         _refuse_unlike_sources(data, str(root.dir))
     tasks = zip(data.sources or (), found.sources or (), strict=True)

@@ -104,8 +104,14 @@ def _join_ranks(spec: PlannedSpec, context: Context, device: torch.device) -> No
     )
     if uses_deepspeed:
         _import_deepspeed(device).init_distributed(backend, auto_mpi_discovery=False, verbose=False)
-    if context.world_size > 1:
-        context.peers = _ConnectedPeers(timeout)
+    context.peers = peers_of_this_world(spec)
+
+
+def peers_of_this_world(spec: PlannedSpec) -> Peers:
+    """Connect the processes that torch.distributed has joined, whoever started it. They all call this together."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return Peers()
+    return _ConnectedPeers(timedelta(seconds=to_seconds(spec.recovery.slow_phase_limit)))
 
 
 def _take_device(spec: PlannedSpec, context: Context) -> torch.device:

@@ -11,14 +11,17 @@ DEFAULT_TIME = "1h"
 LIMIT_CHECKS = ("max-nodes", "min-nodes", "max-time", "max-node-hours", "gpus", "cores", "memory-request")
 
 
-def place(resources: ResourcesSpec, cluster: ClusterSpec, *, debug: bool = False) -> Placement:
+def place(
+    resources: ResourcesSpec, cluster: ClusterSpec, *, debug: bool = False, once_a_node: bool = False
+) -> Placement:
     """The first queue that fits with the fewest GPUs idle, or else the nearest miss, whose limit the checks name."""
     queues = candidate_queues(cluster, debug=debug)
     with_gpus = [queue for queue in queues if (node := node_of(cluster, queue)) and node.gpus]
     # Unless the request says whether it wants GPUs, the first queue does.
     if with_gpus and (with_gpus[0] is queues[0] if resources.gpus_per_node is None else resources.gpus_per_node):
         queues = with_gpus
-    options = [_on_queue(resources, cluster, queue) for queue in queues] or [_on_queue(resources, cluster, None)]
+    options = [_on_queue(resources, cluster, queue, once_a_node) for queue in queues]
+    options = options or [_on_queue(resources, cluster, None, once_a_node)]
     return min(options, key=lambda option: (sum(_excess(option)), _idle_gpus(option)))
 
 
@@ -55,12 +58,12 @@ def gpu_type_of(cluster: ClusterSpec, queue: Queue | None) -> str | None:
     return node.gpu_type if node else None
 
 
-def _on_queue(resources: ResourcesSpec, cluster: ClusterSpec, queue: Queue | None) -> Placement:
+def _on_queue(resources: ResourcesSpec, cluster: ClusterSpec, queue: Queue | None, once_a_node: bool) -> Placement:
     node = node_of(cluster, queue)
     gpus = resources.gpus_per_node
     if gpus is None:
         gpus = (resources.ranks_per_node or node.gpus) if node and node.gpus else 0
-    ranks = resources.ranks_per_node or gpus or 1
+    ranks = resources.ranks_per_node or (1 if once_a_node else gpus) or 1
     cpus = resources.cpus_per_rank
     if cpus is None and gpus and node:
         per_gpu = cluster.cores_per_gpu or (node.cores or 0) // max(node.gpus, 1)

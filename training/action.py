@@ -29,7 +29,7 @@ from batchyard.training import resharding, trackers
 from batchyard.training.arguments import training_arguments
 from batchyard.training.micro_batch import settle_micro_batch
 from batchyard.training.model import stop_where_replies_end, trainable_model
-from batchyard.training.recovery import RecoveringTrainer
+from batchyard.training.run_trainer import RunTrainer
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def train(spec: PlannedSpec, context: Context) -> dict[str, Any]:
         unsuited = "NEFTune's noise depends on a row's length" if arguments.neftune_noise_alpha else why_unsuited(model)
         if unsuited and context.rank == 0:
             print(f"Examples are padded, not packed: {unsuited}.")
-        trainer = RecoveringTrainer(
+        trainer = RunTrainer(
             spec,
             context,
             checkpoints,
@@ -82,7 +82,7 @@ def train(spec: PlannedSpec, context: Context) -> dict[str, Any]:
             processing_class=data.tokenizer,
         )
         trainer.validator.by_source = data.held_out_by_source
-        trainer.train(resume_from_checkpoint=resume_dir)
+        trainer.recovery.train(resume_dir)
 
     metrics = {"steps": trainer.state.global_step, **data.counts, **trainer.recorder.summary()}
     metrics |= trainer.validator.closing_scores()

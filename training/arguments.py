@@ -1,6 +1,7 @@
 """Build Transformers' arguments and DeepSpeed's config from the spec."""
 
 import copy
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,8 @@ def training_arguments(
     options.setdefault("run_name", output_dir.parents[1].name)
     options.setdefault("eval_strategy", "steps" if trainer.eval_steps else "no")
     if trainer.save_strategy == "steps" and trainer.save_steps is None:
-        options["save_strategy"] = "no"
+        # Recovery then saves by the clock alone.
+        options["save_steps"] = sys.maxsize
     options |= {
         "output_dir": str(output_dir),
         # A step's micro-batches are looped over inside `training_step`, since their number varies.

@@ -4,7 +4,6 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import accelerate
@@ -120,11 +119,3 @@ class StepTrainer(transformers.Trainer):
         losses = self.likelihood.losses(model, inputs["examples"].members, self.args.label_smoothing_factor)
         # Times the ranks, because their gradients are averaged.
         return losses.sum() * (self.context.world_size / num_items_in_batch)
-
-    def save_for_use(self, folder: Path) -> None:
-        # Trainer turns the cache off for training, and would save that for everyone who generates with the model.
-        before, self.model.config.use_cache = self.model.config.use_cache, True
-        self.save_model(str(folder))
-        self.model.config.use_cache = before
-        if self.context.rank == 0:
-            (folder / "training_args.bin").unlink(missing_ok=True)

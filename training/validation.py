@@ -17,9 +17,9 @@ import torch
 from batchyard.data_tools.examples import Example
 from batchyard.data_tools.mixture import Mixture
 from batchyard.data_tools.tokenizing import Encoder
-from batchyard.models.ancestry import record_maker
 from batchyard.runs import files
 from batchyard.spec.metrics import metric_of
+from batchyard.training.final_model import put_in_place, save_for_use
 from batchyard.training.trainer import StepTrainer
 
 _EXAMPLES_PER_RANK_AT_ONCE = 256
@@ -58,14 +58,12 @@ class Validator:
         """Put the last or the best model in place. For the best, gives its step and scores."""
         unfinished, best = self._context.run_dir / ".model", self._best()
         if best is None:
-            self._trainer.save_for_use(unfinished)
+            save_for_use(self._trainer, unfinished)
         if self._context.rank == 0:
             if best:
                 files.remove_folder(unfinished)
                 shutil.copytree(best[0], unfinished, ignore=shutil.ignore_patterns(_SELECTION))
-            record_maker(unfinished, self._context.run)
-            files.remove_folder(self._context.run.model_dir)
-            unfinished.rename(self._context.run.model_dir)
+            put_in_place(unfinished, self._context.run)
         self._context.peers.barrier()
         return best[1] if best else {}
 
@@ -87,7 +85,7 @@ class Validator:
         if best and self._badness(best[1]) <= self._badness(scores):
             return
         with self._context.busy("saving the best model"):
-            self._trainer.save_for_use(folder)
+            save_for_use(self._trainer, folder)
         if self._context.rank == 0:
             files.write_json(folder / _SELECTION, {"best_step": step, **scores})
             for other in set(folder.parent.glob("best-*")) - {folder}:

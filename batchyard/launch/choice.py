@@ -16,7 +16,7 @@ _FILE = "choice.json"
 
 @dataclass(frozen=True)
 class Choice:
-    # A figure of the candidates' results, such as `eval_loss`.
+    # A figure of the candidates' results, such as `eval_loss`, or with its direction, such as `min:wer`.
     metric: str
     # By the candidate's id.
     specs: Mapping[str, PlannedSpec]
@@ -39,10 +39,14 @@ def winner(root: Root, candidates: Iterable[str], metric: str) -> str | None:
     runs = [root.run(run_id) for run_id in sorted(candidates)]
     if not all(run.is_completed() for run in runs):
         return None
+    direction, _, metric = metric.partition(":") if metric.startswith(("max:", "min:")) else ("", "", metric)
+    sign = {"max": 1, "min": -1}.get(direction) or metric_of(metric).sign
     figures = {run.id: value for run in runs if (value := finite(run.metrics().get(metric))) is not None}
     if not figures:
-        raise Refused(Problem("", None, f"None of the {len(runs)} runs that best: chooses among has an {metric}"))
-    return max(figures, key=lambda run_id: metric_of(metric).sign * figures[run_id])
+        raise Refused(
+            Problem("", None, f"None of the {len(runs)} runs that best: chooses among has the figure {metric}")
+        )
+    return max(figures, key=lambda run_id: sign * figures[run_id])
 
 
 def chosen_spec(run: Run) -> PlannedSpec:

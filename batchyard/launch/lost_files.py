@@ -13,7 +13,9 @@ from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.spec import PlannedSpec
 from batchyard.spec.storage import dump_spec, load_spec
 
-_ONLY_FOR_TRAINING = re.compile(r".*\.(pt|pth|py)|training_args\.bin|(manifest|trainer_state|selection)\.json|latest")
+_ONLY_FOR_TRAINING = re.compile(
+    r".*\.(pt|pth|py)|(training_args|optimizer|.*_fsdp)\.bin|(manifest|\w+_state|selection)\.json|latest"
+)
 
 
 def _is_sound(path: Path) -> bool:

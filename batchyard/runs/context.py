@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ _LOOK_EVERY_SECONDS = 0.05
 _PROGRESS_INTERVAL_SECONDS = 0.5
 # The thread that saves checkpoints publishes progress too.
 _PUBLISHING = threading.RLock()
+# That of the action which this process runs.
+CURRENT: ContextVar["Context | None"] = ContextVar("context", default=None)
 
 
 def recorded_stop_signal(attempt: Attempt) -> int | None:
@@ -70,6 +73,14 @@ class Context:
     @property
     def run_dir(self) -> Path:
         return self.run.dir
+
+    @contextlib.contextmanager
+    def as_current(self) -> Iterator[None]:
+        token = CURRENT.set(self)
+        try:
+            yield
+        finally:
+            CURRENT.reset(token)
 
     def should_stop(self) -> bool:
         """Whether to save and raise `Interrupted`. Connected ranks must ask together, and all get one answer."""
@@ -142,6 +153,11 @@ class Context:
             self._step_began += time.monotonic() - began
         self._publish({"phase": before})
         self._published_at = -math.inf
+
+    def end_steps(self) -> None:
+        """Call the watchdog off, as what follows reports no progress."""
+        self._progress.pop("phase", None)
+        self.flush()
 
     def flush(self) -> None:
         if self._progress:

@@ -179,11 +179,16 @@ class Run:
         return self.model_dir if step is None else self.checkpoints_dir / f"checkpoint-{step}"
 
     def is_completed(self) -> bool:
-        return files.read_json(self.result_file) is not None
+        return self._result() is not None
+
+    def _result(self) -> dict[str, Any] | None:
+        """A user's script may write a file of this name, which counts only once the run has taken it in."""
+        found = files.read_json(self.result_file)
+        return found if isinstance(found, dict) and isinstance(found.get("metrics"), dict) else None
 
     def metrics(self) -> dict[str, Any]:
         """Those of its result: none until it has completed."""
-        return (files.read_json(self.result_file) or {}).get("metrics", {})
+        return (self._result() or {}).get("metrics", {})
 
     def attempt(self, number: int) -> Attempt:
         return Attempt(self.dir / f"attempts/{number}")

@@ -20,6 +20,8 @@ class Settings(Section):
     FINGERPRINTED: ClassVar[Mapping[str, str]] = {}
     # Keys that change no result.
     OUTSIDE_ID: ClassVar[tuple[str, ...]] = ()
+    # Keys whose text may hold a pipeline's `from:NAME`. There, and in `env`, that becomes `run:RUN`.
+    NAMES_RUNS: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def of(cls, spec: BaseModel) -> Self:
@@ -29,6 +31,18 @@ class Settings(Section):
     def needed_extras(self) -> set[str]:
         """Name the extras of batchyard that these values need, besides `action.extras`."""
         return set()
+
+    def reads(self) -> list[str]:
+        """Name the sections that the action reads with these values, besides `action.reads`."""
+        return []
+
+    def starts_ranks(self) -> bool:
+        """Say whether the action starts a node's processes itself, and so runs once a node."""
+        return False
+
+    def ranked_by(self) -> str | None:
+        """Give the figure that `best:` chooses by, as `max:NAME` or `min:NAME`, where `trainer` does not."""
+        return None
 
     def leaves_output(self) -> bool:
         """Say whether the action leaves what `action.leaves` lists, with these values."""

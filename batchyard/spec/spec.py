@@ -109,6 +109,8 @@ class Spec(Section):
             sections[name] = section
             if name not in own and not section.model_dump(exclude_defaults=True):
                 del sections[name]
+        if more := [name for one in self.own_sections for name in one.reads() if name not in self.action.reads]:
+            vars(self)["action"] = self.action.model_copy(update={"reads": [*self.action.reads, *more]})
         return self
 
     if not TYPE_CHECKING:

@@ -82,6 +82,8 @@ def test_the_core_names_no_shipped_action():
     # Commands that exist to write an action's config, or to run one, may know it.
     knowing = (
         *homes,
+        # It offers `train`, and imports that only when it is asked for.
+        "batchyard.__init__",
         "batchyard.cli.wizard",
         "batchyard.cli.eurohpc",
         "batchyard.launch.gpu_check",

@@ -98,6 +98,7 @@ def test_a_line_in_an_image_is_warned_where_slurm_tracks_by_cgroup(slurm_install
     profile = {"defaults": ["marenostrum5"], "software": {"site_modules": [], "container": container}}
     line = "[ -e warned-$RANK ] && exit; trap ': >warned-$RANK; exit 75' USR2; : >ready-$RANK; "
     line += "while :; do python3 -c 'import time; time.sleep(0.2)'; done"
+    line = f"python3 -c 'from batchyard import train' || exit; {line}"
     with own_freezer() as freezer:
         if not freezer:
             pytest.skip("this user may make no cgroup in version 1's freezer")

@@ -7,7 +7,7 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from batchyard.launch.compose.overrides import Typed
+from batchyard.launch.compose.overrides import Typed, escaped
 from batchyard.spec import keys
 from batchyard.spec.errors import Problem, Refused
 
@@ -26,7 +26,7 @@ def _escaped(value: Any) -> Any:
         return {name: _escaped(item) for name, item in value.items()}
     if isinstance(value, list):
         return [_escaped(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, Typed) else value
+    return escaped(value) if isinstance(value, Typed) else value
 
 
 def resolve(tree: keys.Tree) -> keys.Tree:

@@ -82,13 +82,26 @@ def parse_value(key: str, text: str, groups: Mapping[str, list[str]]) -> Axis:
         return Axis.of(key, [None])
     if not _is_text(key, text, groups):
         return _by_hydra(key, text, groups)
+    whole = _with_params if key.startswith(_NEVER_SPLIT) else Typed
     if _QUOTED_LIST.fullmatch(text):
-        return Axis.of(key, [Typed(value) for value in _by_hydra(key, text, groups).values()])
+        return Axis.of(key, [whole(value) for value in _by_hydra(key, text, groups).values()])
     if key.startswith(_NEVER_SPLIT) or os.path.lexists(text):
-        return Axis.of(key, [Typed(text)])
+        return Axis.of(key, [whole(text)])
     if _SWEEP_FUNCTION.fullmatch(text):
         return _by_hydra(key, text, groups)
     return Axis.of(key, [part if _has_reference(part) else Typed(part) for part in _parts(text)])
+
+
+def escaped(text: str) -> str:
+    """Write text so that OmegaConf takes nothing in it for an interpolation."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def _with_params(text: str) -> str:
+    """In a shell's text only `${params.KEY}` is an interpolation, and any other `${...}` is the shell's."""
+    if len(parts := re.split(r"(\$\{params\.[\w.-]+\})", text)) == 1:
+        return Typed(text)
+    return "".join(part if index % 2 else escaped(part) for index, part in enumerate(parts))
 
 
 def _has_reference(text: str) -> bool:

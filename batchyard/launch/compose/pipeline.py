@@ -1,5 +1,6 @@
 """Expand a pipeline into the points of its named runs, each with the keys that reach it."""
 
+import contextlib
 import dataclasses
 import graphlib
 import re
@@ -11,12 +12,14 @@ from batchyard.launch.compose.composer import Composer, Point
 from batchyard.launch.compose.overrides import DELETE, Axis, Typed
 from batchyard.launch.compose.sweep import points_of
 from batchyard.spec import keys
-from batchyard.spec.actions import SHARED_SECTIONS, ActionSpec
+from batchyard.spec.actions import SHARED_SECTIONS, ActionSpec, settings_class
 from batchyard.spec.errors import Problem, Refused, nearest
+from batchyard.spec.settings import Settings
 from batchyard.spec.spec import Spec
 from batchyard.spec.validation import unknown_key
 
 _REFERENCE = re.compile(r"(from|best):([\w-]+)(@[0-9]+)?")
+_IN_TEXT = re.compile(r"(?<![^\s='\"])(from|best):([\w-]+)")
 # They say what one run is, or what the pipeline as a whole is.
 _NEVER_SHARED = ("action", "inherit", "then")
 _OF_THE_WHOLE = ("experiment", "pipeline", "name", "sweep.grid", "sweep.rows")
@@ -54,7 +57,9 @@ class Entry:
 
     @property
     def references(self) -> list[Reference]:
-        return list(_references(self.tree))
+        texts = _texts_naming_runs(self.tree).items()
+        inner = (Reference(key, *found) for key, text in texts for found in _IN_TEXT.findall(text))
+        return list(dict.fromkeys([*_references(self.tree), *inner]))
 
     def tree_with(self, ids: Mapping[str, str]) -> keys.Tree:
         """Give the config as one would type it by hand, with the ids that its references stand for."""
@@ -70,7 +75,10 @@ class Entry:
             return Typed(f"run:{run_id}" if key == "data" else run_id + (found[3] or ""))
 
         sections = {reference.key.partition(".")[0] for reference in self.references}
-        return self.tree | {name: replaced(name, self.tree[name]) for name in sections}
+        tree = self.tree | {name: replaced(name, self.tree[name]) for name in sections}
+        for key, text in _texts_naming_runs(self.tree).items():
+            tree = keys.with_value(tree, key, Typed(_IN_TEXT.sub(lambda found: f"run:{ids[found[0]]}", text)))
+        return tree
 
 
 def split_pipelines(points: Sequence[Point], composer: Composer) -> tuple[list[Point], list[list[Point]]]:
@@ -192,6 +200,9 @@ def _reaching(bare: Point, written: Point, typed: Point, composer: Composer) -> 
     used = action.used_keys(translates=bool(bare.get(translates) or keys.get(tree, translates)))
     if action.uses is None:
         used = (*action.reads, *action.settings, *(() if action.is_shipped else SHARED_SECTIONS))
+    for name, kind in _own_settings(tree).items():
+        with contextlib.suppress(ValueError):
+            used += tuple(kind.model_validate(tree.get(name) or {}).reads())
     # What a reference or the entry's own sweep decides is as good as written there.
     taken = {found.key for found in _references(tree)}
     decided = {*taken, *_swept_by(written), *(["model.random_weights"] if "model.name" in taken else [])}
@@ -237,6 +248,18 @@ def _references(value: Any, key: str = "") -> Iterator[Reference]:
             yield from _references(item, key)
     elif isinstance(value, str) and (found := _REFERENCE.fullmatch(value)):
         yield Reference(key, found[1], found[2])
+
+
+def _own_settings(tree: keys.Tree) -> dict[str, type[Settings]]:
+    names = own if isinstance(own := keys.get(tree, "action.settings"), dict) else ()
+    return {name: kind for name in names if (kind := settings_class(name))}
+
+
+def _texts_naming_runs(tree: keys.Tree) -> dict[str, str]:
+    """Give by key the texts, such as a shell line, in which a reference stands for a run's folder."""
+    named = [f"{name}.{key}" for name, kind in _own_settings(tree).items() for key in kind.NAMES_RUNS]
+    named += [f"env.{name}" for name in env] if named and isinstance(env := tree.get("env"), dict) else []
+    return {key: text for key in named if isinstance(text := keys.get(tree, key), str) and _IN_TEXT.search(text)}
 
 
 def _in_order(entries: Mapping[str, Sequence[Entry]]) -> list[str]:

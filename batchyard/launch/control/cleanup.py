@@ -144,7 +144,7 @@ def _of_run(status: Status, is_sound: Callable[[Path], bool] = is_whole) -> Iter
     if run.dir.is_symlink() or run.checkpoints_dir.is_symlink() or not run.checkpoints_dir.is_dir():
         return
     # A user's own code may save anything there, under any name.
-    is_ours = bool(spec and spec.action.is_shipped and "model" in spec.action.reads)
+    is_ours = bool(spec and spec.action.is_shipped and "model" in spec.action.reads and not spec.shell_line)
     folders, is_completed = _folders(run.checkpoints_dir), status.state == "completed"
     if is_completed and ((is_ours and spec and spec.learns_noise) or lost_files.has_model(run)):
         spare = dict.fromkeys(folders, "checkpoint of a completed run")

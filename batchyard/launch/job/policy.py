@@ -4,7 +4,7 @@ import dataclasses
 import time
 
 from batchyard.launch.job.records import THIS_ALLOCATION, allocation_of
-from batchyard.runs import files
+from batchyard.runs import files, scripts
 from batchyard.runs.folder import Attempt
 from batchyard.runs.outcome import Outcome, first_cause
 from batchyard.spec.durations import to_seconds
@@ -21,6 +21,10 @@ STOP_REASONS = {
     "cancelled": "cancelled by its user",
 }
 _MOST_STALLS = 2
+_UNKNOWN_SAVES = (
+    "nothing says that it can go on. Train with batchyard.train(trainer), set command.resumes=true if the script finds "
+    "its own checkpoints, or raise resources.time"
+)
 
 
 def warning_seconds(spec: PlannedSpec) -> int:
@@ -36,8 +40,9 @@ def max_requeues(spec: PlannedSpec) -> int:
 def conclude(attempt: Attempt, spec: PlannedSpec, seen: Outcome | None = None, *, supervised: bool = True) -> Outcome:
     """Record how an attempt ended. `seen` is what only the supervisor can know, such as a kill or a hang."""
     outcome = _judge(attempt, spec, seen)
+    own = scripts.take_result(attempt, is_done=outcome.kind == "done") if spec.shell_line else {}
     if outcome.kind == "done":
-        files.write_json(attempt.run.result_file, {"metrics": attempt.read("metrics") or {}})
+        files.write_json(attempt.run.result_file, {"metrics": (attempt.read("metrics") or {}) | own})
     elif supervised and outcome.kind in ("stopped", "fault"):
         outcome = _with_decision(outcome, attempt, spec)
     attempt.release_reserve()
@@ -76,7 +81,7 @@ def _with_decision(outcome: Outcome, attempt: Attempt, spec: PlannedSpec) -> Out
     if outcome.kind == "fault" and faults > spec.recovery.max_retries:
         verdict = f"gave up after {faults - 1} retries (recovery.max_retries)"
     elif stop == "time" and not any(attempt.progress().get(key) for key in ("saved_step", "total", "phase")):
-        verdict = "it saved nothing to go on from. Raise resources.time"
+        verdict = _UNKNOWN_SAVES if spec.shell_line else "it saved nothing to go on from. Raise resources.time"
     elif stop == "time" and _stalls(history) >= _MOST_STALLS:
         outcome = dataclasses.replace(outcome, kind="error")
         verdict = f"{_MOST_STALLS} jobs in a row saved no progress. Raise resources.time or recovery.warning"

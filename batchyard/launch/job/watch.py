@@ -12,10 +12,10 @@ import psutil
 
 from batchyard.hpc_tech.ranks import free_port, gpu_slot_env
 from batchyard.launch.job import worker
-from batchyard.launch.job.failures import OUT_OF_MEMORY_FIX
 from batchyard.launch.job.manifest import Manifest
 from batchyard.launch.job.signals import QUIET_WARNING, STACK_SIGNAL
-from batchyard.runs import processes
+from batchyard.runs import processes, scripts
+from batchyard.runs.failures import OUT_OF_MEMORY_FIX
 from batchyard.runs.folder import Attempt, Progress
 from batchyard.runs.outcome import Outcome
 from batchyard.slurm import this_job
@@ -138,6 +138,7 @@ class Watch:
             doing = progress.get("phase", "starting") or f"after step {progress.get('step')}"
             self.seen = Outcome("fault", f"it hung: nothing for {to_text(limit)} ({doing}); the logs have the stacks")
             self._signal(STACK_SIGNAL)
+            processes.send(() if self._through_srun else scripts.still_training(self.attempt), STACK_SIGNAL)
             # A stopped process writes its stack only once it runs again, and is killed before it can go far.
             self._signal_ranks(signal.SIGCONT)
             self._kill_in(_FOR_STACKS_SECONDS)

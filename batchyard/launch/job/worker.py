@@ -26,11 +26,9 @@ from batchyard.hpc_tech.monitoring.sampler import monitored
 from batchyard.hpc_tech.network import set_gloo_interface, why_infiniband_is_unused
 from batchyard.hpc_tech.ranks import Rank, drop_second_gpu_filter, free_port, node_of_first, usable_cores
 from batchyard.hpc_tech.secrets import secret_values
-from batchyard.launch.job import failures
 from batchyard.launch.job.signals import STACK_SIGNAL, StopSignals
 from batchyard.launch.own_code.kept import require_unchanged
-from batchyard.runs import files, orphans, processes
-from batchyard.runs.checkpoints import Checkpoints
+from batchyard.runs import failures, files, orphans, processes, scripts
 from batchyard.runs.context import Context
 from batchyard.runs.folder import Attempt
 from batchyard.runs.outcome import Outcome
@@ -112,7 +110,7 @@ def run_rank(attempt: Attempt, spec: PlannedSpec, rank: Rank, display: ProgressD
 
 
 def _runs_our_model(spec: PlannedSpec) -> bool:
-    return spec.action.is_shipped and "model" in spec.action.reads
+    return spec.action.is_shipped and "model" in spec.action.reads and not spec.shell_line
 
 
 def _run_action(spec: PlannedSpec, context: Context) -> None:
@@ -121,7 +119,7 @@ def _run_action(spec: PlannedSpec, context: Context) -> None:
     require_unchanged(context.attempt, spec)
     action = _import_action(spec, context)
     # Accelerate would import DeepSpeed at the first save, which may have only the grace time before preemption.
-    with hidden(*("deepspeed",) * (_runs_our_model(spec) and spec.deepspeed.config is None)):
+    with hidden(*("deepspeed",) * (_runs_our_model(spec) and spec.deepspeed.config is None)), context.as_current():
         metrics = action(spec.with_users_classes(), context) or {}
     if not isinstance(metrics, Mapping):
         raise RunError(f"{spec.action.run} returned a {type(metrics).__name__}. Return a dict of metrics, or None.")
@@ -131,6 +129,7 @@ def _run_action(spec: PlannedSpec, context: Context) -> None:
         record_model(context.run)
     context.flush()
     if context.rank == 0:
+        metrics = {**(context.attempt.read(scripts.SUMMARY) or {}), **metrics}
         # JSON has no NaN, so that is kept as text.
         context.attempt.write("metrics", json.loads(json.dumps(files.as_plain(metrics)), parse_constant=str))
 
@@ -153,8 +152,7 @@ def _import_action(spec: PlannedSpec, context: Context) -> Callable[..., Any]:
 def _describe_failure(error: BaseException, spec: PlannedSpec, context: Context) -> Outcome:
     failed_at, disk_full = time.time(), failures.is_disk_full(error, context.run_dir)
     if disk_full:
-        context.attempt.release_reserve()
-        Checkpoints(context, keep=None).discard_unfinished()
+        failures.make_room(context)
     redactor = Redactor(secret_values(spec.cluster.secrets))
     kind, reason = failures.explain(error, redactor.whole, disk_full=disk_full)
     with contextlib.suppress(OSError):

@@ -18,11 +18,18 @@ _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 def deciding_metric(reference: Reference, candidates: Sequence[PlannedSpec]) -> str:
     """Give the figure that the candidates are ranked by. Raises `Refused` unless it measures the same for all."""
-    name, metric = reference.name, candidates[0].trainer.deciding_score
+    name, metric = reference.name, _own_figure(candidates[0]) or candidates[0].trainer.deciding_score
 
     def refusal(reason: str, fix: str = "", *, check: str = "") -> Refused:
         return Refused(Problem(reference.key, str(reference), reason, fix, check))
 
+    if any(_own_figure(spec) or spec.shell_line for spec in candidates):
+        if len(figures := set(map(_own_figure, candidates))) > 1:
+            raise refusal(f"the runs of {name} differ in the figure that they are ranked by")
+        if None in figures:
+            fix = f"Name a figure of its result.json as pipeline.{name}.command.maximize or .minimize."
+            raise refusal(f"{name} does not say which figure to choose by", fix)
+        return metric
     for spec in candidates:
         if not spec.action.trains or ("data" in spec.action.reads and not spec.data.validation):
             fix = "Give it data.validation." if spec.action.trains else "Choose among runs that train."
@@ -39,6 +46,10 @@ def deciding_metric(reference: Reference, candidates: Sequence[PlannedSpec]) -> 
         reason = f"the runs of {name} have different tokenizers, so their losses cannot be compared"
         raise refusal(reason, "Choose by their translations, with trainer.metric_for_best_model=chrf.", check="best")
     return metric
+
+
+def _own_figure(spec: PlannedSpec) -> str | None:
+    return next(filter(None, (section.ranked_by() for section in spec.own_sections)), None)
 
 
 def _validated_on(spec: PlannedSpec) -> Hashable:

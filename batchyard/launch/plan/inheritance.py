@@ -7,7 +7,7 @@ from batchyard.data_tools.mixture import Mixture
 from batchyard.data_tools.rendering import language_names
 from batchyard.launch.compose.composer import Point
 from batchyard.launch.plan.inputs import find_run, root_of
-from batchyard.models.locate import as_trained
+from batchyard.models.locate import as_trained, model_maker
 from batchyard.spec.data import DataSpec, PromptSpec, SourceSpec
 from batchyard.spec.model import split_step
 from batchyard.spec.spec import PlannedSpec, Spec
@@ -36,7 +36,10 @@ def inherit(spec: Spec, point: Point, earlier: Mapping[str, PlannedSpec], *, has
 
 def _inherit_from(spec: Spec, point: Point, run_id: str, trained: PlannedSpec) -> Spec:
     """The command line still wins, and so does any test set but a sample."""
-    run_id, trained = as_trained(run_id, trained, root_of(spec))
+    run_id, trained = as_trained(run_id, trained, root := root_of(spec))
+    # A script's prompt is not known, so that of the run whose model it took stands for it.
+    while trained.shell_line and "model" in trained.action.reads and (maker := model_maker(trained, root)):
+        run_id, trained = as_trained(str(trained.model.name), maker, root)
     if trained.data.task != "translation" or spec.data.task == "text":
         return spec
     data, prompt, mixture = spec.data, spec.prompt, Mixture(trained.data)

@@ -89,7 +89,8 @@ def _can_exclude(run: PlannedRun) -> bool:
     """A user's action reads its files itself, so for that the overlap is refused."""
     action = run.spec.action
     is_entrys_own = not run.follows and not run.spec.data.random_examples
-    return is_entrys_own and action.is_shipped and action.trains and "data" in run.spec.fingerprints
+    is_ours = action.is_shipped and not run.spec.shell_line
+    return is_entrys_own and is_ours and action.trains and "data" in run.spec.fingerprints
 
 
 def _own_files(tested: PlannedSpec, sentences: Sequence[str], trained: PlannedSpec) -> list[str]:

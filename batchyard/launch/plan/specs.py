@@ -34,7 +34,7 @@ class SpecPlanner:
         self.composer = composer
         # By the id of the raw section, which the entry keeps alive. Points share sections, so each is validated once.
         self._sections: dict[int, tuple[Any, Section]] = {}
-        self._placements: dict[tuple[int, int, bool], tuple[Spec, Placement]] = {}
+        self._placements: dict[tuple[int, int, bool, bool], tuple[Spec, Placement]] = {}
         self._located: dict[tuple[object, ...], tuple[Spec, keys.Tree, list[Problem]]] = {}
 
     def spec_of(self, tree: keys.Tree, problems: list[Problem], earlier: Earlier | None = None) -> PlannedSpec | None:
@@ -58,7 +58,9 @@ class SpecPlanner:
         spec, found = validate(_DEFAULT_SECTIONS | tree | known)
         problems += found
         for name, raw in tree.items() if not found else ():
-            if isinstance(raw, dict) and isinstance(section := getattr(spec, name), Section):
+            # What the action reads may follow from this point's values.
+            is_shared = name != "action" or not (spec and any(one.reads() for one in spec.own_sections))
+            if is_shared and isinstance(raw, dict) and isinstance(section := getattr(spec, name), Section):
                 self._sections[id(raw)] = (raw, section)
         return spec
 
@@ -88,9 +90,11 @@ class SpecPlanner:
         return listed.get("run") != action.run and listed.get("uses") == action.uses
 
     def _place(self, spec: Spec) -> Placement:
-        key = (id(spec.cluster), id(spec.resources), spec.rehearse)
+        once_a_node = any(section.starts_ranks() for section in spec.own_sections)
+        key = (id(spec.cluster), id(spec.resources), spec.rehearse, once_a_node)
         if key not in self._placements:
-            self._placements[key] = (spec, place(spec.resources, spec.cluster, debug=spec.rehearse))
+            placement = place(spec.resources, spec.cluster, debug=spec.rehearse, once_a_node=once_a_node)
+            self._placements[key] = (spec, placement)
         return self._placements[key][1]
 
 

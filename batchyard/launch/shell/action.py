@@ -1,11 +1,13 @@
 """The `command` action: a shell line on every rank."""
 
 import codecs
+import contextlib
 import os
 import re
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -14,18 +16,21 @@ from typing import IO, Any
 
 import psutil
 
+import batchyard
 from batchyard.launch.own_code.copies import as_submitted
+from batchyard.launch.shell import inputs, launchers
 from batchyard.launch.shell.checks import check_programs
 from batchyard.launch.shell.pipes import with_strict_pipes
 from batchyard.launch.shell.settings import CommandSpec
-from batchyard.runs import processes
+from batchyard.runs import processes, scripts
 from batchyard.runs.context import Context
+from batchyard.runs.failures import Fault
+from batchyard.runs.outcome import Outcome, first_cause
 from batchyard.spec.errors import Interrupted, Problem, RunError
 from batchyard.spec.memo import remembered
 from batchyard.spec.spec import PlannedSpec
 
-# EX_TEMPFAIL: the program has saved its work and wants to be run again.
-SAVED_STATUS = 75
+_POLL_SECONDS = 0.05
 # In a job every line waits this long for a signal that reached it first. The worker waits longer after a failure.
 _LATE_SIGNAL_SECONDS = 0.3
 # These catch every signal only to hand it to an image's first process, whether or not that expects it.
@@ -39,6 +44,8 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
         yield Problem("command.line", line, f"bash cannot read it: {complaint}", check="shell-syntax")
     else:
         yield from check_programs(spec)
+        yield from launchers.check(spec)
+        yield from inputs.check(spec)
 
 
 @remembered
@@ -51,14 +58,36 @@ def _syntax_error(line: str) -> str:
 
 
 def run(spec: PlannedSpec, context: Context) -> dict[str, Any]:
-    typed = CommandSpec.of(spec).line
-    assert typed is not None
+    command = CommandSpec.of(spec)
+    assert command.line is not None
     context.should_stop()
-    with as_submitted(typed, context) as (line, variables):
-        return _run_line(line, os.environ | variables | {"BATCHYARD_RUN_DIR": str(context.run_dir)}, context)
+    with as_submitted(command.line, context) as (line, variables), _folder_with_batchyard() as folder:
+        env = os.environ | variables | inputs.variables(spec) | launchers.variables(spec, context)
+        env |= scripts.Starter(context.rank, os.getpid()).as_variables() | {"BATCHYARD_RUN_DIR": str(context.run_dir)}
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, (folder, env.get("PYTHONPATH"))))
+        status, was_warned = _run_line(launchers.placed(inputs.with_folders(line, spec), spec), env, command, context)
+        # Many scripts answer the warning by saving and exiting with 0. One that had finished only finds that out again.
+        _judge(status, context, has_heeded=was_warned and (status == 0 or command.resumes))
+    if context.rank == 0 and context.run.result_file.exists() and scripts.figures_in(context.run.result_file) is None:
+        print("warning: the line's result.json holds no JSON object, so the run has none of its figures.")
+    return {}
 
 
-def _run_line(line: str, env: dict[str, str], context: Context) -> dict[str, Any]:
+@contextlib.contextmanager
+def _folder_with_batchyard() -> Iterator[str]:
+    """Give a folder from which any Python imports this batchyard, and nothing that lies beside it."""
+    package = Path(batchyard.__file__).parent
+    if package.with_name("__main__.py").exists():
+        # A snapshot, which the job's containers see too.
+        yield str(package.parent)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, package.name).symlink_to(package)
+        yield folder
+
+
+def _run_line(line: str, env: dict[str, str], command: CommandSpec, context: Context) -> tuple[int, bool]:
+    """Give the line's status, and whether any of its processes was told of the time limit."""
     # In a job that was submitted through ssh, bash would read ~/.bashrc, which may put another Python first.
     shell = subprocess.Popen(
         ["bash", "--norc", "-c", with_strict_pipes(line)],
@@ -68,33 +97,63 @@ def _run_line(line: str, env: dict[str, str], context: Context) -> dict[str, Any
     )
     copier = threading.Thread(target=_copy_output, args=(shell.stdout,), daemon=True)
     copier.start()
-    passed_on, was_warned = None, False
+    passed_on, was_warned, saving = None, False, list[psutil.Process]()
     try:
         while shell.poll() is None:
             if context.stop_signal != passed_on:
                 passed_on = context.stop_signal
-                was_warned |= _pass_on(passed_on)
-            time.sleep(0.05)
+                told = _pass_on(context, resumes=command.resumes)
+                was_warned |= passed_on == signal.SIGUSR2 and bool(told)
+                if command.resumes and not scripts.scripts_of(context.attempt):
+                    # At once, since Slurm may kill this rank before the line has ended.
+                    context.saved(context.attempt.number)
+                    saving += told
+            time.sleep(_POLL_SECONDS)
+        # A signal ends the shell at once, and the job must not end before the save does.
+        saving += filter(None, (script.running() for script in scripts.scripts_of(context.attempt, context.rank)))
+        if context.stop_signal != passed_on:
+            _pass_on(context, resumes=False)
+        while any(map(processes.is_running, saving)):
+            time.sleep(_POLL_SECONDS)
     except BaseException:
-        processes.send(processes.descendants(), signal.SIGKILL)
+        family = [*processes.descendants(), *saving, *scripts.still_training(context.attempt, context.rank)]
+        processes.send(family, signal.SIGKILL)
         raise
     # Not for ever: a program left in the background keeps the pipe open.
     copier.join(timeout=2)
+    return shell.returncode, was_warned
 
+
+def _judge(status: int, context: Context, *, has_heeded: bool) -> None:
+    """Return only if the line has done its work."""
+    if own := scripts.scripts_of(context.attempt, context.rank):
+        _judge_scripts(own, context)
     # A program that is told to end may exit with any status, 0 included.
     is_ended = context.is_being_ended(_LATE_SIGNAL_SECONDS)
-    # Many scripts answer the warning by saving and exiting with 0. One that had finished only finds that out again.
-    has_heeded = was_warned and shell.returncode == 0
-    if has_heeded or (shell.returncode == SAVED_STATUS and (context.stop_signal or is_ended)):
+    if not own and (has_heeded or (status == scripts.SAVED_STATUS and (context.stop_signal or is_ended))):
         context.saved(context.attempt.number)
         raise Interrupted
     if is_ended:
         raise Interrupted
-    if shell.returncode < 0:
-        raise RunError(f"the command was killed by signal {-shell.returncode} ({signal.strsignal(-shell.returncode)})")
-    if shell.returncode > 0:
-        raise RunError(f"the command exited with status {shell.returncode}")
-    return {}
+    if status < 0:
+        raise RunError(f"the command was killed by signal {-status} ({signal.strsignal(-status)})")
+    if status > 0:
+        raise RunError(f"the command exited with status {status}")
+
+
+def _judge_scripts(own: list[scripts.Script], context: Context) -> None:
+    """Believe what `batchyard.train` has written down, whatever became of the exit status."""
+    died = [Outcome("fault", "its process died while it trained", one.rank) for one in own if not one.outcome]
+    if (cause := first_cause([*died, *(one.outcome for one in own if one.outcome)])) is None:
+        return
+    if cause.kind == "fault":
+        # Another rank's error breaks this one's connections.
+        others = (one.outcome for one in scripts.scripts_of(context.attempt) if one.outcome)
+        cause = first_cause([one for one in others if one.kind == "error"]) or cause
+    if cause.kind == "stopped":
+        raise Interrupted
+    reason = cause.reason if cause.rank == context.rank else f"the script's rank {cause.rank}: {cause.reason}"
+    raise Fault(reason) if cause.kind == "fault" else RunError(reason)
 
 
 def _copy_output(stream: IO[bytes]) -> None:
@@ -103,15 +162,24 @@ def _copy_output(stream: IO[bytes]) -> None:
         sys.stdout.write(decoder.decode(chunk))
 
 
-def _pass_on(signal_number: int | None) -> bool:
-    """Returns whether any process has been warned of the time limit."""
-    if signal_number != signal.SIGUSR2:
-        processes.send(processes.descendants(), signal.SIGTERM)
-        return False
-    # The warning would kill a program that does not expect it, so such a one keeps its last minutes.
-    listeners = list(filter(_handles_warning, processes.descendants()))
-    processes.send(listeners, signal.SIGUSR2)
-    return bool(listeners)
+def _pass_on(context: Context, *, resumes: bool) -> list[psutil.Process]:
+    """Hand this rank's signal to those of the line's processes that should have it, and list them."""
+    number = signal.SIGUSR2 if context.stop_signal == signal.SIGUSR2 else signal.SIGTERM
+    told = scripts.still_training(context.attempt, context.rank)
+    if not told and number == signal.SIGUSR2:
+        # The warning would kill a program that does not expect it, so such a one keeps its last minutes.
+        told = list(filter(_handles_warning, processes.descendants()))
+    if not told and (resumes or number == signal.SIGTERM):
+        number, told = signal.SIGTERM, [process for process in processes.descendants() if not _is_tee(process)]
+    processes.send(told, number)
+    return told
+
+
+def _is_tee(process: psutil.Process) -> bool:
+    """It ends with its writer, which would die of a broken pipe if it went first."""
+    with contextlib.suppress(psutil.Error):
+        return process.name() == "tee"
+    return False
 
 
 def _handles_warning(process: psutil.Process) -> bool:

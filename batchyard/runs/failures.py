@@ -5,6 +5,8 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from batchyard.runs.checkpoints import Checkpoints
+from batchyard.runs.context import Context
 from batchyard.runs.out_of_memory import is_out_of_memory
 from batchyard.runs.outcome import Kind
 from batchyard.spec.errors import Refused, RunError
@@ -19,6 +21,10 @@ OUT_OF_MEMORY_FIX = (
 )
 
 
+class Fault(RunError):
+    """A failure of the machine that another process has met, and that is worth another try."""
+
+
 def _chain(error: BaseException | None) -> Iterator[str]:
     while error is not None:
         yield f"{type(error).__name__}: {error}"
@@ -30,15 +36,23 @@ def is_disk_full(error: BaseException, folder: Path) -> bool:
     return any(map(_DISK_FULL.search, _chain(error))) or shutil.disk_usage(folder).free < 1 << 16
 
 
-def explain(error: BaseException, redact: Callable[[str], str], *, disk_full: bool) -> tuple[Kind, str]:
+def make_room(context: Context) -> None:
+    """Free enough of a full disk to write down the failure."""
+    context.attempt.release_reserve()
+    Checkpoints(context, keep=None).discard_unfinished()
+
+
+def explain(
+    error: BaseException, redact: Callable[[str], str], *, disk_full: bool, memory_fix: str = OUT_OF_MEMORY_FIX
+) -> tuple[Kind, str]:
     if isinstance(error, RunError | Refused):
-        return "error", redact(str(error))
+        return "fault" if isinstance(error, Fault) else "error", redact(str(error))
     story = redact("\n".join(_chain(error)))
     headline = story.partition("\n")[0].removesuffix(": ")[:300]
     if disk_full:
         return "error", "the disk is full, or its quota is. Free some room, then resume: earlier checkpoints are whole."
     if is_out_of_memory(story):
-        return "error", f"out of memory. {OUT_OF_MEMORY_FIX}"
+        return "error", f"out of memory. {memory_fix}"
     if _MACHINE_FAULT.search(story):
         return "fault", f"communication or device error: {headline}"
     return "error", headline
