@@ -34,6 +34,9 @@ FAULTS = [
     faults.node_down,
     faults.rank_killed,
     faults.rank_hung,
+    faults.bad_node,
+    faults.outage_at_time_limit,
+    faults.rank_never_connects,
     faults.checkpoint_cut_short,
     faults.checkpoint_missing_a_file,
     faults.killed_while_saving,
@@ -44,6 +47,8 @@ FAULTS = [
 ]
 # Dropout draws by rank, so only a model without it can agree across numbers of ranks.
 WITHOUT_DROPOUT = (faults.two_ranks_to_one, faults.one_rank_to_two)
+# Where a fault strikes, if not after step 5.
+STEPS = {faults.killed_while_saving: 4, faults.rank_never_connects: 0}
 # How long a job of the peer's may take no step before it counts as stuck.
 PATIENCE_SECONDS = 120
 
@@ -109,7 +114,7 @@ def play(tool: str, strategy: str, fault: Callable[[Any], None] | None, model: P
     with Cluster() as cluster:
         scene = SCENES[tool](Path(tempfile.mkdtemp(dir=scratch)), cluster, model, strategy)
         with scene.cleanup:
-            scene.play({4 if fault is faults.killed_while_saving else 5: fault} if fault else {})
+            scene.play({STEPS.get(fault, 5): fault} if fault else {})
             seen = {"state": scene.wait_for_end(), "lost": len(scene.steps_lost()), "losses": scene.losses()}
             if tool == "batchyard":
                 seen["left"] = len(psutil.wait_procs(processes_of(scene.run), timeout=20)[1])

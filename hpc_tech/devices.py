@@ -17,9 +17,11 @@ import torch.distributed as dist
 
 from batchyard.hpc_tech.drivers import has_driver, has_stand_ins
 from batchyard.hpc_tech.imports import hidden
+from batchyard.hpc_tech.stragglers import Stragglers
 from batchyard.runs.context import Context, Peers
+from batchyard.runs.roll_call import RollCall, Stage
 from batchyard.spec.durations import to_seconds
-from batchyard.spec.errors import RunError
+from batchyard.spec.errors import MachineFault, RunError
 from batchyard.spec.spec import PlannedSpec
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -30,6 +32,15 @@ class _ConnectedPeers(Peers):
 
     def __init__(self, timeout: timedelta) -> None:
         self._timeout, self._group = timeout, dist.new_group(backend="gloo", timeout=timeout)
+        self._stragglers: Stragglers | None = None
+
+    def slow_nodes(self, waited: float) -> list[str]:
+        if os.environ.get("SLURM_JOB_NUM_NODES", "1") == "1":
+            return []
+        if self._stragglers is None:
+            device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
+            self._stragglers = Stragglers(self.gather, device)
+        return self._stragglers.after_vote(waited)
 
     def for_another_thread(self) -> Peers:
         return _ConnectedPeers(self._timeout)
@@ -94,14 +105,26 @@ def _join_ranks(spec: PlannedSpec, context: Context, device: torch.device) -> No
     timeout = timedelta(seconds=to_seconds(spec.recovery.slow_phase_limit))
     # DeepSpeed makes groups of its own, which would get NCCL's ten minutes.
     dist.distributed_c10d.default_pg_nccl_timeout = timeout
+    roll_call = RollCall(context.attempt)
+    roll_call.answer(context.rank, Stage.CONNECTING)
+    if context.rank == 0:
+        # Its store returns only once all the others have reached it.
+        roll_call.answer(context.rank, Stage.REACHED_FIRST_RANK)
+    store = rendezvous(context.rank, context.world_size)
+    roll_call.answer(context.rank, Stage.REACHED_FIRST_RANK)
     dist.init_process_group(
         backend,
-        store=dist.PrefixStore(f"attempt-{context.attempt.number}", rendezvous(context.rank, context.world_size)),
+        store=dist.PrefixStore(f"attempt-{context.attempt.number}", store),
         rank=context.rank,
         world_size=context.world_size,
         timeout=timeout,
         device_id=device if device.type == "cuda" else None,
     )
+    if context.world_size > 1:
+        # NCCL opens its links between nodes only when they are first used.
+        dist.all_reduce(ones := torch.ones(1, device=device))
+        ones.item()
+    roll_call.answer(context.rank, Stage.CONNECTED)
     if uses_deepspeed:
         _import_deepspeed(device).init_distributed(backend, auto_mpi_discovery=False, verbose=False)
     context.peers = peers_of_this_world(spec)
@@ -128,7 +151,8 @@ def _take_device(spec: PlannedSpec, context: Context) -> torch.device:
         return torch.device("cuda", index)
     is_billed = spec.cluster.scheduler == "slurm"
     if spec.placement.gpus_per_node and (not has_stand_ins() if is_billed else has_driver()):
-        raise RunError(
+        # With none, the cause is more often torch's build than the node.
+        raise (MachineFault if count and is_billed else RunError)(
             f"{spec.placement.gpus_per_node} GPUs a node were asked for, and torch {torch.__version__} sees {count}. "
             "Install the torch build for this machine's GPUs, or ask for fewer."
         )

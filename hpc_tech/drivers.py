@@ -4,7 +4,7 @@ import os
 import socket
 from pathlib import Path
 
-from batchyard.spec.errors import RunError
+from batchyard.spec.errors import MachineFault
 
 # A cluster for trying things out sets this in its jobs, to say that its GPUs are only names.
 STAND_IN_VARIABLE = "BATCHYARD_STAND_IN_GPUS"
@@ -23,7 +23,7 @@ def require_driver(gpus_per_node: int) -> None:
     # Those of Intel's GPUs and of Windows's Linux, which a user's own program may run on.
     has_another = Path("/dev/dxg").exists() or any(Path("/dev/dri").glob("renderD*"))
     if not (has_driver() or has_another or has_stand_ins()):
-        raise RunError(
+        raise MachineFault(
             f"the job asked for GPUs ({gpus_per_node} a node), and {socket.gethostname()} has no driver for any. "
             "Tell the site, or check that the container is given the GPUs. For CPUs, set resources.gpus_per_node=0."
         )

@@ -1,15 +1,28 @@
 """The one place that calls Slurm's programs."""
 
+import contextlib
 import os
 import re
 import shutil
+import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
 
 from batchyard.hpc_tech.secrets import KEY_VARIABLE
 
+OUTAGE_SECONDS = 15 * 60
+_PAUSE_SECONDS = 2
 _TIMEOUT_SECONDS = 120
+_NO_ANSWER = re.compile(
+    r"Unable to contact slurm controller|Socket timed out|Zero Bytes were transmitted|Connection (refused|reset)"
+    r"|Communication connection failure|Transport endpoint is not connected|in standby mode"
+    r"|Resource temporarily unavailable|Message (send|receive) failure"
+)
 # What an enclosing job or launcher leaves behind would bend a new job. submitit's clean_env() also drops SLURM_CONF.
 _INHERITED = re.compile(
     r"(SLURMD?|SRUN|SUBMITIT|PMIX?|OMPI_COMM|TORCHELASTIC)_.*"
@@ -22,6 +35,44 @@ _KEPT_NAMES = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SBATCH_RESERVATI
 
 class SlurmError(Exception):
     """Carries Slurm's own words."""
+
+
+class Unanswered(SlurmError):
+    """The controller is away or overloaded. The request may still have taken effect."""
+
+
+@dataclass
+class _Outage:
+    began: float | None = None
+
+
+_OUTAGE: ContextVar[_Outage | None] = ContextVar("outage", default=None)
+
+
+@contextlib.contextmanager
+def waiting_out_outages() -> Iterator[None]:
+    """Repeat unanswered calls in here, for up to `OUTAGE_SECONDS` from the first. Elsewhere they fail at once."""
+    token = _OUTAGE.set(_OUTAGE.get() or _Outage())
+    try:
+        yield
+    finally:
+        _OUTAGE.reset(token)
+
+
+def is_in_outage() -> bool:
+    return bool((outage := _OUTAGE.get()) and outage.began)
+
+
+def pause_or_raise(error: Unanswered) -> None:
+    """Wait a moment before another try, or raise the error if the outage is not to be waited out any longer."""
+    if (outage := _OUTAGE.get()) is None:
+        raise error
+    if outage.began is None:
+        outage.began = time.monotonic()
+        print(f"Slurm does not answer ({error}). Waiting up to {OUTAGE_SECONDS // 60} minutes.", file=sys.stderr)
+    if time.monotonic() - outage.began >= OUTAGE_SECONDS:
+        raise error
+    time.sleep(_PAUSE_SECONDS)
 
 
 def is_installed() -> bool:
@@ -43,18 +94,38 @@ def call(
     timeout: float = _TIMEOUT_SECONDS,
     variables: Mapping[str, str | None] | None = None,
     cluster: str | None = None,
+    once: bool = False,
 ) -> str:
     """Run one of Slurm's programs on `cluster`, or else on this machine's own, and return what it prints.
 
-    A variable given as None is left out of the command's environment.
+    A variable given as None is left out of the command's environment. `once` is for a request that must not take
+    effect twice. The accounting is never waited for, since some sites have none.
     """
-    env = {**_clean_environment(), **(variables or {})}
+    words = [command[0], *([f"--clusters={cluster}"] if cluster else []), *command[1:]]
+    env = {name: value for name, value in {**_clean_environment(), **(variables or {})}.items() if value is not None}
+    asks_controller = not command[0].startswith("sacct")
+    while True:
+        try:
+            output = _run(words, script, cwd, env, timeout)
+            break
+        except Unanswered as error:
+            if once or not asks_controller:
+                raise
+            pause_or_raise(error)
+    if asks_controller and (outage := _OUTAGE.get()):
+        outage.began = None
+    # squeue and sinfo may name the cluster first, even with --noheader.
+    return output.removeprefix(f"CLUSTER: {cluster}\n")
+
+
+def _run(words: list[str], script: str, cwd: Path | None, env: dict[str, str], timeout: float) -> str:
+    program = words[0]
     try:
         done = subprocess.run(
-            [command[0], *([f"--clusters={cluster}"] if cluster else []), *command[1:]],
+            words,
             input=script,
             cwd=cwd,
-            env={name: value for name, value in env.items() if value is not None},
+            env=env,
             capture_output=True,
             encoding="utf-8",
             errors="replace",
@@ -62,14 +133,15 @@ def call(
             check=False,
         )
     except FileNotFoundError:
-        raise SlurmError(f"{command[0]} is not installed here") from None
+        raise SlurmError(f"{program} is not installed here") from None
     except subprocess.TimeoutExpired:
-        raise SlurmError(f"{command[0]} did not answer in {timeout:g} s") from None
-    if done.returncode != 0:
-        lines = (line.removeprefix(f"{command[0]}: ").removeprefix("error: ") for line in done.stderr.splitlines())
-        raise SlurmError("; ".join(filter(None, lines)) or f"{command[0]} exited with status {done.returncode}")
-    # squeue and sinfo may name the cluster first, even with --noheader.
-    return done.stdout.removeprefix(f"CLUSTER: {cluster}\n")
+        raise Unanswered(f"{program} did not answer in {timeout:g} s") from None
+    if done.returncode == 0:
+        return done.stdout
+    lines = (line.removeprefix(f"{program}: ").removeprefix("error: ") for line in done.stderr.splitlines())
+    said = "; ".join(filter(None, lines)) or f"{program} exited with status {done.returncode}"
+    # The signal that ends a job reaches its commands too.
+    raise (Unanswered if _NO_ANSWER.search(said) or done.returncode == -signal.SIGTERM else SlurmError)(said)
 
 
 def fields_of(text: str) -> dict[str, str]:
@@ -88,11 +160,16 @@ def cancel(job_ids: Sequence[str], cluster: str | None = None) -> None:
 
 
 def set_dependencies(terms: Mapping[str, Sequence[str]], cluster: str | None = None) -> None:
-    """Say for each pending job what it waits for. One scontrol reads all the lines."""
-    lines = [f"update JobId={job_id} Dependency={','.join(own)}\n" for job_id, own in terms.items()]
+    """Say for each pending job what it waits for."""
+    update_jobs("Dependency", terms, cluster)
+
+
+def update_jobs(field: str, values: Mapping[str, Sequence[str]], cluster: str | None = None) -> None:
+    """Set a field that holds a list for each pending job. One scontrol reads all the lines."""
+    lines = [f"update JobId={job_id} {field}={','.join(own)}\n" for job_id, own in values.items()]
     if lines:
         call("scontrol", script="".join(lines), cluster=cluster)
 
 
 def requeue(job_id: str) -> None:
-    call("scontrol", "requeue", job_id)
+    call("scontrol", "requeue", job_id, once=True)

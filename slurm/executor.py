@@ -1,5 +1,7 @@
 """Write and submit job scripts through submitit."""
 
+import itertools
+import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -7,9 +9,13 @@ from pathlib import Path
 
 from submitit.slurm.slurm import SlurmExecutor
 
-from batchyard.slurm.commands import SlurmError, call
+from batchyard.runs.processes import user_name
+from batchyard.slurm import states
+from batchyard.slurm.commands import OUTAGE_SECONDS, SlurmError, Unanswered, call, cancel, pause_or_raise
 
 SCRIPT_NAME = "job.sh"
+# Of an sbatch that gets no answer while squeue does.
+_MOST_TRIES = 10
 
 
 class _ScriptExecutor(SlurmExecutor):
@@ -44,13 +50,41 @@ def write_script(
     )
 
 
-def submit(job_folder: Path, *options: str, variables: Mapping[str, str | None] | None = None) -> str:
-    """Queue the folder's script, to run in that folder, and return the job's id."""
+def submit(
+    job_folder: Path,
+    *options: str,
+    variables: Mapping[str, str | None] | None = None,
+    lane: int = 0,
+    cluster: str | None = None,
+) -> str:
+    """Queue the folder's script once, to run in that folder, and return the job's id.
+
+    sbatch may time out after the job was accepted, so then the queue is searched for one that holds `lane`.
+    """
     command = ["sbatch", *_literal_log(job_folder.resolve()), *options, SCRIPT_NAME]
-    output = call(*command, cwd=job_folder, variables=variables)
+    # A follow-on job has the folder and the lane of the job that submits it.
+    own = os.environ.get("SLURM_ARRAY_JOB_ID") or os.environ.get("SLURM_JOB_ID")
+
+    def accepted() -> list[str]:
+        return [job for job in map(str, states.jobs_from(job_folder, user_name(), lane, cluster)) if job != own]
+
+    for tries in itertools.count(1):
+        try:
+            output = call(*command, cwd=job_folder, variables=variables, once=True)
+            break
+        except Unanswered as error:
+            pause_or_raise(error)
+            if jobs := accepted():
+                cancel(jobs[1:], cluster)
+                return jobs[0]
+            if tries == _MOST_TRIES:
+                raise
     # A site's filter may print lines of its own.
     if not (found := re.search(r"Submitted batch job (\d+)", output)):
         raise SlurmError(f"sbatch named no job: {output.strip()}")
+    if tries > 1:
+        # A slow controller may have got to an earlier request only now.
+        cancel([job for job in accepted() if job != found[1]], cluster)
     return found[1]
 
 
@@ -66,9 +100,9 @@ def _literal_log(folder: Path) -> list[str]:
     return ["--output=" + str(folder).replace("\\", "\\\\") + "/\\slurm.log"]
 
 
-def test_submission(script: str) -> None:
+def test_submission(script: str, *options: str) -> None:
     """Raises `SlurmError` if Slurm would refuse the script."""
-    call("sbatch", "--test-only", script=script)
+    call("sbatch", "--test-only", *options, script=script)
 
 
 def submit_and_wait_lines(job_folder: Path, job_name: str, cluster: str | None, before: str = ":") -> str:
@@ -81,11 +115,19 @@ def submit_and_wait_lines(job_folder: Path, job_name: str, cluster: str | None, 
 {chosen}cd {shlex.quote(str(job_folder))} || exit
 unset "${{!SBATCH_@}}" "${{!SQUEUE_@}}"
 set -o pipefail
-state() {{
+ask() {{
     squeue --noheader --all --user="$(id -un)" --name={shlex.quote(job_name)} --format='%i %T (%r)' | sed /^CLUSTER:/d
 }}
+state() {{
+    local end=$((SECONDS + {OUTAGE_SECONDS}))
+    command -v squeue >/dev/null || end=0
+    until ask; do
+        ((SECONDS < end)) || return
+        sleep 5
+    done
+}}
 now=$(state) || exit
-[ -n "$now" ] || {{ {before} && sbatch --quiet {SCRIPT_NAME}; }} || exit
+[ -n "$now" ] || {{ {before} && sbatch --quiet {SCRIPT_NAME}; }} || [ -n "$(state)" ] || exit
 for ((polls = 0; ; polls++)); do
     sleep $((polls < 90 ? 1 + polls / 10 : 10))
     before=$now

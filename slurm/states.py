@@ -57,10 +57,18 @@ def queued_jobs(users: Collection[str], cluster: str | None = None) -> dict[JobK
     return parse_jobs(call(*command, variables=_WHOLE_LISTS, cluster=cluster))
 
 
-def waiting_jobs(user: str) -> dict[JobKey, JobState]:
-    """Give the user's pending jobs, each with its dependency as the reason."""
-    command = ["squeue", "--noheader", "--all", f"--user={user}", "--states=PENDING", "--format=%i|%T|%E|%Z"]
+def waiting_jobs(user: str, field: str = "%E") -> dict[JobKey, JobState]:
+    """Give the user's pending jobs, each with a field of squeue's as the reason: by default its dependency."""
+    command = ["squeue", "--noheader", "--all", f"--user={user}", "--states=PENDING", f"--format=%i|%T|{field}|%Z"]
     return parse_jobs(call(*command, variables=_WHOLE_LISTS))
+
+
+def jobs_from(job_folder: Path, user: str, lane: int, cluster: str | None) -> list[int]:
+    """Give the ids of the queued jobs from a folder that hold a lane, the oldest first. An array has one id."""
+    command = ["squeue", "--noheader", "--all", f"--user={user}", "--format=%i|%T|%r|%Z"]
+    records = _RECORD.findall(call(*command, variables=_WHOLE_LISTS, cluster=cluster))
+    own = (record for record in records if job_key(record[-1], lane) == job_key(job_folder, lane))
+    return sorted({int(job) for job, indices, *_ in own if lane in _indices(indices or "0")})
 
 
 def ended_jobs(job_ids: Collection[str], cluster: str | None = None) -> dict[JobKey, JobState]:

@@ -7,7 +7,7 @@ import subprocess
 import time
 from typing import Literal
 
-from batchyard.slurm.commands import SlurmError, call, fields_of, start
+from batchyard.slurm.commands import SlurmError, call, fields_of, is_in_outage, start
 from batchyard.spec.durations import to_seconds
 
 Fate = Literal["running", "requeued", "cancelled", "timeout", "preempted", "node_fail"]
@@ -29,14 +29,21 @@ def lane() -> int:
     return int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))
 
 
-def _describe() -> dict[str, str]:
+def nodes() -> list[str]:
     with contextlib.suppress(SlurmError):
-        return fields_of(call("scontrol", "--oneliner", "show", "job", job_id(), timeout=20))
+        return call("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
+    return []
+
+
+def _describe(*, at_once: bool = False) -> dict[str, str]:
+    with contextlib.suppress(SlurmError):
+        timeout = 5 if at_once else 20
+        return fields_of(call("scontrol", "--oneliner", "show", "job", job_id(), timeout=timeout, once=at_once))
     return {}
 
 
-def seconds_left() -> float | None:
-    job = _describe()
+def seconds_left(*, at_once: bool = False) -> float | None:
+    job = _describe(at_once=at_once)
     with contextlib.suppress(KeyError, ValueError):
         return to_seconds(job["TimeLimit"]) - to_seconds(job["RunTime"])
     return None
@@ -55,7 +62,8 @@ def fate() -> Fate:
     job = _describe()
     if int(job.get("Restarts", 0)) > int(os.environ.get("SLURM_RESTART_COUNT", 0)):
         return "requeued"
-    if job.get("JobState") == "RUNNING":
+    # While the controller stays away, nobody can have cancelled it.
+    if job.get("JobState") == "RUNNING" or (not job and is_in_outage()):
         return "running"
     if job.get("Reason") in _FATES:
         return _FATES[job["Reason"]]

@@ -2,14 +2,23 @@
 
 import atexit
 import contextlib
+import errno
 import gc
 import io
 import os
 import sys
 from collections.abc import Callable
 
-from batchyard.spec.errors import Refused
+from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.memo import remembering
+
+_FILE_FIXES = {
+    **dict.fromkeys((errno.EACCES, errno.EPERM), "Check its owner and mode, and those of the folders above it."),
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some room: quotas count files as well as bytes."),
+    **dict.fromkeys((errno.ESTALE, errno.EIO, errno.ENOTCONN, errno.ESHUTDOWN), "Its file system may be down."),
+    **dict.fromkeys((errno.EROFS, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR), "Check the path."),
+    errno.EFBIG: "Raise ulimit -f.",
+}
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -39,7 +48,7 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def guarded(command: Callable[[], int]) -> int:
-    """Run it with no traceback for a refusal, Ctrl-C or a closed pipe."""
+    """Run it with no traceback for a refusal, an unusable file, Ctrl-C or a closed pipe."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A login node's locale may have no č.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -60,3 +69,11 @@ def guarded(command: Callable[[], int]) -> int:
         with contextlib.suppress(OSError):
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
+    except OSError as error:
+        if error.errno not in _FILE_FIXES:
+            raise
+        from batchyard.console.messages import print_problems
+
+        where = f"{error.filename} cannot be used" if error.filename else "A file cannot be written"
+        print_problems([Problem("", None, f"{where}: {error.strerror}", _FILE_FIXES[error.errno])])
+        return 2

@@ -1,6 +1,7 @@
 """Messages for people."""
 
 import os
+import re
 import shlex
 import sys
 from collections.abc import Iterable, Sequence
@@ -9,11 +10,17 @@ from pathlib import Path
 from batchyard.spec.errors import Problem, Refused, has_error
 
 _LABELS = {"error": ("error", 31), "warning": ("warning", 33), "unchecked": ("not checked", 2), "note": ("note", 2)}
+_CONTROLS = re.compile(r"(?P<drawing>\x1b\[[0-9;]*m|\r)|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _MOST_PER_KEY, _MOST_NOTES = 4, 20
 SITE_VARIABLE = "BATCHYARD_SITE_WORDS"
 STOPPING = "\nStopping after this step, with its work saved. Press Ctrl-C again to stop at once."
 # Read now, because a rank that runs in this process puts its own Python first on the PATH.
 _IN_ACTIVE_ENVIRONMENT = Path(sys.executable).parent == Path(os.environ.get("PATH", "").split(os.pathsep)[0])
+
+
+def as_text(text: str, *, colours: bool = False) -> str:
+    """Spell out the control characters that would drive a terminal. A log may keep its `colours` and redrawn lines."""
+    return _CONTROLS.sub(lambda found: found[0] if colours and found["drawing"] else ascii(found[0])[1:-1], text)
 
 
 def print_problems(problems: Iterable[Problem], overrule: str = "skip_checks=[NAME]") -> None:
@@ -25,7 +32,7 @@ def print_problems(problems: Iterable[Problem], overrule: str = "skip_checks=[NA
         label = f"\033[{code}m{label}:\033[0m" if colour else f"{label}:"
         tag = f" [{problem.check}]" if problem.check else ""
         lines = groups.setdefault((problem.level == "error", problem.level, problem.check, problem.key), [])
-        lines.append(f"{label} {problem}{tag}")
+        lines.append(f"{label} {as_text(str(problem))}{tag}")
     for (_, level, _, key), lines in sorted(groups.items(), key=lambda group: group[0][:2]):
         distinct, most = list(dict.fromkeys(lines)), _MOST_NOTES if level == "note" else _MOST_PER_KEY
         print(*distinct[:most], sep="\n", file=sys.stderr)
@@ -47,7 +54,7 @@ def print_or_refuse(problems: Iterable[Problem]) -> None:
 
 
 def print_table(rows: Sequence[Sequence[object]]) -> None:
-    cells = [["" if cell is None else " ".join(str(cell).splitlines()) for cell in row] for row in rows]
+    cells = [["" if cell is None else as_text(" ".join(str(cell).splitlines())) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from batchyard.runs import files, processes
-from batchyard.runs.folder import Attempt, Claim, JobRecord, Run
+from batchyard.runs.folder import Attempt, Claim, JobRecord, Progress, Run, excluded_nodes
 from batchyard.runs.outcome import Outcome, first_cause
 from batchyard.slurm import limits, states
 from batchyard.slurm.commands import SlurmError
@@ -39,6 +39,8 @@ class Status:
     name: str | None = None
     # The ids of the runs that it waits for.
     after: Sequence[str] = ()
+    # What the user should know, whatever the state.
+    warnings: Sequence[str] = ()
 
     @property
     def id(self) -> str:
@@ -57,6 +59,7 @@ class Status:
             "point": self.point,
             "name": self.name,
             "after": list(self.after),
+            "warnings": list(self.warnings),
         }
 
     def become(self, state: State, reason: str | None = None) -> None:
@@ -142,10 +145,19 @@ def _read_folder(status: Status) -> _Open | None:
     status.attempt, status.point, status.submitted = attempt.number, claim["point"], claim["time"]
     status.name, status.after = claim.get("name"), claim["after"]
     status.job_id, status.slurm_cluster = job["id"] if job else None, claim.get("slurm_cluster")
-    status.step = attempt.progress().get("step")
+    progress = attempt.progress()
+    status.step, status.warnings = progress.get("step"), _warnings(attempt, claim, progress)
     if status.step is None and attempt.number > 1:
         status.step = max(earlier.progress().get("saved_step", 0) for earlier in status.run.attempts()) or None
     return None if _has_ended(status, attempt) else _Open(status, attempt, claim, job, submitting)
+
+
+def _warnings(attempt: Attempt, claim: Claim, progress: Progress) -> list[str]:
+    found = [f"node {node} is slow, and holds the others back" for node in progress.get("slow_nodes", ())]
+    if attempt.number > 1:
+        blamed = excluded_nodes((attempt.run.root.dir / claim["job"]).parent).get(attempt.run.id, ())
+        found += [f"ranks kept failing on node {node}, which is avoided where others will do" for node in blamed]
+    return found
 
 
 def _is_submitting(claim: Claim) -> bool:

@@ -44,6 +44,10 @@ class Peers:
     def barrier(self) -> None:
         self.any(False)
 
+    def slow_nodes(self, waited: float) -> list[str]:
+        """Give the nodes that hold the others back, once told how long this rank has waited between two steps."""
+        return []
+
     def for_another_thread(self) -> "Peers":
         """Give the same ranks a channel whose calls cannot cross with this one's."""
         return self
@@ -85,12 +89,22 @@ class Context:
     def should_stop(self) -> bool:
         """Whether to save and raise `Interrupted`. Connected ranks must ask together, and all get one answer."""
         self.can_stop_cleanly = True
-        # The signal goes through Slurm's controller and may be lost; its record lies on rank 0's own node.
-        if self.rank == 0 and time.monotonic() - self._asked_at >= 1:
+        if self.rank == 0:
+            self.read_stop_record()
+        began, stops = time.monotonic(), self.peers.any(self.stop_signal is not None)
+        slow = self.peers.slow_nodes(time.monotonic() - began)
+        if new := [node for node in slow if node not in self._progress.get("slow_nodes", ())]:
+            self._publish({"slow_nodes": [*self._progress.get("slow_nodes", ()), *new]})
+            if self.rank == 0:
+                print(f"warning: {', '.join(new)} is slow, and holds the others back. See cluster.sbatch.exclude.")
+        return stops
+
+    def read_stop_record(self) -> None:
+        """Look, at most once a second, for a stop whose signal was lost on its way through Slurm's controller."""
+        if time.monotonic() - self._asked_at >= 1:
             self._asked_at = time.monotonic()
             if recorded := recorded_stop_signal(self.attempt):
                 self.stop_signal = self.stop_signal or recorded
-        return self.peers.any(self.stop_signal is not None)
 
     def stop_if_asked(self) -> None:
         if self.should_stop():

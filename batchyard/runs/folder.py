@@ -10,6 +10,7 @@ from typing import Any, NotRequired, TypedDict, cast
 from batchyard.runs import files
 from batchyard.runs.outcome import Outcome
 from batchyard.runs.processes import ProcessId
+from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.paths import absolute
 
 RUN_ID = re.compile(r".+-[0-9a-f]{10}(-\d+)?")
@@ -49,6 +50,19 @@ class Progress(TypedDict, total=False):
     saved_step: int
     step_seconds: float
     stop_seconds: float  # how long stopping cleanly is expected to take
+    slow_nodes: list[str]  # those that the other nodes keep waiting for
+
+
+def exclusion_mark(sweep_dir: Path, run_id: str, node: str) -> Path:
+    return sweep_dir / "excluded" / f"{node}@{run_id}"
+
+
+def excluded_nodes(sweep_dir: Path) -> dict[str, list[str]]:
+    """Give the nodes that a submission avoids, by the id of the run that failed on them."""
+    found: dict[str, list[str]] = {}
+    for node, _, run_id in sorted(name.partition("@") for name in files.names_in(sweep_dir / "excluded")):
+        found.setdefault(run_id, []).append(node)
+    return found
 
 
 @dataclass(frozen=True)
@@ -128,7 +142,11 @@ class Attempt:
         return self.run.dir / f".cancelled-{claim['job'].rpartition('/')[2] if claim else ''}"
 
     def request_cancel(self) -> None:
-        self._cancel_mark().touch()
+        try:
+            self._cancel_mark().touch()
+        except OSError:
+            self.release_reserve()
+            self._cancel_mark().touch()
 
     def cancel_requested(self) -> bool:
         return self._cancel_mark().exists()
@@ -228,7 +246,10 @@ class Root:
 
     @classmethod
     def locate(cls, given: str | None = None, site_root: str | None = None) -> "Root":
-        return cls(absolute(given or os.environ.get("BATCHYARD_ROOT") or site_root or "outputs"))
+        folder = absolute(given or os.environ.get("BATCHYARD_ROOT") or site_root or "outputs")
+        if os.path.isfile(folder):  # noqa: PTH113
+            raise Refused(Problem("root", folder, "is a file", "Name the folder that holds runs/."))
+        return cls(folder)
 
     @property
     def code_dir(self) -> Path:

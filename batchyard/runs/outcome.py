@@ -20,9 +20,14 @@ class Outcome:
     time: float = 0.0
     # A later attempt follows without the user doing anything.
     goes_on: bool = False
+    # Slurm's name for the one node that a fault points to.
+    node: str | None = None
+    # The ranks never got connected, which is seldom cured by trying again.
+    is_unconnected: bool = False
 
     def describe(self) -> str:
-        return self.reason if self.rank is None else f"rank {self.rank}: {self.reason}"
+        where = f" on {self.node}" if self.node else ""
+        return self.reason if self.rank is None else f"rank {self.rank}{where}: {self.reason}"
 
 
 def first_cause(outcomes: list[Outcome]) -> Outcome | None:

@@ -41,6 +41,10 @@ class RunError(Exception):
     """An expected fault in a running action. Its message names the cause and the fix, so it needs no traceback."""
 
 
+class MachineFault(RunError):
+    """Another try, or another node, may succeed."""
+
+
 class Interrupted(BaseException):
     """Raised by an action that was asked to stop, once its work is saved. `except Exception` does not catch it."""
 

@@ -28,8 +28,10 @@ class RecoverySpec(Section):
     """Restarts after machine faults and hangs."""
     hang_after: Duration = "10m"
     """Silence between steps that is a hang; at least ten times the slowest step."""
+    connect_limit: Duration = "150s"
+    """How long after the first rank the others may take to start, and then to connect."""
     slow_phase_limit: Duration = "2h"
-    """The same for starting, saving and validating."""
+    """Silence that is a hang while loading, saving or validating."""
 
 
 class SweepSpec(Section):

@@ -14,6 +14,8 @@ SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 SafeDumper: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 Kinds = Callable[[str], set[Any]]
 
+# Of a file with its aliases written out.
+_MOST_VALUES, MOST_CHARACTERS, _MOST_DEPTH = 250_000, 20_000_000, 40
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
@@ -29,11 +31,43 @@ class _Loader(SafeLoader):
     }
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        names = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in names[:index]:
+        names = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in names:
                 raise yaml.MarkedYAMLError(problem=f"the key {key.value} is given twice", problem_mark=key.start_mark)
+            names.add(key.value)
         return super().construct_mapping(node, deep)
+
+
+def read_bounded(path: Path) -> bytes:
+    """Give a YAML file's bytes, or refuse one that would be too large with its aliases written out."""
+    with path.open("rb") as file:
+        content = file.read(MOST_CHARACTERS + 1)
+    if reason := "is larger than 20 MB" if len(content) > MOST_CHARACTERS else _why_too_large(content):
+        raise Refused(Problem(str(path), None, reason, "Keep data in files of its own, and a sweep's rows in a CSV."))
+    return content
+
+
+def _why_too_large(content: bytes) -> str | None:
+    # From the events, since building the nodes of a deep file overflows the parser's stack.
+    values = characters = 0
+    sizes: dict[str | None, tuple[int, int]] = {}
+    opened: list[tuple[str | None, int, int]] = []
+    for event in yaml.parse(content, _Loader):
+        if isinstance(event, yaml.AliasEvent):
+            more_values, more_characters = sizes.get(event.anchor, (0, 0))
+            values, characters = values + more_values, characters + more_characters
+        elif isinstance(event, yaml.NodeEvent):
+            opened.append((event.anchor, values, characters))
+            values, characters = values + 1, characters + len(getattr(event, "value", ""))
+        if isinstance(event, yaml.ScalarEvent | yaml.CollectionEndEvent):
+            anchor, values_before, characters_before = opened.pop()
+            sizes[anchor] = values - values_before, characters - characters_before
+        if len(opened) > _MOST_DEPTH:
+            return f"is nested more than {_MOST_DEPTH} levels deep"
+        if values > _MOST_VALUES or characters > MOST_CHARACTERS:
+            return f"holds over {_MOST_VALUES:,} values or 20 MB of text, with its aliases written out"
+    return None
 
 
 def _as_meant(node: yaml.Node, key: str, kinds_of: Kinds) -> yaml.Node:
@@ -65,7 +99,7 @@ def read_yaml(path: Path, kinds_of: Kinds = lambda key: set()) -> Any:
     that it undoes nothing that another file has set.
     """
     try:
-        loader = _Loader(path.read_bytes())
+        loader = _Loader(read_bounded(path))
         node = loader.get_single_node()
         return node and loader.construct_document(_as_meant(node, "", kinds_of))
     except RecursionError:

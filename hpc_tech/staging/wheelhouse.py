@@ -32,6 +32,11 @@ _GLIBC_TARGETS = (17, 28, *range(31, 41))
 _AS_FOR_PIP = {"index-url": "UV_INDEX_URL", "extra-index-url": "UV_EXTRA_INDEX_URL", "cert": "SSL_CERT_FILE"}
 _TORCH_BACKEND = "--torch-backend={build}"
 _KEY = "cluster.software.packages"
+# In the words of uv and of pip, which goes on to say that no version was found.
+_UNREACHABLE = re.compile(
+    r"dns error|error sending request|Failed to establish a new connection|name resolution|Name or service not known"
+    r"|Connection refused|timed out|invalid peer certificate|CERTIFICATE_VERIFY_FAILED|ProxyError"
+)
 _PIN = re.compile(r"^([\w.-]+)==(\S+)", re.M)
 
 
@@ -186,5 +191,7 @@ def _run(command: Sequence[str], env: Mapping[str, str], failure: str, *, shown:
         command, env={**os.environ, **env}, stdout=output, stderr=subprocess.PIPE, text=True, check=False
     )
     if done.returncode:
+        if _UNREACHABLE.search(done.stderr):
+            failure = "The package index cannot be reached from this machine"
         raise Refused(Problem("", None, f"{failure}:\n{done.stderr.strip()[-1500:]}", f"Check {_KEY} and the network."))
     return done.stdout

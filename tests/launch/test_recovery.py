@@ -99,6 +99,16 @@ def test_resume_on_another_number_of_ranks(stage, run_here, tiny_model, fault, s
     assert {read_json(attempt / "started.json")["placement"]["nodes"] for attempt in attempts(scene.run)} == {1, 2}
 
 
+@pytest.mark.slowest
+@pytest.mark.parametrize("fault", [faults.bad_node, faults.outage_at_time_limit])
+def test_a_bad_day_changes_no_loss(stage, fault):
+    scene, whole = stage("DDP"), stage("DDP")
+    scene.play({5: fault})
+    whole.run = whole.user.submit(*whole.words("resources.ranks_per_node=2", "wait=false"))
+    assert [scene.wait_for_end(), whole.wait_for_end()] == ["completed"] * 2, all_logs(scene.run)
+    assert scene.losses() == whole.losses()
+
+
 BUG_ON_ONE_RANK = """
 from batchyard import connect
 

@@ -195,7 +195,7 @@ def test_a_child_that_preemption_kills_is_no_error(member, cluster):
         "import subprocess\ndef run(spec, context):\n    context.should_stop()\n    if context.attempt.number == 1:\n"
     )
     source += "        subprocess.run('touch $BATCHYARD_ATTEMPT/ready; sleep 300', shell=True, check=True)"
-    fake_command(member, "scancel", 'touch "$0.called"')
+    member.fake_command("scancel", 'touch "$0.called"')
     run = member.submit(member.own_action(source), "cluster=slurm")
     wait_until_ready(run)
     cluster.preempt()
@@ -205,7 +205,7 @@ def test_a_child_that_preemption_kills_is_no_error(member, cluster):
 
 
 def test_warning_comes_early_enough_for_the_measured_save_even_if_slurm_does_not_pass_it_on(member):
-    fake_command(member, "scancel", "exit 1")
+    member.fake_command("scancel", "exit 1")
     # Slurm's own warning would come after 8 minutes, with 2 left.
     run = member.submit(member.own_action(RESUMABLE), *FOLLOW_ON, "resources.time=10m", "params.stop_seconds=270")
     assert member.wait(run, seconds=90)["state"] == "completed"
@@ -257,13 +257,8 @@ def test_command_gets_the_warning_if_it_listens(member, cluster):
     assert "whole" in all_logs(deaf)
 
 
-def fake_command(member, name, script):
-    member.write(f"bin/{name}", f"#!/bin/bash\n{script}\n").chmod(0o755)
-    member.env["PATH"] = f"{member.cwd}/bin:{member.env['PATH']}"
-
-
 def test_status_without_sacct_and_with_a_reused_job_id(member, cluster):
-    fake_command(member, "sacct", "echo 'Slurm accounting storage is disabled' >&2; exit 1")
+    member.fake_command("sacct", "echo 'Slurm accounting storage is disabled' >&2; exit 1")
     with cluster.closed():
         run = member.submit(*COMMAND, "command.line=true")
         cluster.empty()
@@ -277,9 +272,10 @@ def test_status_without_sacct_and_with_a_reused_job_id(member, cluster):
 def test_nothing_is_submitted_twice_while_slurm_does_not_answer(member, cluster):
     with cluster.closed():
         run = member.submit(*COMMAND, "command.line=true")
-        fake_command(member, "squeue", "echo 'squeue: error: Socket timed out' >&2; exit 1")
+        member.fake_command("squeue", "echo 'squeue: error: Socket timed out' >&2; exit 1")
         status = member.status(run)
         assert (status["state"], status["reason"]) == ("pending", "Slurm does not answer: Socket timed out")
+        member.fake_command("squeue", "echo 'squeue: error: Access denied' >&2; exit 1")
         assert "may still be queued" in member.run(*COMMAND, "command.line=true", status=2).stderr
         assert len(cluster.queue()) == 1
 
@@ -292,7 +288,7 @@ def test_submitter_that_dies_at_sbatch_leaves_nothing_that_runs_twice(member, cl
         shutil.which("sbatch"),
     )
     queue_first = f'{sbatch} "$@"' * (dies == "after")
-    fake_command(member, "sbatch", f'[ "$1" = --test-only ] && exit\n{queue_first}\nkill -9 $PPID')
+    member.fake_command("sbatch", f'[ "$1" = --test-only ] && exit\n{queue_first}\nkill -9 $PPID')
     with cluster.closed():
         member.run(*words, status=-signal.SIGKILL)
         member.env["PATH"] = path

@@ -126,6 +126,14 @@ class Cluster:
             finally:
                 controller.kill()
 
+    @contextlib.contextmanager
+    def outage(self):
+        subprocess.run([SCRIPT, "outage", self.dir], env=self.env, check=True)
+        try:
+            yield
+        finally:
+            subprocess.run([SCRIPT, "return", self.dir], env=self.env, check=True)
+
     def preempt(self):
         """An urgent job takes every node for a moment."""
         self.call("sbatch", "--qos=urgent", "--nodes=4", "--exclusive", "--output=/dev/null", "--wrap=true")

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import psutil
@@ -46,10 +47,11 @@ class Scene:
             _mount(self.user.root).check_returncode()
             self.cleanup.callback(subprocess.run, ["umount", "--lazy", self.user.root], check=True)
         first = next(iter(faults.values()), None)
+        is_short = first in (time_limit, outage_at_time_limit)
         if first is ctrl_c:
             self.process = self.start_local()
         else:
-            self.submit(nodes=1 if first is one_rank_to_two else 2, minutes=2 if first is time_limit else 20)
+            self.submit(nodes=1 if first is one_rank_to_two else 2, minutes=2 if is_short else 20)
         for self.step, fault in faults.items():
             fault(self)
 
@@ -130,6 +132,24 @@ def time_limit_brought_forward(scene):
     scene.cluster.call("scontrol", "update", job, f"TimeLimit={WARNING_MINUTES}")
     wait_until((attempts(scene.run)[-1] / "stop.json").exists)
     scene.cluster.call("scontrol", "update", job, "TimeLimit=20")
+
+
+def outage_at_time_limit(scene):
+    """The controller is away for two minutes, in which the job's two minutes run out."""
+    scene.wait_until_held()
+    with scene.cluster.outage():
+        time.sleep(120)
+
+
+def bad_node(scene):
+    """From now on, a rank on the second node dies at its first step."""
+    scene.wait_until_held()
+    (scene.pacing / f"bad-{scene.rank(1).environ()['SLURMD_NODENAME']}").touch()
+    scene.release()
+
+
+def rank_never_connects(scene):
+    """In the first start. It is held at step 0, before it connects."""
 
 
 def preemption(scene):

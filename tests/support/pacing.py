@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import threading
 import time
 import types
@@ -31,11 +32,18 @@ def after_step(step, rank, context=None, before_holding=lambda: None):
         with (_folder() / "steps").open("a") as file:
             file.write(f"{step}\n")
     before_holding()
+    if (_folder() / f"bad-{os.environ.get('SLURMD_NODENAME')}").exists():
+        os.kill(os.getpid(), signal.SIGKILL)
     if _is_due("hold", step, rank):
         with context.busy("held") if context else contextlib.nullcontext():
-            _hold(step, rank, lambda: context and context.stop_signal)
+            _hold(step, rank, lambda: context and (context.stop_signal or context.attempt.read("stop")))
         if rank == 1 and (_folder() / "raise").exists():
             raise ZeroDivisionError("a bug on one rank")
+
+
+def before_connecting(rank):
+    if rank == 1 and _is_due("hold", 0, rank):
+        _hold(0, rank)
 
 
 def hold_in_save(rank):
@@ -76,5 +84,6 @@ def paced(train, spec, context):
         after_step(step, context.rank, context, write_checkpoint)
 
     context.step_done, saving.threading = step_done_and_hold, types.SimpleNamespace(Thread=LateThread)
+    before_connecting(context.rank)
     hold_in_save(context.rank)
     return train(spec, context)

@@ -111,6 +111,10 @@ class User:
         path.write_text(text)
         return path
 
+    def fake_command(self, name, script):
+        self.write(f"bin/{name}", f"#!/bin/bash\n{script}\n").chmod(0o755)
+        self.env["PATH"] = f"{self.cwd}/bin:{self.env['PATH']}"
+
     def own_action(self, source, name="mine", extra=""):
         """Define `run(spec, context)` as an action, and return the word that chooses it."""
         self.write(f"{name}_action.py", source)

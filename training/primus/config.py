@@ -14,7 +14,7 @@ from batchyard.spec.errors import Problem, Refused, nearest
 from batchyard.spec.memo import remembered
 from batchyard.spec.paths import absolute
 from batchyard.spec.spec import PlannedSpec, Spec
-from batchyard.spec.yaml_files import SafeLoader
+from batchyard.spec.yaml_files import SafeLoader, read_bounded
 from batchyard.training.primus.settings import PrimusSpec
 
 BACKENDS = ("megatron", "torchtitan")
@@ -54,7 +54,7 @@ def read_config(file: Path, extending: tuple[Path, ...] = ()) -> keys.Tree:
         raise refusal("extends itself")
     try:
         # YAML 1.1, as in Primus, where `1e-4` is text.
-        content = yaml.load(file.read_bytes(), SafeLoader)
+        content = yaml.load(read_bounded(file), SafeLoader)
     except OSError as error:
         raise refusal(f"cannot be read: {error.strerror}") from None
     except (yaml.YAMLError, ValueError) as error:

@@ -1,8 +1,10 @@
 """Print a run's log."""
 
 import argparse
+import sys
 
 from batchyard.cli.arguments import add_shared
+from batchyard.console.messages import as_text
 from batchyard.launch.control import follow
 from batchyard.launch.control.select import latest_run, select_runs
 from batchyard.runs.folder import Root
@@ -25,7 +27,8 @@ def run(options: argparse.Namespace) -> int:
         for path in paths:
             if len(paths) > 1 or len(runs) > 1:
                 print(f"==> {path.relative_to(root.dir)} <==")
-            print(path.read_text(errors="replace"), end="")
+            with path.open(errors="replace") as log:
+                sys.stdout.writelines(as_text(line, colours=True) for line in log)
         if not paths:
             print(f"{chosen.id} has no log{'' if options.rank is None else f' of rank {options.rank}'}.")
     return 0

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from batchyard.cli.arguments import add_shared
-from batchyard.console.messages import print_table
+from batchyard.console.messages import as_text, print_table
 from batchyard.launch.control.select import select_runs
 from batchyard.launch.control.tree import as_tree
 from batchyard.launch.status import Status, statuses
@@ -21,7 +21,7 @@ def run(options: argparse.Namespace) -> int:
     if found or options.json:
         print_statuses(found, options.json)
     else:
-        print(f"There are no runs in {root.dir}" + ("." if root.dir.is_dir() else ": it does not exist."))
+        print(f"There are no runs in {root.dir}" + ("." if root.dir.exists() else ": it does not exist."))
     return 0
 
 
@@ -38,3 +38,6 @@ def print_statuses(found: list[Status], as_json: bool) -> None:
     header = ("ID", "NAME", "STATE", "JOB", "STEP", "POINT" * any(entry.point for entry in found), "REASON")
     has_names = any(entry.name for entry in found)
     print_table([row if has_names else (row[0], *row[2:]) for row in (header, *rows)])
+    for entry in found:
+        for warning in entry.warnings:
+            print(as_text(f"{entry.id}: {warning}."))

@@ -7,6 +7,7 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from batchyard.launch.compose.expansion import check_expansion
 from batchyard.launch.compose.overrides import Typed, escaped
 from batchyard.spec import keys
 from batchyard.spec.errors import Problem, Refused
@@ -34,8 +35,9 @@ def resolve(tree: keys.Tree) -> keys.Tree:
     # OmegaConf is slow to build, so it gets only the sections that interpolations mention.
     mentioned = set(re.findall(r"\w+", str([tree[name] for name in pending])))
     visible = {name: section for name, section in tree.items() if name in mentioned or name in pending}
+    check_expansion(visible := _escaped(visible))
     try:
-        config = OmegaConf.create(keys.merged(keys.defaults_of(mentioned), _escaped(visible)))
+        config = OmegaConf.create(keys.merged(keys.defaults_of(mentioned), visible))
         resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
         raise Refused(Problem(error.full_key or "", None, "is required", "Give it a value.")) from None

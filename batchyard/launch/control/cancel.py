@@ -19,6 +19,7 @@ from batchyard.spec.memo import remembered
 _WAIT_SECONDS = 90
 
 
+@commands.waiting_out_outages()
 def cancel(runs: Sequence[Run]) -> list[Status]:
     """Returns once they have stopped, so that a `resume` can follow. Gives the runs that were still active."""
     active = [status for status in statuses(runs) if status.is_active]
@@ -27,8 +28,14 @@ def cancel(runs: Sequence[Run]) -> list[Status]:
     active += [status for status in statuses(later) if status.is_active]
     # The mark comes first: a job that finds it does not go on, whatever Slurm does.
     attempts = [status.run.attempt(status.attempt) for status in active]
+    unmarked: dict[Run, OSError] = {}
     for attempt in attempts:
-        attempt.request_cancel()
+        try:
+            attempt.request_cancel()
+        except OSError as error:
+            # With the quota full, ending the job must do.
+            unmarked[attempt.run] = error
+    spared = []
     job_ids: dict[str | None, set[str]] = {}
     for status, attempt in zip(active, attempts, strict=True):
         claim, job = attempt.claim(), attempt.job()
@@ -37,9 +44,13 @@ def cancel(runs: Sequence[Run]) -> list[Status]:
             # A job that holds other runs stays; its supervisor sees the mark.
             lanes = _lanes(status.run.root.dir / claim["job"])
             lane = [status.run.root.run(run_id) for run_id in lanes[claim["lane"]]] if lanes else []
-            if not any(map(_is_wanted, lane)):
+            if not any(_is_wanted(run) for run in lane if run not in unmarked):
                 job_ids.setdefault(status.slurm_cluster, set()).add(status.job_id)
-        elif job and "process" in job and processes.is_alive(job["process"]) and attempt.read("foreground"):
+            elif status.run in unmarked:
+                spared.append(status)
+        elif job and "process" in job and processes.is_alive(job["process"]):
+            if not (attempt.read("foreground") or status.run in unmarked):
+                continue
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(job["process"]["pid"], signal.SIGTERM)
     try:
@@ -48,6 +59,10 @@ def cancel(runs: Sequence[Run]) -> list[Status]:
     except commands.SlurmError as error:
         fix = "The runs are marked, and end as soon as their jobs see that."
         raise Refused(Problem("", None, f"scancel failed: {error}", fix)) from None
+    if spared:
+        reason = f"{spared[0].id} cannot be marked as cancelled: {unmarked[spared[0].run].strerror}"
+        fix = f"Free some room, or cancel all the runs of its job: cancel {spared[0].job_id}."
+        raise Refused(Problem("", None, reason, fix))
     deadline, pause = time.monotonic() + _WAIT_SECONDS, 0.2
     while True:
         now = statuses([status.run for status in active])

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from batchyard.console.messages import as_text
 from batchyard.console.progress import ProgressDisplay, is_progress_line
 from batchyard.launch.status import Status, statuses
 from batchyard.runs.folder import Progress, Run
@@ -56,7 +57,7 @@ def wait_for(runs: Sequence[Run], *, rank: int = 0, from_attempt: int | None = N
             for line in tail.new_lines(to_the_end=not active) if tail else ():
                 if not (live and is_progress_line(line)):
                     display.clear()
-                    print(line, flush=True)
+                    print(as_text(line, colours=True), flush=True)
             if not active:
                 return list(current.values())
             if not watched:
@@ -78,7 +79,7 @@ def wait_for(runs: Sequence[Run], *, rank: int = 0, from_attempt: int | None = N
             for status in statuses([run for run in milestones if due or milestones[run] != before[run]]):
                 if news := _news(current[status.id], status, is_alone=bool(watched)):
                     display.clear()
-                    print(news, flush=True)
+                    print(as_text(news), flush=True)
                 current[status.id] = status
     finally:
         display.close()
@@ -110,7 +111,7 @@ def _progress_of_several(active: Sequence[Status], total: int) -> tuple[Progress
 def _announce_wait(status: Status, display: ProgressDisplay) -> None:
     if status.reason not in (None, "waiting for its turn"):
         display.clear()
-        print(f"Pending: {status.reason}", flush=True)
+        print(as_text(f"Pending: {status.reason}"), flush=True)
 
 
 def log_files(run: Run, rank: int | None) -> list[Path]:

@@ -153,6 +153,7 @@ def _claim_run(planned: PlannedRun, number: int, claim: Claim, job_folder: Path)
     return attempt
 
 
+@commands.waiting_out_outages()
 def queue_on_slurm(jobs: Sequence[ClaimedJob]) -> list[str | None]:
     """All are queued, or none. Returns their ids, with None for a job that the one before it will queue."""
     job_ids: dict[Path, str] = {}
@@ -166,6 +167,10 @@ def queue_on_slurm(jobs: Sequence[ClaimedJob]) -> list[str | None]:
                 # Lanes that another shell took whole are not queued a second time.
                 held = {lane: attempts for lane, attempts in enumerate(job.attempts) if attempts}
                 job_ids[job.dir] = submit_lanes(job.dir, held, seal.variables)
+    except commands.Unanswered as error:
+        # The claims stay open, so a job that was accepted runs, and `status` finds it by its folder.
+        fix = "Submit the same command again when it answers: that queues only what is missing."
+        raise Refused(Problem("", None, f"Slurm does not answer, so some jobs may be queued: {error}", fix)) from None
     except (commands.SlurmError, OSError) as error:
         for attempt in (attempt for job in jobs for lane in job.attempts for attempt in lane):
             attempt.end(Outcome("cancelled", f"sbatch refused the submission: {error}"))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 
-from batchyard.console.messages import command_line, counted, print_table, site_words
+from batchyard.console.messages import as_text, command_line, counted, print_table, site_words
 from batchyard.launch.control.headlines import in_brief, in_words
 from batchyard.launch.control.submit import ClaimedJob
 from batchyard.launch.control.tree import as_tree
@@ -167,7 +167,7 @@ def show_ends(final: Sequence[Status], handle: str, report: Reporter | None = No
     elif final[0].state == "completed":
         _show_result(final[0].run)
     else:
-        print(f"\n{final[0].id} {final[0].state}: {final[0].reason}")
+        print(as_text(f"\n{final[0].id} {final[0].state}: {final[0].reason}"))
     completed = [status for status in final if status.state == "completed"]
     if len(final) > 1 and handle and completed and site_words():
         known = {name for status in completed for name in status.run.metrics()}

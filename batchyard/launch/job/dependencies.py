@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
+from batchyard.launch.job import bad_nodes
 from batchyard.launch.job.manifest import Manifest
 from batchyard.launch.status import Status, statuses
 from batchyard.runs import processes
@@ -47,23 +48,24 @@ def _needs(lane: Sequence[Run]) -> list[set[Run]]:
 
 def submit_lanes(folder: Path, lanes: Mapping[int, Sequence[Attempt]], variables: dict[str, str | None]) -> str:
     """Queue these lanes of a job, each behind the jobs that it waits for. Returns the job's id."""
-    manifest, options = Manifest.read(folder), []
+    manifest, options = Manifest.read(folder), bad_nodes.sbatch_options(folder)
     if len(lanes) < len(manifest.lanes):
         options.append(f"--array={','.join(map(str, lanes))}" + f"%{manifest.throttle}" * bool(manifest.throttle))
     waiting = dependencies_of([[attempt.run for attempt in lane] for lane in lanes.values()])
     is_alike = all(terms == waiting[0] for terms in waiting)
     # An array has one dependency at first, so it waits for the whole of each job until its tasks get their own.
     whole = sorted({f"afterany:{_array_of(term.partition(':')[2])}" for terms in waiting for term in terms})
-    job_id = executor.submit(
-        folder, *options, *executor.waiting_for(waiting[0] if is_alike else whole), variables=variables
-    )
+    options += executor.waiting_for(waiting[0] if is_alike else whole)
+    first, (attempt, *_) = next(iter(lanes.items()))
+    cluster = claim.get("slurm_cluster") if (claim := attempt.claim()) else None
+    job_id = executor.submit(folder, *options, variables=variables, lane=first, cluster=cluster)
     task_ids = [f"{job_id}_{number}" if len(manifest.lanes) > 1 else job_id for number in lanes]
     for task_id, attempts in zip(task_ids, lanes.values(), strict=True):
         for attempt in attempts:
             attempt.write("job", {"id": task_id})
-    if not is_alike and (claim := next(iter(lanes.values()))[0].claim()):
+    if not is_alike:
         with contextlib.suppress(commands.SlurmError):
-            commands.set_dependencies(dict(zip(task_ids, waiting, strict=True)), claim.get("slurm_cluster"))
+            commands.set_dependencies(dict(zip(task_ids, waiting, strict=True)), cluster)
     return job_id
 
 

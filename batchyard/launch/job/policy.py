@@ -3,10 +3,12 @@
 import dataclasses
 import time
 
+from batchyard.launch.job import bad_nodes
 from batchyard.launch.job.records import THIS_ALLOCATION, allocation_of
 from batchyard.runs import files, scripts
 from batchyard.runs.folder import Attempt
 from batchyard.runs.outcome import Outcome, first_cause
+from batchyard.runs.roll_call import RollCall
 from batchyard.spec.durations import to_seconds
 from batchyard.spec.spec import PlannedSpec
 
@@ -16,6 +18,7 @@ STOP_REASONS = {
     "requeued": "Slurm requeued it, after preemption or a node's failure",
     "preempted": "it was preempted",
     "node_fail": "a node failed",
+    "bad_node": "its job left a node where ranks keep failing",
     "signal": "it was told to stop by a signal",
     "user": "it was interrupted by its user",
     "cancelled": "cancelled by its user",
@@ -39,7 +42,8 @@ def max_requeues(spec: PlannedSpec) -> int:
 
 def conclude(attempt: Attempt, spec: PlannedSpec, seen: Outcome | None = None, *, supervised: bool = True) -> Outcome:
     """Record how an attempt ended. `seen` is what only the supervisor can know, such as a kill or a hang."""
-    outcome = _judge(attempt, spec, seen)
+    outcome = _located(_judge(attempt, spec, seen), attempt, spec)
+    RollCall(attempt).close()
     own = scripts.take_result(attempt, is_done=outcome.kind == "done") if spec.shell_line else {}
     if outcome.kind == "done":
         files.write_json(attempt.run.result_file, {"metrics": (attempt.read("metrics") or {}) | own})
@@ -68,18 +72,54 @@ def _judge(attempt: Attempt, spec: PlannedSpec, seen: Outcome | None) -> Outcome
     return seen or cause or Outcome("fault", "its node went down, or its job was killed without warning")
 
 
+def _located(outcome: Outcome, attempt: Attempt, spec: PlannedSpec) -> Outcome:
+    """Give a fault the node of its rank, or the job's only one."""
+    if outcome.kind != "fault" or outcome.node or spec.cluster.scheduler != "slurm":
+        return outcome
+    marks = RollCall(attempt).marks()
+    if outcome.rank is not None and outcome.rank in marks:
+        return dataclasses.replace(outcome, node=marks[outcome.rank].node or None)
+    if spec.placement.nodes == 1:
+        return dataclasses.replace(outcome, node=(attempt.read("started") or {}).get("hardware", {}).get("nodes"))
+    return outcome
+
+
+def _history(attempt: Attempt) -> list[Attempt]:
+    """Give the attempts since the user last submitted or resumed."""
+    claim = attempt.claim()
+    return [earlier for earlier in attempt.run.attempts() if earlier.claim() == claim]
+
+
+def may_leave(attempt: Attempt, spec: PlannedSpec) -> bool:
+    """Say whether a run may have another job after this one."""
+    allocations = {allocation_of(earlier) for earlier in _history(attempt) if earlier.has_started()}
+    return len(allocations | {THIS_ALLOCATION}) <= max_requeues(spec)
+
+
+def _counted_faults(outcome: Outcome, attempt: Attempt, spec: PlannedSpec) -> list[Outcome]:
+    """Give the faults that count against the run: not those on a node that it can leave."""
+    ends = ((earlier, earlier.outcome() or outcome) for earlier in _history(attempt))
+    faults = [(earlier, end) for earlier, end in ends if end.kind == "fault"]
+    if not (claim := attempt.claim()) or claim["scheduler"] != "slurm":
+        return [fault for _, fault in faults]
+    folder, blamed = attempt.run.root.dir / claim["job"], bad_nodes.blamed(faults)
+    bad_nodes.record(folder.parent, attempt.run.id, blamed)
+    left = blamed.intersection(bad_nodes.of_submission(folder)) if may_leave(attempt, spec) else set()
+    return [fault for _, fault in faults if fault.node not in left]
+
+
 def _with_decision(outcome: Outcome, attempt: Attempt, spec: PlannedSpec) -> Outcome:
-    claim, stop = attempt.claim(), attempt.read("stop")
+    stop = attempt.read("stop")
     if outcome.kind == "stopped" and (stop == "user" or spec.cluster.scheduler == "local"):
         return outcome
-    # Counted since the user last submitted or resumed.
-    history = [earlier for earlier in attempt.run.attempts() if earlier.claim() == claim]
-    faults = sum((earlier.outcome() or outcome).kind == "fault" for earlier in history)
+    history, faults = _history(attempt), _counted_faults(outcome, attempt, spec) if outcome.kind == "fault" else []
     allocations = len(set(map(allocation_of, history)))
     leaves_allocation = outcome.kind == "stopped" or allocation_of(attempt) != THIS_ALLOCATION
 
-    if outcome.kind == "fault" and faults > spec.recovery.max_retries:
-        verdict = f"gave up after {faults - 1} retries (recovery.max_retries)"
+    if len(faults) > spec.recovery.max_retries:
+        verdict = f"gave up after {len(faults) - 1} retries (recovery.max_retries)"
+    elif outcome.is_unconnected and len(faults) > 1 and faults[-2].is_unconnected:
+        verdict = "gave up, as the last try ended the same way"
     elif stop == "time" and not any(attempt.progress().get(key) for key in ("saved_step", "total", "phase")):
         verdict = _UNKNOWN_SAVES if spec.shell_line else "it saved nothing to go on from. Raise resources.time"
     elif stop == "time" and _stalls(history) >= _MOST_STALLS:
@@ -89,6 +129,9 @@ def _with_decision(outcome: Outcome, attempt: Attempt, spec: PlannedSpec) -> Out
         verdict = f"its {max_requeues(spec)} requeues are used up (recovery.max_requeues)"
     else:
         return dataclasses.replace(outcome, goes_on=True)
+    if faults and may_leave(attempt, spec) and (claim := attempt.claim()):
+        # No other node has done better.
+        bad_nodes.record((attempt.run.root.dir / claim["job"]).parent, attempt.run.id, set())
     return dataclasses.replace(outcome, reason=f"{outcome.reason.rstrip('.')}; {verdict}")
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from batchyard.hpc_tech import secrets
 from batchyard.launch.choice import settle_choice
-from batchyard.launch.job import policy
+from batchyard.launch.job import bad_nodes, policy
 from batchyard.launch.job.dependencies import dependencies_of, move_waiting_jobs
 from batchyard.launch.job.lane import Lane
 from batchyard.launch.job.manifest import Manifest
@@ -24,6 +24,7 @@ from batchyard.runs.folder import Attempt, Run
 from batchyard.runs.outcome import Outcome, first_cause
 from batchyard.slurm import commands, executor, this_job
 from batchyard.spec.errors import Refused
+from batchyard.spec.memo import remembering
 from batchyard.spec.storage import load_spec
 
 _POLL_SECONDS = 0.05
@@ -32,6 +33,8 @@ _BEFORE_VERDICT_SECONDS = 2
 _CAUSES = {"running": "signal", "timeout": "time"}
 
 
+@commands.waiting_out_outages()
+@remembering()
 def main(arguments: list[str]) -> int:
     """The arguments are the command that starts the ranks."""
     if arguments[0] == "--local":
@@ -123,6 +126,10 @@ class Supervisor:
             if attempt is None:
                 self.has_failures |= outcome.kind != "done"
                 return
+        if self.on_slurm and policy.may_leave(attempt, spec) and (nodes := bad_nodes.to_leave(self.folder)):
+            print(f"Leaving {', '.join(nodes)}, where ranks keep failing; a follow-on job goes on.")
+            self._stop_all("bad_node")
+            return
         if self.on_slurm:
             attempt.write("job", {"id": this_job.job_id()})
         record_start(attempt, spec, self.manifest.versions, self.manifest.width)
@@ -134,6 +141,8 @@ class Supervisor:
         kind = (cause if cause and cause.kind == "error" else watch.seen or cause or Outcome("done")).kind
         if self.on_slurm and not self.cause and (kind == "fault" or watch.seen):
             time.sleep(_BEFORE_VERDICT_SECONDS)
+            # srun needs the controller, so an outage would use up every retry.
+            this_job.seconds_left()
         if not self.cause and not watch.is_stopping and kind == "stopped":
             # Only the ranks were signalled, as in the grace time before preemption.
             self.signals.append(signal.SIGTERM)
@@ -148,6 +157,8 @@ class Supervisor:
         if outcome.kind != "done":
             watch.note(outcome.describe() + ("; it will go on." if outcome.goes_on else "."))
         self.has_failures |= outcome.kind != "done" and not outcome.goes_on
+        if outcome.kind == "fault" and outcome.node:
+            bad_nodes.keep_siblings_away(self.folder)
         if outcome.kind == "fault":
             self._start(attempt.run, watch.slot)
         running = [other.attempt.run for other in self.watches]
@@ -163,7 +174,7 @@ class Supervisor:
 
     def _is_time_really_up(self, margin: float) -> bool:
         """An administrator may have extended the job."""
-        left = this_job.seconds_left()
+        left = this_job.seconds_left(at_once=True)
         self.ends_at = self.ends_at if left is None else time.monotonic() + left
         return time.monotonic() + margin >= self.ends_at
 
@@ -207,16 +218,26 @@ class Supervisor:
             return
         # A requeued job could not be told to wait for others.
         may_start = any(self.lane.is_ready(attempt.run) for attempt in unfinished)
-        if may_start and not self.is_terminated and load_spec(unfinished[0].run.spec_file).cluster.requeue:
+        # Nor could it be given more nodes to avoid.
+        may_requeue = may_start and not self.is_terminated and not bad_nodes.of_submission(self.folder)
+        if not (may_requeue and load_spec(unfinished[0].run.spec_file).cluster.requeue and self._requeue()):
+            self._submit_follow_on()
+
+    @_shielded()
+    def _requeue(self) -> bool:
+        """Ask Slurm to run this job again. Returns False if a follow-on job is needed instead."""
+        # Asking first waits out an outage, after which Slurm may end the job for its time limit.
+        if (fate := this_job.fate()) == "running":
             try:
                 commands.requeue(this_job.job_id())
-                return
+                return True
             except commands.SlurmError as error:
+                print(f"Slurm did not confirm the requeue: {error}")
                 # A call that timed out may still have taken effect.
-                if this_job.fate() != "running":
-                    return
-                print(f"Slurm did not requeue the job ({error}); a follow-on job goes on.")
-        self._submit_follow_on()
+                fate = this_job.fate()
+        if fate == "cancelled":
+            self.cause = fate
+        return fate in ("requeued", "cancelled")
 
     def _drop_if_chains_are_forbidden(self) -> bool:
         """Whether they are. Then the runs that still wait for their turn are left to the user."""
@@ -241,7 +262,8 @@ class Supervisor:
             if attempts and not any(self.lane.is_ready(attempt.run) for attempt in attempts):
                 terms += self._awaited_jobs(attempts)
             options = [*executor.waiting_for(terms), *([f"--array={this_job.lane()}"] if in_array else [])]
-            job_id = executor.submit(self.folder, *options, variables=self._hidden_variables())
+            options += bad_nodes.sbatch_options(self.folder)
+            job_id = executor.submit(self.folder, *options, variables=self._hidden_variables(), lane=this_job.lane())
             job_id += f"_{this_job.lane()}" if in_array else ""
         except commands.SlurmError as error:
             self.has_failures = True

@@ -12,12 +12,14 @@ import psutil
 
 from batchyard.hpc_tech.ranks import free_port, gpu_slot_env
 from batchyard.launch.job import worker
+from batchyard.launch.job.connection import ConnectionWatch
 from batchyard.launch.job.manifest import Manifest
 from batchyard.launch.job.signals import QUIET_WARNING, STACK_SIGNAL
 from batchyard.runs import processes, scripts
 from batchyard.runs.failures import OUT_OF_MEMORY_FIX
 from batchyard.runs.folder import Attempt, Progress
 from batchyard.runs.outcome import Outcome
+from batchyard.runs.roll_call import RollCall
 from batchyard.slurm import this_job
 from batchyard.slurm.local_ranks import start_ranks
 from batchyard.spec.durations import to_seconds, to_text
@@ -48,6 +50,8 @@ class Watch:
         self._progress_at = time.monotonic()
         self._family: set[psutil.Process] = set()
         self._messengers: list[subprocess.Popen[bytes]] = []
+        (roll_call := RollCall(attempt)).open()
+        self._connection = ConnectionWatch(roll_call, spec, on_slurm=self._through_srun)
         self._processes = self._start(command, manifest)
 
     def _start(self, command: Sequence[str], manifest: Manifest) -> list[subprocess.Popen[bytes]]:
@@ -134,14 +138,19 @@ class Watch:
             self.stop("cancelled")
         if (progress := self.attempt.progress()) != self._progress:
             self._progress, self._progress_at = progress, time.monotonic()
-        if self.seen is None and (limit := self._quiet_limit()) and time.monotonic() - self._progress_at > limit:
-            doing = progress.get("phase", "starting") or f"after step {progress.get('step')}"
-            self.seen = Outcome("fault", f"it hung: nothing for {to_text(limit)} ({doing}); the logs have the stacks")
+        if self.seen is None and (hang := self._connection.fault() or self._silence()):
+            self.seen = hang
             self._signal(STACK_SIGNAL)
             processes.send(() if self._through_srun else scripts.still_training(self.attempt), STACK_SIGNAL)
             # A stopped process writes its stack only once it runs again, and is killed before it can go far.
             self._signal_ranks(signal.SIGCONT)
             self._kill_in(_FOR_STACKS_SECONDS)
+
+    def _silence(self) -> Outcome | None:
+        if not (limit := self._quiet_limit()) or time.monotonic() - self._progress_at <= limit:
+            return None
+        doing = self._progress.get("phase", "starting") or f"after step {self._progress.get('step')}"
+        return Outcome("fault", f"it hung: nothing for {to_text(limit)} ({doing}); the logs have the stacks")
 
     def _quiet_limit(self) -> float | None:
         """None for an action that reports no progress, such as a shell line."""

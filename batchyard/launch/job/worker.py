@@ -32,6 +32,7 @@ from batchyard.runs import failures, files, orphans, processes, scripts
 from batchyard.runs.context import Context
 from batchyard.runs.folder import Attempt
 from batchyard.runs.outcome import Outcome
+from batchyard.runs.roll_call import RollCall, Stage
 from batchyard.spec.errors import Interrupted, Refused, RunError
 from batchyard.spec.functions import import_function
 from batchyard.spec.memo import remembering
@@ -47,6 +48,7 @@ def main(arguments: list[str]) -> int:
     """The entry of a rank that a supervisor started."""
     attempt = Attempt(Path(os.environ[ATTEMPT_VARIABLE]))
     rank = Rank.from_launcher(os.environ[LAUNCHER_VARIABLE]) or Rank()
+    RollCall(attempt).answer(rank.index, Stage.STARTED)
     # Straight to the file: srun's forwarding ends before a preempted rank has saved.
     with attempt.rank_log(rank.index).open("ab") as log:
         os.dup2(log.fileno(), 1)

@@ -1,5 +1,6 @@
 """Decide what a submission will do: which runs to skip, which jobs to queue, and whether it may go ahead."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from batchyard.launch.plan.jobs import Job, lay_out, sample_jobs
 from batchyard.launch.plan.planned import Plan, PlannedRun
 from batchyard.launch.plan.shared_root import check_shared_root
 from batchyard.launch.status import Status, statuses
+from batchyard.slurm.commands import waiting_out_outages
 from batchyard.spec.errors import Problem, Refused, has_error
 
 # These look at this machine, which in a dry run may not be the site.
@@ -43,6 +45,12 @@ class Submission:
 
 def checked_submission(plan: Plan, overruled: Sequence[str] = ()) -> Submission:
     """Raises `Refused` with every problem, if there is one error among them."""
+    is_dry = all(run.spec.dry_run for run in plan.runs) or has_error(plan.problems)
+    with contextlib.nullcontext() if is_dry else waiting_out_outages():
+        return _checked(plan, overruled)
+
+
+def _checked(plan: Plan, overruled: Sequence[str]) -> Submission:
     if not has_error(plan.problems):
         _restore_specs(plan.runs)
     problems = [*plan.problems, *not_overruled(check_runs(plan.runs + plan.repeats), overruled)]

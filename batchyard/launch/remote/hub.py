@@ -29,8 +29,10 @@ def download(wanted: HubInput) -> Iterator[tuple[HubInput, Path]]:
     except errors.GatedRepoError:
         fix = "Ask for access on its Hub page, then run `hf auth login` or export HF_TOKEN."
         raise Refused(Problem("", None, f"The {wanted.kind} {wanted.name} is gated", fix)) from None
-    # HTTPError is that of whichever HTTP library this version of the Hub's client uses.
-    except (OSError, ValueError, errors.HTTPError, errors.EntryNotFoundError) as error:
+    except Refused:
+        raise
+    # The client lets through the errors of its HTTP library, and the plain RuntimeErrors of its downloader.
+    except Exception as error:
         said = str(error).strip().partition("\n")[0] or type(error).__name__
         reason = f"The {wanted.kind} {wanted.name} cannot be downloaded: {said}"
         raise Refused(Problem("", None, reason, "Check the spelling, the network and HF_TOKEN.")) from None

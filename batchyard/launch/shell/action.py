@@ -24,9 +24,9 @@ from batchyard.launch.shell.pipes import with_strict_pipes
 from batchyard.launch.shell.settings import CommandSpec
 from batchyard.runs import processes, scripts
 from batchyard.runs.context import Context
-from batchyard.runs.failures import Fault
+from batchyard.runs.failures import DEVICE_FAULT
 from batchyard.runs.outcome import Outcome, first_cause
-from batchyard.spec.errors import Interrupted, Problem, RunError
+from batchyard.spec.errors import Interrupted, MachineFault, Problem, RunError
 from batchyard.spec.memo import remembered
 from batchyard.spec.spec import PlannedSpec
 
@@ -100,6 +100,7 @@ def _run_line(line: str, env: dict[str, str], command: CommandSpec, context: Con
     passed_on, was_warned, saving = None, False, list[psutil.Process]()
     try:
         while shell.poll() is None:
+            context.read_stop_record()
             if context.stop_signal != passed_on:
                 passed_on = context.stop_signal
                 told = _pass_on(context, resumes=command.resumes)
@@ -135,10 +136,20 @@ def _judge(status: int, context: Context, *, has_heeded: bool) -> None:
         raise Interrupted
     if is_ended:
         raise Interrupted
+    if status and (fault := DEVICE_FAULT.search(_last_words(context))):
+        raise MachineFault(f"the command failed with a device error: {fault[0]}")
     if status < 0:
         raise RunError(f"the command was killed by signal {-status} ({signal.strsignal(-status)})")
     if status > 0:
         raise RunError(f"the command exited with status {status}")
+
+
+def _last_words(context: Context) -> str:
+    sys.stdout.flush()
+    with contextlib.suppress(OSError), context.attempt.rank_log(context.rank).open("rb") as log:
+        log.seek(max(0, log.seek(0, os.SEEK_END) - 8192))
+        return log.read().decode(errors="replace")
+    return ""
 
 
 def _judge_scripts(own: list[scripts.Script], context: Context) -> None:
@@ -153,7 +164,7 @@ def _judge_scripts(own: list[scripts.Script], context: Context) -> None:
     if cause.kind == "stopped":
         raise Interrupted
     reason = cause.reason if cause.rank == context.rank else f"the script's rank {cause.rank}: {cause.reason}"
-    raise Fault(reason) if cause.kind == "fault" else RunError(reason)
+    raise MachineFault(reason) if cause.kind == "fault" else RunError(reason)
 
 
 def _copy_output(stream: IO[bytes]) -> None:
