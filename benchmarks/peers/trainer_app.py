@@ -25,6 +25,7 @@ def main(config: DictConfig) -> None:
     rank, ranks = job.global_rank, job.num_tasks
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_RANK=str(job.local_rank))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(config.port))
+    pacing.before_connecting(rank)
     if config.stage or ranks > 1:
         # Only so that the store listens on loopback alone.
         torch.distributed.init_process_group("gloo", store=rendezvous(rank, ranks), rank=rank, world_size=ranks)

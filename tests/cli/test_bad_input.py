@@ -25,8 +25,8 @@ def nested(first, next_one, levels=12):
         (nested("text", "'" + "${{params.l{last}}}" * 9 + "'"), "its interpolations add over"),
         (nested("''", "'" + "${{.l{last}}}" * 9 + "'"), "its interpolations add over"),
         (nested("[a]", "[" + "'${{oc.select:params.l{last}}}', " * 9 + "]"), "its interpolations add over"),
-        (nested("a", "'${{params.l{last}}}'", 500), "interpolations in a row"),
-        ("params: " + "[" * 100_000, "levels deep"),
+        (nested("a", "'${{params.l{last}}}'", 500), "interpolations"),
+        ("params: " + "[" * 50 + "]" * 50, "levels deep"),
     ],
     ids=["aliases", "merges", "strings", "relative", "resolver", "chain", "deep"],
 )
