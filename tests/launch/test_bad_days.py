@@ -204,7 +204,7 @@ def test_a_limit_on_file_size_is_named(user, tiny_model):
 @pytest.mark.slow
 def test_resume_goes_on_with_a_cancelled_follow_up(user):
     write_pipeline(user)
-    user.write("conf/action/toy.yaml", "run: toy_action:run\nleaves: [data]\ndata_file: ready\n")
+    user.write("conf/action/toy.yaml", "run: toy_action:run\nleaves: [model]\n")
     user.write("conf/experiment/later.yaml", "defaults: [{override /action: toy}]\nname: later\n")
     hold = user.write("hold-first", "")
     first, _ = user.json("action=toy", "name=first", "then=later", "wait=false")
