@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -36,13 +37,31 @@ def dump_spec(spec: PlannedSpec) -> str:
     return "".join(_entry_as_yaml(json.dumps({key: value})) for key, value in spec.model_dump(mode="json").items())
 
 
+_SECTION, _KEY = re.compile(r"^(?=\w+:\s)", re.M), re.compile(r"^(?=  \w+:\s)", re.M)
+
+
+@functools.lru_cache(maxsize=4096)
+def _members_as_json(text: str, depth: int) -> str:
+    """Give YAML's keys and values as they stand inside a JSON object."""
+    head, *parts = _KEY.split(text) if depth == 0 else [text]
+    if parts and re.fullmatch(r"\w+:\n", head):
+        return f'"{head[:-2]}": {{{", ".join(_members_as_json(part, 1) for part in parts)}}}'
+    return json.dumps({**(yaml.load(text, SafeLoader) or {})}, default=str)[1:-1]
+
+
+def _as_tree(text: str) -> Any:
+    # Parsing YAML is slow too, and a report reads thousands of specs that share all but a few of their keys.
+    members = (_members_as_json(section, 0) for section in _SECTION.split(text))
+    return json.loads(f"{{{', '.join(filter(None, members))}}}")
+
+
 def load_spec(path: Path) -> PlannedSpec:
     """Read a run's spec, or where that is gone, the copy of its latest attempt."""
     if not path.exists():
         copies = path.parent.glob(f"attempts/[0-9]*/{path.name}")
         path = max(copies, key=lambda copy: copy.parent.name.zfill(9), default=path)
     try:
-        tree: Any = yaml.load(path.read_bytes(), SafeLoader)
+        tree = _as_tree(path.read_text(encoding="utf-8"))
         if tree["format_version"] > FORMAT_VERSION:
             raise Refused(Problem(str(path), None, "was written by a newer batchyard", "Upgrade batchyard."))
         return PlannedSpec.model_validate(tree)

@@ -13,7 +13,7 @@ from batchyard.launch.compose.composer import Composer
 from batchyard.spec import keys
 from batchyard.spec.cluster import ClusterSpec, ResourcesSpec
 from batchyard.spec.spec import PlannedSpec
-from batchyard.spec.storage import dump_spec
+from batchyard.spec.storage import _as_tree, dump_spec
 from batchyard.spec.yaml_files import SafeLoader
 
 from support.user import REPO
@@ -259,8 +259,8 @@ def test_so_is_its_held_out_text(user, planned):
 
 @given(
     st.dictionaries(
-        st.text(),
-        st.recursive(st.text() | st.integers(), lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner)),
+        st.text() | st.text("ab:\n "),
+        st.recursive(st.text() | st.text("a:'\n ") | st.integers(), lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner)),
         max_size=4,
     )
 )
@@ -268,4 +268,4 @@ def test_a_stored_spec_reads_back_whatever_its_params_hold(params):
     spec = PlannedSpec(
         action={"name": "a", "run": "a:a"}, root="/r", params=params, placement=place(ResourcesSpec(), ClusterSpec())
     )
-    assert yaml.load(dump_spec(spec), SafeLoader) == spec.model_dump(mode="json")
+    assert yaml.load(dump_spec(spec), SafeLoader) == spec.model_dump(mode="json") == _as_tree(dump_spec(spec))

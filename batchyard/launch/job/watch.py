@@ -86,8 +86,14 @@ class Watch:
 
     def stop(self, cause: str, *, tell_ranks: bool = True) -> None:
         """Ask the ranks to save and end. When Slurm ends the job, it tells them itself."""
-        with contextlib.suppress(OSError):
+        try:
             self.attempt.write("stop", cause)
+        except OSError:
+            # Without this record, a stop under a full quota would be taken for a failure.
+            with contextlib.suppress(OSError):
+                self.attempt.release_reserve()
+                RollCall(self.attempt).close()
+                self.attempt.write("stop", cause)
         self.is_stopping = True
         if tell_ranks:
             self._signal_ranks(QUIET_WARNING if cause == "time" else signal.SIGTERM)
