@@ -1,5 +1,7 @@
 """The time and the allocation that a run has used."""
 
+from collections.abc import Iterator
+
 from batchyard.hpc_tech.billing import job_cost
 from batchyard.hpc_tech.monitoring.usage import usage_file
 from batchyard.hpc_tech.placement import shared_node
@@ -33,9 +35,17 @@ def spent(run: Run, spec: PlannedSpec) -> dict[str, float]:
 
 
 def _last_sign_of_life(attempt: Attempt, start: float) -> float:
-    signs = [start, (attempt.read("progress") or {}).get("time", 0)]
-    signs += [report.time for report in attempt.reports()]
-    signs += [sample["time"] for sample in files.read_json_lines(usage_file(attempt, 0))[-1:]]
-    if (outcome := attempt.outcome()) and outcome.time - max(signs) < _QUIET_SECONDS:
-        signs.append(outcome.time)
-    return max(signs)
+    outcome, last = attempt.outcome(), start
+    for sign in _signs_of_life(attempt, start):
+        last = max(last, sign)
+        if outcome and 0 <= outcome.time - last < _QUIET_SECONDS:
+            return outcome.time
+    return last
+
+
+def _signs_of_life(attempt: Attempt, start: float) -> Iterator[float]:
+    """The cheapest to read come first."""
+    yield start
+    yield (attempt.read("progress") or {}).get("time", 0)
+    yield from (report.time for report in attempt.reports())
+    yield from (sample["time"] for sample in files.read_json_lines(usage_file(attempt, 0))[-1:])

@@ -1,7 +1,7 @@
 """What a report knows of one run or one engine's log."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, harmonic_mean
@@ -30,7 +30,8 @@ class Entry:
     table: TableSpec | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, Any] = field(default_factory=dict)
-    steps: list[dict[str, Any]] = field(default_factory=list)
+    # A run's are read from its file at each pass, as there may be millions.
+    steps: Iterable[dict[str, Any]] = ()
     # The metrics of each test set or concurrency, with its `name`.
     sets: list[dict[str, Any]] = field(default_factory=list)
     # Of an action that scores a model: its figures on each test set.
@@ -44,7 +45,7 @@ class Entry:
     # What its files held, which may change under one name.
     content: str = ""
     # An engine's tokens over its time, as a share of its mean rate, which slow steps lower too little.
-    sustained_share: float = 1.0
+    sustained_share: Callable[[], float] = lambda: 1.0
     cost_unit: str | None = None
     cost_per_hour: float = 0.0
     # Gives a digest of what it was scored on. That reads the whole test set, and most reports do not ask.
@@ -72,7 +73,7 @@ def read_log(path: Path, skip: int | None = None) -> Entry:
         return Entry(str(path), "no steps", "no line is a training step of Primus, Megatron or TorchTitan")
     entry = Entry(str(path), "log", steps=steps, metrics={"steps": steps[-1]["step"]})
     warm_up, first = engine_logs.WARM_UP_STEPS, steps[0]["step"]
-    _measure(entry, steps, warm_up if skip is None else skip, ranks=1)
+    _measure(entry, lambda: steps, warm_up if skip is None else skip, ranks=1)
     if skip is None and len(steps) > warm_up and first > warm_up:
         entry.notes.append(f"it starts at step {first}; if it was resumed there, leave out the warm-up with --skip")
     return entry
@@ -99,7 +100,7 @@ def read_run(run: Run, state: str, reason: str | None = None, skip: int | None =
         table=table,
         settings=settings_of(spec),
         metrics=usage.metrics | cost.spent(run, spec) | own,
-        steps=files.read_json_lines(run.metrics_file),
+        steps=files.JsonLines(run.metrics_file),
         sets=[part for part in sets if isinstance(part, dict) and "name" in part],
         gpu_use=usage.gpu_use,
         notes=usage.idle,
@@ -121,34 +122,42 @@ def read_run(run: Run, state: str, reason: str | None = None, skip: int | None =
     if spec.cluster.scheduler != "local":
         entry.cost_unit, entry.cost_per_hour = spec.cluster.billing.unit, cost.per_hour(spec.cluster, placement)
     if skip is None and run.is_completed():
-        entry.sustained_share = _sustained_share(_warmed_up(entry.steps))
+        entry.sustained_share = lambda: _sustained_share(_after(entry.steps, None))
     # A run that died would otherwise stand in a comparison with the speed of its first steps.
     elif not has_failed:
-        _measure(entry, rates.steps_on(run, placement.ranks), skip, placement.ranks)
+        _measure(entry, lambda: rates.steps_on(run, placement.ranks), skip, placement.ranks)
     return entry
 
 
-def _measure(entry: Entry, steps: list[dict[str, Any]], skip: int | None, ranks: int) -> None:
+def _measure(entry: Entry, steps: Callable[[], Iterable[dict[str, Any]]], skip: int | None, ranks: int) -> None:
     """Replace the entry's speeds by those of the steps after `skip`, or else after the warm-up."""
-    if losses := [row["loss"] for row in steps if "loss" in row]:
-        entry.metrics.setdefault("loss", losses[-1])
-    if not rates.rates_of(steps):
+    last: dict[str, Any] = {}
+
+    def noted() -> Iterator[dict[str, Any]]:
+        for row in steps():
+            last.update(row)
+            yield row
+
+    measured = rates.rates_of(_after(noted(), skip), ranks)
+    if "loss" in last:
+        entry.metrics.setdefault("loss", last["loss"])
+    if not (measured or (last and rates.rates_of(steps()))):
         return
-    kept = _warmed_up(steps) if skip is None else [row for row in steps if row["step"] > skip]
-    measured = rates.rates_of(kept, ranks)
     if "tflops_per_gpu" in measured and (peak := entry.number("peak_tflops")):
         measured["mfu"] = measured["tflops_per_gpu"] / peak
     entry.metrics = {name: value for name, value in entry.metrics.items() if name not in rates.SPEEDS} | measured
-    entry.sustained_share = _sustained_share(kept)
-    if not kept and skip is not None:
+    entry.sustained_share = lambda: _sustained_share(_after(steps(), skip))
+    if not measured and skip is not None:
         entry.notes.append(f"it has no steps after step {skip}, and so no speed; lower --skip")
 
 
-def _warmed_up(steps: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [row for row in steps if not row.get("warm_up", row["step"] == 1)]
+def _after(steps: Iterable[dict[str, Any]], skip: int | None) -> Iterator[dict[str, Any]]:
+    if skip is None:
+        return (row for row in steps if not row.get("warm_up", row["step"] == 1))
+    return (row for row in steps if row["step"] > skip)
 
 
-def _sustained_share(steps: list[dict[str, Any]]) -> float:
+def _sustained_share(steps: Iterable[dict[str, Any]]) -> float:
     speeds = [speed for speed in rates.column(steps, "tokens_per_second_per_gpu") if speed > 0]
     return harmonic_mean(speeds) / fmean(speeds) if len(set(speeds)) > 1 else 1.0
 

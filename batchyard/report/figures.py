@@ -1,6 +1,6 @@
 """Which plots a table gets."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from batchyard.report import columns
@@ -46,9 +46,9 @@ def result_plots(table: Table, styles: Styles) -> Iterator[Plot]:
         if plot.x is None:
             yield from _bars(table, plot.y, title)
         else:
-            curves = [
+            curves = (
                 _curve(entry.sets, plot.x, plot.y) or _curve(entry.steps, plot.x, plot.y) for entry in table.entries
-            ]
+            )
             plotted = LinePlot(title, plot.x, table.heading(plot.y), [], plot.x != "step", "x" * plot.log_x)
             yield from _lines(table, styles, plotted, curves)
 
@@ -83,16 +83,18 @@ def _titled(title: str, shown: int, of: int) -> str:
     return columns.plain(f"{title} (the first {shown} of {of:,})" if shown < of else title)
 
 
-def _curve(rows: Sequence[dict[str, Any]], x: str, y: str) -> list[Point]:
+def _curve(rows: Iterable[dict[str, Any]], x: str, y: str) -> list[Point]:
     return sorted((row[x], row[y]) for row in rows if finite(row.get(x)) is not None and finite(row.get(y)) is not None)
 
 
-def _lines(table: Table, styles: Styles, plot: LinePlot, curves: Sequence[Sequence[Point]]) -> Iterator[Plot]:
-    curves = [[(x, y) for x, y in points if x > 0 or not plot.doubling] for points in curves]
-    places = [place for place, points in enumerate(curves) if points]
-    if any(len(points) > 1 for points in curves):
+def _lines(table: Table, styles: Styles, plot: LinePlot, curves: Iterable[Sequence[Point]]) -> Iterator[Plot]:
+    # One at a time, as each may have a million points until it is thinned.
+    drawn = ([point for point in points if point[0] > 0] if plot.doubling else points for points in curves)
+    thin = {place: thinned(points) for place, points in enumerate(drawn) if points}
+    places = list(thin)
+    if any(len(points) > 1 for points in thin.values()):
         shown = places[: len(COLOURS)]
-        lines = [Line(table.labels.of(n), styles[table.entries[n].id], thinned(curves[n])) for n in shown]
+        lines = [Line(table.labels.of(n), styles[table.entries[n].id], thin[n]) for n in shown]
         x_title, y_title = columns.plain(plot.x_title), columns.plain(plot.y_title)
         yield LinePlot(
             _titled(plot.title, len(shown), len(places)), x_title, y_title, lines, plot.from_zero, plot.doubling

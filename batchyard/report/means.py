@@ -8,7 +8,7 @@ import math
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from batchyard.report.entries import Entry
@@ -89,7 +89,7 @@ def _merged(group: list[Entry], keys: Sequence[str]) -> Entry:
     )
 
 
-def _mean_rows(tables: Sequence[Sequence[Figures]], key: str) -> list[Figures]:
+def _mean_rows(tables: Sequence[Iterable[Figures]], key: str) -> list[Figures]:
     """Average the rows that every run has."""
     by_key = [{row.get(key): row for row in rows} for rows in tables]
     return [mean_of([rows[at] for rows in by_key]) for at in by_key[0] if all(at in rows for rows in by_key)]

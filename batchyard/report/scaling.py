@@ -34,7 +34,7 @@ def add_scaling(entries: Sequence[Entry]) -> list[Study]:
     """Gives the studies' runs their `speedup` and `efficiency`."""
     timed = [entry for entry in entries if entry.state == "completed" and entry.devices and _rate(entry)]
     studies = []
-    for kind in ("strong", "weak"):
+    for kind in ("strong", "weak") if len({entry.devices for entry in timed}) > 1 else ():
         groups = defaultdict(list)
         for entry in timed:
             groups[_all_else(entry, entry.devices if kind == "weak" else 1)].append(entry)

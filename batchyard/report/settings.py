@@ -1,6 +1,7 @@
 """A run's settings as flat keys, and those in which runs differ."""
 
 import contextlib
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -58,7 +59,7 @@ def settings_of(spec: PlannedSpec) -> Settings:
         for key in [key for key, value in source.items() if value is None]:
             del source[key]
     implied = {"peft.method", *(f"deepspeed.config.zero_optimization.{key}" for key in _IN_STRATEGY)}
-    settings |= {key: value for key, value in keys.leaves(tree) if key not in implied}
+    settings |= {key: value for key, value in keys.leaves(tree) if value is not None and key not in implied}
     return {key: value for key, value in settings.items() if value is not None}
 
 
@@ -108,7 +109,11 @@ def differing(runs: Sequence[Settings]) -> list[str]:
     found = []
     # A base model's evaluation differs in no setting of training.
     trained = [settings for settings in runs if "peft" in settings]
-    for key in dict.fromkeys(key for settings in runs for key in settings):
+    # Comparing whole rows first is far quicker than going through every key of every run.
+    first = runs[0] if runs else {}
+    unlike = {key for row in runs for key, value in row.items() if key not in first or first[key] != value}
+    unlike.update(*(first.keys() - row.keys() for row in runs))
+    for key in filter(unlike.__contains__, dict.fromkeys(itertools.chain.from_iterable(runs))):
         section, by_option = _section(key), defaultdict(set)
         for settings in trained if section in _OF_TRAINING else runs:
             option = settings[section] if section in _GROUPS and key != section else None

@@ -51,14 +51,17 @@ class Table:
         heading = self.spec.columns.get(name) or columns.heading(name)
         heading = metric_of(name).title if heading == name and not name.startswith("eval_") else heading
         heading = f"{heading} for {tokens} tokens" if name.startswith("projected_") and self.tokens else heading
-        devices = {entry.platform.get("device", "")[:3] for entry in self.entries} - {""}
-        return heading.replace("/GPU", "/rank") if devices == {"CPU"} else heading
+        return heading.replace("/GPU", "/rank") if "/GPU" in heading and self._ran_on_cpus else heading
+
+    @functools.cached_property
+    def _ran_on_cpus(self) -> bool:
+        return {entry.platform.get("device", "")[:3] for entry in self.entries} - {""} == {"CPU"}
 
     def metric_names(self) -> list[str]:
         lines = [metrics for _, metrics in _lines(self.entries)]
         found = dict.fromkeys(name for metrics in lines for name in metrics)
         intervals = {f"{name}_{end}" for name in found for end in ("low", "high", "std")}
-        numeric = [name for name in found if name not in intervals and rates.column(lines, name)]
+        numeric = [name for name in found if name not in intervals and _has_number(lines, name)]
         own = [name for name in numeric if name not in columns.HEADLINES and name not in columns.DETAILS]
         ordered = dict.fromkeys((*self.spec.columns, *columns.HEADLINES, *own, *columns.DETAILS))
         return [name for name in ordered if name in found]
@@ -128,6 +131,10 @@ class Table:
         return f"Speeds leave out {warm_up}."
 
 
+def _has_number(lines: Sequence[dict[str, Any]], name: str) -> bool:
+    return any(rates.finite(line.get(name)) is not None for line in lines)
+
+
 def _lines(entries: Sequence[Entry]) -> list[tuple[Entry | None, dict[str, Any]]]:
     return [line for entry in entries for line in ((entry, entry.metrics), *((None, part) for part in entry.sets))]
 
@@ -157,7 +164,7 @@ def tabulate(
 
 
 def _projection(entry: Entry, tokens: float) -> dict[str, float]:
-    tokens /= entry.sustained_share
+    tokens /= entry.sustained_share()
     if not (speed := entry.throughput("tokens")):
         # A log does not say how many GPUs it ran on.
         per_gpu = entry.number("tokens_per_second_per_gpu")

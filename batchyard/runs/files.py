@@ -35,10 +35,10 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value) + "\n")
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path | str) -> Any:
     """None for a file that is absent, or that a crashed machine left empty."""
     try:
-        with path.open("rb", buffering=0) as file:
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
             return json.loads(file.read())
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
@@ -65,13 +65,19 @@ def append_json_lines(path: Path, rows: Iterable[Any]) -> None:
         file.write(as_json_lines(rows))
 
 
+@dataclasses.dataclass(frozen=True)
+class JsonLines:
+    """A file's rows, read anew at each pass, up to the first one that a kill or a full disk cut short."""
+
+    path: Path
+
+    def __iter__(self) -> Iterator[Any]:
+        with contextlib.suppress(FileNotFoundError, ValueError), self.path.open("rb") as file:
+            yield from map(json.loads, file)
+
+
 def read_json_lines(path: Path) -> list[Any]:
-    """The rows up to the first one that a kill or a full disk cut short."""
-    rows = []
-    with contextlib.suppress(FileNotFoundError, ValueError), path.open("rb") as file:
-        for line in file:
-            rows.append(json.loads(line))
-    return rows
+    return list(JsonLines(path))
 
 
 def names_in(folder: Path) -> list[str]:

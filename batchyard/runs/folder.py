@@ -87,7 +87,8 @@ class Attempt:
         return self.dir / f"rank-{rank}.log"
 
     def read(self, record: str) -> Any:
-        return files.read_json(self.dir / f"{record}.json")
+        # Making a Path takes as long as reading the file.
+        return files.read_json(f"{self.dir}/{record}.json")
 
     def write(self, record: str, value: Any) -> None:
         files.write_json(self.dir / f"{record}.json", value)

@@ -107,6 +107,7 @@ def without(tree: Any, key: str) -> Any:
 def leaves(tree: Any, key: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(tree, dict):
         for name, value in tree.items():
-            yield from leaves(value, f"{key}.{name}".lstrip("."))
+            inner = f"{key}.{name}" if key else str(name)
+            yield from leaves(value, inner) if isinstance(value, dict) else ((inner, value),)
     else:
         yield key, tree

@@ -37,16 +37,16 @@ def dump_spec(spec: PlannedSpec) -> str:
     return "".join(_entry_as_yaml(json.dumps({key: value})) for key, value in spec.model_dump(mode="json").items())
 
 
-_SECTION, _KEY = re.compile(r"^(?=\w+:\s)", re.M), re.compile(r"^(?=  \w+:\s)", re.M)
+_SECTION, _KEY = re.compile(r"\n(?=\w+:\s)"), re.compile(r"\n(?=  \w+:\s)")
 
 
 @functools.lru_cache(maxsize=4096)
 def _members_as_json(text: str, depth: int) -> str:
     """Give YAML's keys and values as they stand inside a JSON object."""
     head, *parts = _KEY.split(text) if depth == 0 else [text]
-    if parts and re.fullmatch(r"\w+:\n", head):
-        return f'"{head[:-2]}": {{{", ".join(_members_as_json(part, 1) for part in parts)}}}'
-    return json.dumps({**(yaml.load(text, SafeLoader) or {})}, default=str)[1:-1]
+    if parts and re.fullmatch(r"\w+:", head):
+        return f'"{head[:-1]}": {{{", ".join(_members_as_json(part, 1) for part in parts)}}}'
+    return json.dumps({**(yaml.load(text.removesuffix("\n") + "\n", SafeLoader) or {})}, default=str)[1:-1]
 
 
 def _as_tree(text: str) -> Any:

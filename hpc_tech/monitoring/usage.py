@@ -32,7 +32,8 @@ def usage_file(attempt: Attempt, rank: int) -> Path:
 
 def read_samples(attempt: Attempt) -> list[list[Sample]]:
     """A list for each rank that sampled."""
-    return [samples for path in sorted(attempt.dir.glob("usage-*.jsonl")) if (samples := files.read_json_lines(path))]
+    names = sorted(name for name in files.names_in(attempt.dir) if name.startswith("usage-"))
+    return [samples for name in names if (samples := files.read_json_lines(attempt.dir / name))]
 
 
 class IdleWatch:

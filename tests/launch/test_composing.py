@@ -260,7 +260,10 @@ def test_so_is_its_held_out_text(user, planned):
 @given(
     st.dictionaries(
         st.text() | st.text("ab:\n "),
-        st.recursive(st.text() | st.text("a:'\n ") | st.integers(), lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner)),
+        st.recursive(
+            st.text() | st.text("a:'\n ") | st.integers(),
+            lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+        ),
         max_size=4,
     )
 )

@@ -37,7 +37,7 @@ def train(spec: PlannedSpec, context: Context) -> dict[str, Any]:
     closing, peak = training.validate(), max(context.peers.gather(devices.peak_memory(device)))
     if context.rank != 0:
         return {}
-    rows = steps_on(context.run, context.world_size)
+    rows = list(steps_on(context.run, context.world_size))
     metrics = {"steps": DlrmSpec.of(spec).max_steps, "precision": precision, "loss": rows[-1]["loss"], **closing}
     metrics |= rates_of(rows, context.world_size) | {"peak_memory_gib": peak / 2**30}
     return metrics | (files.read_json(training.baseline_file) or {})
