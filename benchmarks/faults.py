@@ -91,7 +91,7 @@ class PeerScene(faults.Scene):
     def wait_for_end(self) -> str:
         seen, since = None, time.monotonic()
         while self.cluster.queue():
-            now = (self.pacing / "steps").exists() and self.steps_run()
+            now = self.steps_run()
             seen, since = now, since if now == seen else time.monotonic()
             if time.monotonic() - since > PATIENCE_SECONDS:
                 self.cluster.empty()
@@ -103,7 +103,7 @@ class PeerScene(faults.Scene):
         return f"unfinished; Slurm says {self.cluster.final_state(job)}"
 
     def losses(self) -> list[float]:
-        lines = (self.user.root / "losses").read_text().splitlines()
+        lines = file.read_text().splitlines() if (file := self.user.root / "losses").exists() else []
         return list({step: float(loss) for step, loss in map(str.split, lines)}.values())
 
 

@@ -35,6 +35,7 @@ class Scene:
         self.pacing = folder / "pacing"
         self.pacing.mkdir(parents=True)
         self.user = User(folder, cluster.env | {"PACING_DIR": str(self.pacing)})
+        (self.pacing / "steps").touch()
         self.user.root.mkdir()
         self.user.write("pacing.py", Path(pacing.__file__).read_text())
         self.cleanup = contextlib.ExitStack()
