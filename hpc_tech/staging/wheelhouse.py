@@ -67,9 +67,11 @@ class Wheelhouse:
             overrides.write_text(f"torch=={has['torch']}" if "torch" in has else "")
             # uv keeps the versions that it finds in its output.
             pins.write_text("\n".join(f"{name}=={version}" for name, version in kept.items() if _is_valid(version)))
+            # To learn an old source archive's needs uv builds it, for which a stand-in's setuptools will not do.
+            (real := folder / "real.txt").write_text("\n".join(f"{n}!={v}" for n, v in has.items() if _is_valid(v)))
             options, env = self._index_settings()
             command = [*self._compile(str(wanted)), *options, "--no-annotate", f"--find-links={folder}"]
-            command += [f"--override={overrides}", f"--output-file={pins}"]
+            command += [f"--override={overrides}", f"--build-constraints={real}", f"--output-file={pins}"]
             _run(command, env, f"No set of packages fits the site's Python {self.python.version}")
             return _read_pins(pins.read_text(), own)
 
