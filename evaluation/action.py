@@ -10,6 +10,7 @@ from batchyard.data_tools.mixture import Mixture
 from batchyard.evaluation import perplexity
 from batchyard.evaluation.base_model import baseline_of, with_gain
 from batchyard.evaluation.baseline_settings import BaselineSpec
+from batchyard.evaluation.own_metrics import try_own_metrics
 from batchyard.evaluation.scores import compare, score
 from batchyard.evaluation.shared_translations import SharedTranslations
 from batchyard.evaluation.sharing import share_out
@@ -37,6 +38,7 @@ def evaluate(spec: PlannedSpec, context: Context) -> dict[str, Any]:
     if spec.data.task == "text":
         sets = perplexity.measure(system.model, system.encoder, examples, context)
     else:
+        try_own_metrics(spec, examples)
         tokenizer = system.tokenizer if BaselineSpec.of(spec).is_ancestor else None
         other = System(ModelSource(base).open(), device, context, tokenizer) if base else None
         sets = _translate_and_score(system, other, examples, spec, context)
@@ -106,9 +108,10 @@ def _translate_and_score(
         language = mixture.languages_of(examples[members[0]])[1]
         hypotheses, references = ([rows[index][side] for index in members] for side in ("hypothesis", "reference"))
         counts = {"examples": len(members), "cut_short": sum(translations[index].cut_short for index in members)}
+        given: dict[str, Any] = {"sources": [rows[index]["source"] for index in members], "spec": spec}
         if baseline:
             before = [baseline[index] for index in members]
-            return counts | compare(before, hypotheses, [references], spec.metrics, language)
-        return counts | score(hypotheses, [references], spec.metrics, language)
+            return counts | compare(before, hypotheses, [references], spec.metrics, language, **given)
+        return counts | score(hypotheses, [references], spec.metrics, language, **given)
 
     return [{"name": name, **scores_of(members)} for name, members in sets.items()]

@@ -8,7 +8,7 @@ from batchyard.evaluation.system_checks import check_decoding, check_system
 from batchyard.models.checks import check_installed
 from batchyard.models.overlap import check_overlap
 from batchyard.spec.errors import Problem
-from batchyard.spec.metrics import METRICS
+from batchyard.spec.metrics import metric_of
 from batchyard.spec.spec import PlannedSpec
 
 
@@ -33,4 +33,4 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
 
 
 def check_metrics_installed(metrics: Iterable[str]) -> Iterator[Problem]:
-    return check_installed("score", *dict.fromkeys(["sacrebleu", *(METRICS[name].package for name in metrics)]))
+    return check_installed("score", *dict.fromkeys(["sacrebleu", *(metric_of(name).package for name in metrics)]))

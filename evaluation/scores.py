@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from batchyard.evaluation.metrics import Measured, References, measure
-from batchyard.spec.spec import Spec
+from batchyard.evaluation.judges import Judges
+from batchyard.evaluation.measuring import Languages, TestSet, measure_systems
+from batchyard.evaluation.metrics import Measured, References
 
 # sacreBLEU's own, so that its command gives the same intervals and p-values.
 RESAMPLES, SEED = 1000, 12345
@@ -16,13 +17,16 @@ def score(
     hypotheses: Sequence[str],
     references: References,
     metrics: Sequence[str],
-    target_lang: str = "",
+    target_lang: Languages = "",
     intervals: bool = True,
+    *,
+    sources: Sequence[str] | None = None,
+    spec: Judges | None = None,
 ) -> dict[str, Any]:
     """For each metric NAME: NAME, NAME_signature, and its 95% interval from NAME_low to NAME_high."""
     scores: dict[str, Any] = {}
     for name in metrics:
-        measured = measure(name, hypotheses, references, target_lang)
+        (measured,) = measure_systems(name, [hypotheses], TestSet(sources, references, target_lang), spec)
         scores[name] = measured.score
         if intervals:
             scores |= _interval(name, _resampled(measured))
@@ -31,12 +35,19 @@ def score(
 
 
 def compare(
-    baseline: Sequence[str], hypotheses: Sequence[str], references: References, metrics: Sequence[str], target_lang: str
+    baseline: Sequence[str],
+    hypotheses: Sequence[str],
+    references: References,
+    metrics: Sequence[str],
+    target_lang: Languages,
+    *,
+    sources: Sequence[str] | None = None,
+    spec: Judges | None = None,
 ) -> dict[str, Any]:
     """The scores of `hypotheses`, with NAME_baseline, NAME_difference and NAME_p by paired bootstrap resampling."""
     scores: dict[str, Any] = {}
     for name in metrics:
-        theirs, ours = (measure(name, system, references, target_lang) for system in (baseline, hypotheses))
+        theirs, ours = measure_systems(name, [baseline, hypotheses], TestSet(sources, references, target_lang), spec)
         resampled, difference = _resampled(ours), ours.score - theirs.score
         gaps = np.abs(resampled - _resampled(theirs))
         # Centred, the gaps are what chance would give. Counting ties makes p 1 for equal systems.
@@ -52,8 +63,8 @@ def sentence_scores(
     sources: Sequence[str],
     hypotheses: Sequence[str],
     references: Sequence[str] | None,
-    target_lang: str = "",
-    spec: Spec | None = None,
+    target_lang: Languages = "",
+    spec: Judges | None = None,
 ) -> list[float]:
     """Score each hypothesis alone. `metric_of(metric).sign` says which way is better.
 
@@ -62,7 +73,8 @@ def sentence_scores(
     """
     if not hypotheses:
         return []
-    measured = measure(metric, hypotheses, [references] if references else [], target_lang, singly=True)
+    test_set = TestSet(sources, [references] if references else [], target_lang)
+    (measured,) = measure_systems(metric, [hypotheses], test_set, spec, singly=True)
     return [float(measured.from_totals(row)) for row in measured.statistics]
 
 

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import settings
 
 from support import cluster as clusters
+from support import judges
 from support.tiny_model import write_tiny_model
 from support.user import User, base_environment
 
@@ -128,3 +129,32 @@ def cluster(shared_cluster):
 def member(tmp_path, cluster):
     """A user on the test cluster's login node."""
     return User(tmp_path, cluster.env)
+
+
+@pytest.fixture(scope="session")
+def side_cache(pytestconfig):
+    """An XDG_CACHE_HOME that outlasts the session, since a side environment needs pip's index and a minute to make."""
+    return pytestconfig.cache.mkdir("side-environments")
+
+
+def _side_python(name, cache):
+    from batchyard.hpc_tech.side_environments import make_here
+
+    with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(cache)):
+        return make_here(name)
+
+
+@pytest.fixture(scope="session")
+def comet_python(side_cache):
+    return _side_python("comet", side_cache)
+
+
+@pytest.fixture(scope="session")
+def harness_python(side_cache):
+    return _side_python("harness", side_cache)
+
+
+@pytest.fixture(scope="session")
+def tiny_comet(comet_python, tmp_path_factory):
+    """A folder with the checkpoints `comet`, `cometkiwi` and `xcomet`, and their `encoder`."""
+    return judges.write_checkpoints(comet_python, tmp_path_factory.mktemp("comet"))

@@ -54,6 +54,7 @@ def project(user, monkeypatch, cli):
         user.write(f"{stem}.en", english)
         user.write(f"{stem}.hr", croatian)
     user.write("test.txt", croatian)
+    manual.write_named_blocks(user, "docs/scores.md")
     user.write("logs/titan.log", "".join(map(TORCHTITAN.format, range(1, 21))))
     checkout = fake_primus.write_checkout(user.cwd / "Primus")
     tiny = (checkout / "examples/megatron/configs/MI355X/tiny.yaml").read_text()

@@ -138,9 +138,12 @@ class Validator:
                 done |= Translator(self._trainer.model, encoder, spec.generation, origin=origin).translate(own)
         texts = {index: found.text for part in context.peers.gather(done) for index, found in part.items()}
         hypotheses, references = [texts[index] for index in range(len(pairs))], [[pair.target for pair in pairs]]
-        scores = score(
-            hypotheses, references, spec.metrics, "" if spec.data.is_mixed else spec.data.target_lang, intervals=False
-        )
+        mixture, sources, scores = Mixture(spec.data), [pair.source for pair in pairs], {}
+        languages = [mixture.languages_of(pair)[1] for pair in pairs]
+        # A learned metric loads a model, which one rank is enough for.
+        if context.rank == 0:
+            scores = score(hypotheses, references, spec.metrics, languages, False, sources=sources, spec=spec)
+        scores = context.peers.gather(scores)[0]
         return {f"eval_{name}": scores[name] for name in spec.metrics}
 
     @functools.cached_property

@@ -23,9 +23,7 @@ def resample(
 ) -> dict[str, Any] | None:
     """Make a paired test that no run has made, if that needs no model and no package that is missing."""
     known = METRICS.get(metric)
-    if not (known and known.needs == "references" and importlib.util.find_spec(known.package)):
-        return None
-    if getattr(known, "checkpoint", None):
+    if not known or known.needs == "model" or known.checkpoint or not importlib.util.find_spec(known.package):
         return None
     from batchyard.evaluation import scores
 

@@ -1,41 +1,97 @@
 """What `score` and `compare` have in common."""
 
 import argparse
-from collections.abc import Sequence
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from batchyard.console.messages import print_table
 from batchyard.evaluation.checks import check_metrics_installed
-from batchyard.spec.errors import Problem, Refused, nearest
-from batchyard.spec.metrics import TRANSLATION_METRICS
+from batchyard.evaluation.judges import OutsideRuns
+from batchyard.hpc_tech.side_environments import is_ready
+from batchyard.models import comet_checkpoints
+from batchyard.models.metric_inputs import check_functions
+from batchyard.spec.errors import Problem, Refused, RunError
+from batchyard.spec.metrics import (
+    LEARNED_METRICS,
+    METRICS,
+    TRANSLATION_METRICS,
+    checkpoint_name,
+    is_function,
+    metric_of,
+    why_no_metric,
+)
+from batchyard.spec.spec import PlannedSpec
 
-_METRICS = tuple(TRANSLATION_METRICS)
+# Those that need nothing but references.
+_ALL = [name for name, metric in METRICS.items() if metric.needs == "references" and not metric.checkpoint]
 _SIGNIFICANT = 0.05
 
 
-def add_metrics_option(parser: argparse.ArgumentParser, default: str) -> None:
+def add_metrics_options(parser: argparse.ArgumentParser, default: str) -> None:
+    choices = f"some of {', '.join(TRANSLATION_METRICS)} and your module:function; `all` is {_ALL[0]} to {_ALL[-1]}"
+    parser.add_argument("--metrics", metavar="A,B", help=f"{choices} (default: {default})")
     parser.add_argument(
-        "--metrics", metavar="A,B", help=f"`all`, or some of {', '.join(_METRICS)} (default: {default})"
+        "--metric-model",
+        action="append",
+        default=[],
+        metavar="[METRIC=]CHECKPOINT",
+        help=f"another checkpoint for {', '.join(LEARNED_METRICS)}: a Hub id, a folder or a .ckpt file",
     )
 
 
 def chosen_metrics(given: str | None, default: Sequence[str]) -> list[str]:
-    names = [name.strip() for name in given.strip("[]").lower().split(",")] if given else default
-    metrics = list(dict.fromkeys(_METRICS if names == ["all"] else names))
-    unknown = [name for name in metrics if name not in _METRICS]
-    problems = [Problem("--metrics", name, "no such metric", nearest(name, _METRICS)) for name in unknown]
-    if problems := problems or list(check_metrics_installed(metrics)):
-        raise Refused(*problems)
+    names = [name.strip() for name in given.strip("[]").split(",")] if given else default
+    names = [name if is_function(name) else name.lower() for name in names]
+    metrics = list(dict.fromkeys(one for name in names for one in (_ALL if name == "all" else [name])))
+    problems = [Problem("--metrics", name, "no such metric", fix) for name in metrics if (fix := why_no_metric(name))]
+    if problems := problems or [*check_metrics_installed(metrics), *check_functions(metrics, "--metrics")]:
+        raise Refused(*(dataclasses.replace(problem, check="") for problem in problems))
     return metrics
+
+
+def chosen_judges(given: Sequence[str], metrics: Sequence[str], run: PlannedSpec | None = None) -> OutsideRuns:
+    """Choose each learned metric's checkpoint: the one that is given, else that of the run, else the usual one."""
+    learned, named = [name for name in metrics if name in LEARNED_METRICS], {}
+    for word in given:
+        metric, _, checkpoint = word.partition("=")
+        if metric not in LEARNED_METRICS and len(learned) == 1:
+            metric, checkpoint = learned[0], word
+        if metric not in learned or not checkpoint:
+            fix = f"Write it as {learned[0]}=CHECKPOINT." if learned else "Add --metrics comet."
+            raise Refused(Problem("--metric-model", word, "names none of the metrics that are asked for", fix))
+        named[metric] = checkpoint
+    models = (run.metric_models if run else {}) | named
+    versions = {name: version for name, version in (run.fingerprints if run else {}).items() if name not in named}
+    with as_a_command():
+        for metric in learned:
+            found = comet_checkpoints.find(metric, checkpoint_name(metric, models), versions.get(metric), online=True)
+            comet_checkpoints.require_files(found, online=True)
+    is_usable = run and is_ready(run, "comet") and not run.cluster.software.container.image
+    return OutsideRuns(models, versions, run.environments if run and is_usable else {})
+
+
+@contextlib.contextmanager
+def as_a_command() -> Iterator[None]:
+    """Turn what a metric fails with into a refusal that names the command's options."""
+    try:
+        yield
+    except RunError as error:
+        raise Refused(Problem("", None, str(error))) from None
+    except Refused as refusal:
+        problems = [dataclasses.replace(problem, check="") for problem in refusal.problems]
+        keys = ["--metric-model" if one.key.startswith("metric_models.") else one.key for one in problems]
+        raise Refused(*(dataclasses.replace(one, key=key) for one, key in zip(problems, keys, strict=True))) from None
 
 
 def columns(scores: dict[str, Any], metric: str) -> dict[str, str]:
     """One metric's cells in a table, by their headings."""
-    low, high = scores[f"{metric}_low"], scores[f"{metric}_high"]
-    cells = {"METRIC": metric, "SCORE": f"{scores[metric]:.2f}", "95% INTERVAL": f"{low:.2f} to {high:.2f}"}
+    low, high, form = scores[f"{metric}_low"], scores[f"{metric}_high"], f".{metric_of(metric).digits}f"
+    cells = {"METRIC": metric, "SCORE": f"{scores[metric]:{form}}", "95% INTERVAL": f"{low:{form}} to {high:{form}}"}
     if p := scores.get(f"{metric}_p"):
-        cells["BASELINE"] = f"{scores[f'{metric}_baseline']:.2f}"
-        cells["DIFFERENCE"] = f"{scores[f'{metric}_difference']:+.2f}"
+        cells["BASELINE"] = f"{scores[f'{metric}_baseline']:{form}}"
+        cells["DIFFERENCE"] = f"{scores[f'{metric}_difference']:+{form}}"
         cells["P"] = f"{p:.3f}{'*' if p < _SIGNIFICANT else ''}"
     return cells
 

@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from batchyard.spec.metrics import CAVEATS, METRICS, Metric
+from batchyard.spec.metrics import CAVEATS, METRICS, Metric, metric_of
 
 
 def _headings(name: str, metric: Metric) -> Iterator[tuple[str, str]]:
     """A score of translations may come with the base model's, its gain over that, and the gain's p-value."""
     yield name, metric.title
-    if metric.needs == "references":
+    if metric.needs != "model":
         yield f"{name}_baseline", f"{metric.title} base"
         yield f"{name}_difference", f"{metric.title} {'change' if metric.lower_is_better else 'gain'}"
         yield f"{name}_p", "p"
@@ -103,7 +103,8 @@ def cell(name: str, metrics: dict[str, Any]) -> str:
         spread = metrics.get(f"{name}_std")
         return f"{rounded(100.0 * value, 3)}%" + (f" ± {rounded(100.0 * spread, 2)}" if spread else "")
     if name in HEADLINES and name.endswith(("_difference", "_p")):
-        return f"{value:.3f}" if name.endswith("_p") else f"{value:+.2f}"
+        digits = metric_of(name.removesuffix("_difference")).digits
+        return f"{value:.3f}" if name.endswith("_p") else f"{value:+.{digits}f}"
     low, high = metrics.get(f"{name}_low"), metrics.get(f"{name}_high")
     if isinstance(low, int | float) and isinstance(high, int | float):
         return f"{rounded(value)} ({rounded(low)} to {rounded(high)})"

@@ -22,7 +22,7 @@ TEMPLATES = "prompt.templates"
 # These say how a run is queued and looked after, and change no result.
 _LEFT_OUT = {
     "format_version", "action", "cluster", "resources", "placement", "recovery", "monitoring", "sweep", "root",
-    "inherit", "then", "budget", "skip_checks", "dry_run", "wait", "fresh", "fingerprints", "pipeline",
+    "inherit", "then", "budget", "skip_checks", "dry_run", "wait", "fresh", "fingerprints", "environments", "pipeline",
 }  # fmt: skip
 # What the name of the DeepSpeed strategy already says.
 _IN_STRATEGY = ("stage", "offload_optimizer.device", "offload_param.device")

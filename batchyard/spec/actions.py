@@ -19,7 +19,7 @@ from batchyard.spec.yaml_files import read_yaml
 SHIPPED_DIR = Path(batchyard.__file__).parent / "conf"
 FunctionName = Annotated[str, StringConstraints(pattern=r"^[\w.]+:\w+$")]
 # The sections that any action may use.
-SHARED_SECTIONS = ("model", "data", "prompt", "peft", "deepspeed", "trainer", "generation", "metrics")
+SHARED_SECTIONS = ("model", "data", "prompt", "peft", "deepspeed", "trainer", "generation", "metrics", "metric_models")
 _NOT_IN_FORMAT_1 = ("settings", "leaves", "extras", "table")
 
 
@@ -113,7 +113,8 @@ class ActionSpec(Section):
         if self.uses is None:
             return (*SHARED_SECTIONS, *self.settings)
         scoring = ("generation", "metrics") if translates and "trainer" in self.uses else ()
-        return (*self.reads, *self.uses, *self.settings, *scoring)
+        used = (*self.reads, *self.uses, *self.settings, *scoring)
+        return (*used, "metric_models") if "metrics" in used else used
 
     def ignores(self, section: str) -> bool:
         return self.uses is not None and not any(key.partition(".")[0] == section for key in (*self.reads, *self.uses))

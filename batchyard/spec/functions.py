@@ -60,6 +60,20 @@ def why_unusable(name: str) -> str | None:
     return None if {function, "*"} & names else f"{found[0]} has no function {function}"
 
 
+@remembered
+def why_not_callable_with(name: str, count: int) -> str | None:
+    """Judge a usable function by its source. One that is decorated, imported or assigned may take anything."""
+    found, function = _find(name), name.partition(":")[2]
+    body = ast.parse(found[0].read_bytes()).body if found and found[0].suffix == ".py" else []
+    defined = [node for node in body if isinstance(node, ast.FunctionDef) and node.name == function]
+    if not defined or defined[-1].decorator_list:
+        return None
+    takes = defined[-1].args
+    most = len(takes.posonlyargs) + len(takes.args)
+    fits = most - len(takes.defaults) <= count and (takes.vararg or count <= most) and all(takes.kw_defaults)
+    return None if fits else f"{function} takes ({ast.unparse(takes)})"
+
+
 def code_folder(name: str) -> str | None:
     """None for batchyard's own and for installed code."""
     found = None if name.startswith("batchyard.") else _find(name)

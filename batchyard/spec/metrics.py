@@ -1,19 +1,30 @@
 """The metrics that runs are ranked by. Each has one line here."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator
+
+from batchyard.spec.errors import nearest
 
 
 @dataclass(frozen=True)
 class Metric:
     title: str
-    # What it is computed from: translations and their references, or a model's own predictions.
-    needs: Literal["references", "model"]
+    # What it is computed from: translations with their references, with their sources or alone, or a model's own
+    # predictions.
+    needs: Literal["references", "sources", "translations", "model"]
     lower_is_better: bool = False
-    # The package that computes it from references.
+    # The package of batchyard's own environment that scoring needs.
     package: str = "sacrebleu"
     # For a mean over a model's own tokens, the figure that counts those.
     tokens: str | None = None
+    # For a learned metric, the COMET checkpoint that is used unless `metric_models` names another.
+    checkpoint: str | None = None
+    # How many decimals are shown.
+    digits: int = 2
 
     @property
     def sign(self) -> int:
@@ -30,21 +41,72 @@ METRICS = {
     "gleu": Metric("GLEU", "references", package="nltk"),
     "nist": Metric("NIST", "references", package="nltk"),
     "ribes": Metric("RIBES", "references", package="nltk"),
+    "comet": Metric("COMET", "references", checkpoint="Unbabel/wmt22-comet-da", digits=4),
+    "cometkiwi": Metric("CometKiwi", "sources", checkpoint="Unbabel/wmt22-cometkiwi-da", digits=4),
+    "xcomet": Metric("XCOMET", "sources", checkpoint="Unbabel/XCOMET-XL", digits=4),
+    "wrong_language": Metric("wrong language %", "translations", lower_is_better=True, package="py3langid"),
     "perplexity": Metric("perplexity", "model", lower_is_better=True, tokens="tokens"),
     "bits_per_byte": Metric("bits/byte", "model", lower_is_better=True),
     "auroc": Metric("AUROC", "model"),
 }
-# Those that the key `metrics` chooses among, with their titles.
-TRANSLATION_METRICS = {name: metric.title for name, metric in METRICS.items() if metric.needs == "references"}
-if TYPE_CHECKING:
-    TranslationMetric = str
-else:
-    TranslationMetric = Literal[*TRANSLATION_METRICS]
+# Those that the key `metrics` chooses among, with their titles. It also takes a user's `module:function`.
+TRANSLATION_METRICS = {name: metric.title for name, metric in METRICS.items() if metric.needs != "model"}
+LEARNED_METRICS = tuple(name for name, metric in METRICS.items() if metric.checkpoint)
 # Counts of test examples that stand beside a score wherever it is shown.
 CAVEATS = {"seen_in_training": "seen in training", "cut_short": "cut short"}
+# What stands beside the score NAME, as NAME_low and so on.
+_BESIDE = re.compile(r"_(low|high|signature|baseline|difference|p|before|mean|best)$")
+
+
+def is_function(name: str) -> bool:
+    """Tell whether a metric is a user's own, `module:function`."""
+    return bool(re.fullmatch(r"\w+(\.\w+)*:\w+", name))
 
 
 def metric_of(figure: str) -> Metric:
-    """Give the metric of a run's figure, such as `eval_chrf`. Of a user's own figures, only a loss is better low."""
+    """Give the metric of a run's figure, such as `eval_chrf`.
+
+    Of a user's own figures only a loss is better low, and of a user's metrics also an error.
+    """
+    if is_function(figure):
+        is_bad = figure.endswith(("loss", "error", "errors"))
+        return Metric(figure.partition(":")[2], "translations", lower_is_better=is_bad, digits=4)
     own = Metric(figure, "model", lower_is_better=figure.endswith("loss"))
     return METRICS.get(figure) or METRICS.get(figure.removeprefix("eval_"), own)
+
+
+def functions_among(figures: Mapping[str, object]) -> list[str]:
+    """Name the user's metrics that a run's figures hold scores of."""
+    stems = {name: _BESIDE.sub("", name) for name in figures if is_function(name)}
+    return [name for name, stem in stems.items() if stem == name or not figures.keys() & {stem, f"{stem}_best"}]
+
+
+def checkpoint_name(metric: str, chosen: Mapping[str, str]) -> str:
+    return chosen.get(metric) or str(METRICS[metric].checkpoint)
+
+
+def why_no_metric(name: str) -> str | None:
+    """Give the fix for a name that is no metric of translations."""
+    if name in TRANSLATION_METRICS or is_function(name):
+        return None
+    return f"{nearest(name, TRANSLATION_METRICS)} Your own is module:function."
+
+
+def _known(name: object) -> object:
+    if fix := why_no_metric(str(name)):
+        raise ValueError(f"not a choice. {fix}")
+    return name
+
+
+def _all_learned(models: dict[str, str]) -> dict[str, str]:
+    for name in models.keys() - set(LEARNED_METRICS):
+        raise ValueError(f"{name} takes no checkpoint. {nearest(name, LEARNED_METRICS)}")
+    return models
+
+
+if TYPE_CHECKING:
+    _Shipped = str
+else:
+    _Shipped = Literal[tuple(TRANSLATION_METRICS)]
+TranslationMetric = Annotated[_Shipped | str, BeforeValidator(_known)]
+MetricModels = Annotated[dict[str, str], AfterValidator(_all_learned)]

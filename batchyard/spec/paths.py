@@ -7,3 +7,14 @@ from pathlib import Path
 def absolute(path: str) -> Path:
     """Links are kept, and so is a ~name that is no user's, on which `Path.expanduser` raises."""
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+
+
+def found_within(folder: Path, name: str) -> Path | None:
+    """Find what a file in `folder` names by a path, also if the folder has been moved since the path was written.
+
+    What the path has after the folder's own name is looked for first, then the path itself, then any end of it.
+    """
+    parts = Path(name).parts
+    ends = {start: folder.joinpath(*parts[start:]) for start in range(len(parts))}
+    moved = [path for start, path in ends.items() if start and parts[start - 1] == folder.name]
+    return next((path for path in (*moved, absolute(name), *ends.values()) if os.path.exists(path)), None)  # noqa: PTH110

@@ -44,6 +44,14 @@ class Settings(Section):
         """Give the figure that `best:` chooses by, as `max:NAME` or `min:NAME`, where `trainer` does not."""
         return None
 
+    def needed_environments(self) -> set[str]:
+        """Name the side environments that `stage` builds for it. On this machine, its check calls `make_ready`."""
+        return set()
+
+    def hub_datasets(self) -> list[tuple[str, str | None, str | None]]:
+        """Give the id, subset and revision of each data set that the action reads from the Hub, besides `data`."""
+        return []
+
     def leaves_output(self) -> bool:
         """Say whether the action leaves what `action.leaves` lists, with these values."""
         return True

@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, model_validator
 from batchyard.spec.actions import ActionSpec, import_settings, shipped_sections
 from batchyard.spec.cluster import ClusterSpec, Placement, ResourcesSpec
 from batchyard.spec.data import DataSpec, PromptSpec
-from batchyard.spec.metrics import TranslationMetric
+from batchyard.spec.metrics import LEARNED_METRICS, MetricModels, TranslationMetric, is_function
 from batchyard.spec.model import DeepSpeedSpec, GenerationSpec, ModelSpec, PeftSpec
 from batchyard.spec.monitoring import MonitoringSpec
 from batchyard.spec.section import Count, Duration, Positive, Section, Text, Variables, Whole
@@ -68,7 +68,9 @@ class Spec(Section):
     trainer: TrainerSpec = TrainerSpec()
     generation: GenerationSpec = GenerationSpec()
     metrics: list[TranslationMetric] = ["bleu", "chrf"]
-    """What translations are scored by."""
+    """What translations are scored by: [batchyard's metrics](scores.md#metrics), or your own as `module:function`."""
+    metric_models: MetricModels = {}
+    """For `comet`, `cometkiwi` or `xcomet`, [another checkpoint](scores.md#comet): a Hub id, a folder or a file."""
     params: dict[str, Any] = {}
     """Anything, for your own action."""
     env: Variables = {}
@@ -143,6 +145,26 @@ class Spec(Section):
         return next(filter(None, (section.shell_line() for section in self.own_sections)), None)
 
     @property
+    def used_metrics(self) -> list[str]:
+        """Give `metrics`, unless nothing is scored by them."""
+        used = self.action.used_keys(translates=bool(self.trainer.eval_translations))
+        return self.metrics if "metrics" in used else []
+
+    @property
+    def own_metrics(self) -> list[str]:
+        return list(filter(is_function, self.used_metrics))
+
+    @property
+    def learned_metrics(self) -> list[str]:
+        return [name for name in self.used_metrics if name in LEARNED_METRICS]
+
+    @property
+    def needed_environments(self) -> set[str]:
+        """Name the side environments that the run needs."""
+        own = (section.needed_environments() for section in self.own_sections)
+        return set(["comet"] if self.learned_metrics else []).union(*own)
+
+    @property
     def leaves_model(self) -> bool:
         action = self.action
         has_one = action.copies or (action.trains and (action.leaves is not None or "model" in action.reads))
@@ -167,5 +189,7 @@ class PlannedSpec(Spec):
     root: Text
     placement: Placement
     fingerprints: dict[str, str] = {}
+    # The Python of each side environment.
+    environments: dict[str, str] = {}
     # For the checks alone: the runs before it that have not left their files yet, by id.
     awaited: dict[str, "PlannedSpec"] = Field(default_factory=dict, exclude=True, repr=False)

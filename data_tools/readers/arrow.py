@@ -101,15 +101,20 @@ def _ask_hub(name: str, subset: str | None) -> Any:
         return error
 
 
-def _from_snapshot(datasets: Any, name: str, subset: str | None) -> Any:
-    """Read a repository from the Hub's cache, which may hold only the files of this subset."""
+def cached_snapshot(name: str, subset: str | None, revision: str | None = None) -> tuple[str, Any]:
+    """Give a repository's folder in the Hub's cache, which may hold only this subset, and the subset's files."""
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
-    card = try_to_load_from_cache(name, hub_subsets.CARD, repo_type="dataset")
+    card = try_to_load_from_cache(name, hub_subsets.CARD, repo_type="dataset", revision=revision)
     subsets = hub_subsets.subsets_in(Path(card)) if isinstance(card, str) else {}
     files = hub_subsets.own_files(subsets, subset) if subset else None
     patterns = hub_subsets.download_patterns(files) if files else None
-    folder = snapshot_download(name, repo_type="dataset", local_files_only=True, allow_patterns=patterns)
+    options: dict[str, Any] = {"revision": revision, "local_files_only": True, "allow_patterns": patterns}
+    return snapshot_download(name, repo_type="dataset", **options), files
+
+
+def _from_snapshot(datasets: Any, name: str, subset: str | None) -> Any:
+    folder, files = cached_snapshot(name, subset)
     # Unless it is given the files, `datasets` looks for those of the card's first subset.
     return datasets.load_dataset(folder, subset, data_files=files)
 

@@ -7,6 +7,7 @@ from typing import Any
 from batchyard.data_tools.corpus import submitted_corpus
 from batchyard.data_tools.examples import Example
 from batchyard.data_tools.mixture import Mixture
+from batchyard.evaluation.own_metrics import try_own_metrics
 from batchyard.evaluation.scores import sentence_scores
 from batchyard.evaluation.sharing import share_out
 from batchyard.evaluation.system import System, set_of, warn_of_cut_short
@@ -31,6 +32,7 @@ def generate(spec: PlannedSpec, context: Context) -> dict[str, Any]:
     corpus, system = submitted_corpus(spec, split=False), System(ModelSource(spec).open(), device, context)
     if not (examples := list(system.without_shots(corpus))):
         raise RunError("every source is shown in the prompt as a few-shot example. Name others as prompt.examples.")
+    try_own_metrics(spec, examples)
     # A source's scores are an item too, numbered on from the sources.
     count, groups = len(examples), system.groups(examples)
     total = count * (2 if spec.metrics else 1)

@@ -7,10 +7,10 @@ from batchyard.data_tools.corpus import Corpus, content_key
 from batchyard.evaluation.checks import check_metrics_installed
 from batchyard.evaluation.system_checks import check_decoding, check_system
 from batchyard.models.checks import check_installed
+from batchyard.models.metric_inputs import needs_references
 from batchyard.spec.data import DataSpec
 from batchyard.spec.errors import Problem
 from batchyard.spec.memo import remembered
-from batchyard.spec.metrics import metric_of
 from batchyard.spec.spec import FORMAT_VERSION, PlannedSpec
 
 
@@ -29,7 +29,7 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
     if not all(target for _, target in spec.prompt.shot_pairs or ()):
         fix = "Name solved pairs as prompt.examples."
         yield Problem("prompt.shots", spec.prompt.shots, "are drawn from data that has no targets", fix)
-    needy = [name for name in spec.metrics if metric_of(name).needs == "references"]
+    needy = [name for name in spec.metrics if needs_references(name, spec)]
     if summary and needy:
         data_json = spec.data.model_dump_json(exclude={"max_length"})
         if count := _without_reference(data_json, spec.fingerprints["data"], spec.root, not spec.dry_run):

@@ -1,7 +1,7 @@
 """Which staged environment is the current one for a site's software. An environment never changes; its record does."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,8 @@ class StagedEnvironment:
     own_packages: str = ""
     # That of the site's own torch, where it is kept: its version may not tell.
     torch_build: str = ""
+    # The Python of each side environment, by its name.
+    side: dict[str, str] = field(default_factory=dict)
 
     @property
     def torch(self) -> Torch | None:
@@ -34,7 +36,7 @@ class StagedEnvironment:
 
     def listings(self, root: Root) -> list[Path]:
         """Those of the environments that were built for it. The other Pythons are the site's or an image's."""
-        folders = (Path(python).parent.parent for python in {self.python, self.host_python})
+        folders = (Path(python).parent.parent for python in {self.python, self.host_python, *self.side.values()})
         return [folder / OF_ENVIRONMENT for folder in folders if folder.parent == root.staged_dir / "environments"]
 
     def lacking(self, extras: set[str]) -> list[str]:

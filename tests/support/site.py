@@ -188,8 +188,9 @@ class Laptop(User):
         (snapshot := repository / "snapshots" / COMMIT).mkdir(parents=True)
         (repository / "blobs").mkdir()
         for file, content in files.items():
-            (repository / "blobs" / file).write_bytes(content)
-            (snapshot / file).symlink_to(f"../../blobs/{file}")
+            (blob := repository / "blobs" / file.replace("/", "-")).write_bytes(content)
+            (link := snapshot / file).parent.mkdir(exist_ok=True)
+            link.symlink_to(os.path.relpath(blob, link.parent))
         self.write(repository / "refs/main", COMMIT)
 
 

@@ -3,18 +3,21 @@
 import argparse
 import json
 import operator
+import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from batchyard.cli import scoring
 from batchyard.cli.arguments import add_shared
 from batchyard.console.messages import warn
 from batchyard.data_tools.mixture import Mixture
+from batchyard.evaluation.judges import Judges
 from batchyard.launch.control.select import select_runs
 from batchyard.runs import files
 from batchyard.runs.folder import Root, Run
 from batchyard.spec.errors import Problem, Refused
-from batchyard.spec.metrics import CAVEATS, METRICS
+from batchyard.spec.metrics import CAVEATS, metric_of
 from batchyard.spec.storage import load_spec
 
 Predictions = list[dict[str, str]]
@@ -25,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("baseline", metavar="BASELINE", help="the evaluation run to compare against")
     parser.add_argument("runs", metavar="RUN", nargs="+", help="evaluation runs, or a sweep for all of its evaluations")
     add_shared(parser, "root", "json")
-    scoring.add_metrics_option(parser, "those of the first RUN")
+    scoring.add_metrics_options(parser, "those of the first RUN")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -36,8 +39,14 @@ def run(options: argparse.Namespace) -> int:
     runs = {each.id: each for name in options.runs for each in _evaluations(root, name) if each.id != baseline.id}
     if not (chosen := list(runs.values())):
         raise Refused(Problem(baseline.id, None, "is the baseline itself", "Name another run."))
-    metrics = scoring.chosen_metrics(options.metrics, load_spec(chosen[0].spec_file).metrics or ["bleu", "chrf"])
-    results = [result for each in chosen for result in _compare(baseline, each, metrics)]
+    first = load_spec(chosen[0].spec_file)
+    if first.own_metrics and first.action.code:
+        # After the working folder, so that the run's metrics are found from anywhere.
+        sys.path += [str(Path.cwd()), first.action.code]
+    metrics = scoring.chosen_metrics(options.metrics, first.metrics or ["bleu", "chrf"])
+    judges = scoring.chosen_judges(options.metric_model, metrics, first)
+    with scoring.as_a_command():
+        results = [result for each in chosen for result in _compare(baseline, each, metrics, judges)]
     if options.json:
         print(json.dumps(results))
     else:
@@ -55,7 +64,7 @@ def _evaluations(root: Root, name: str) -> list[Run]:
     return found
 
 
-def _compare(baseline: Run, other: Run, metrics: Sequence[str]) -> Iterator[dict[str, Any]]:
+def _compare(baseline: Run, other: Run, metrics: Sequence[str], judges: Judges) -> Iterator[dict[str, Any]]:
     """A result for each test set."""
     from batchyard.evaluation import scores
 
@@ -70,9 +79,9 @@ def _compare(baseline: Run, other: Run, metrics: Sequence[str]) -> Iterator[dict
         references = [[ours[index]["reference"] for index in members]]
         part = next((part for origin, part in parts.items() if f"{name} ".startswith(f"{origin} ")), data)
         is_backward = part.both_directions and name.endswith(f"{part.target_lang}-{part.source_lang}")
-        found = scores.compare(
-            before, after, references, metrics, part.source_lang if is_backward else part.target_lang
-        )
+        language = part.source_lang if is_backward else part.target_lang
+        sources = [ours[index]["source"] for index in members]
+        found = scores.compare(before, after, references, metrics, language, sources=sources, spec=judges)
         counts = _caveats(other, name) | {f"{key}_baseline": count for key, count in _caveats(baseline, name).items()}
         yield about | {"set": name, "examples": len(members)} | found | counts
 
@@ -109,7 +118,7 @@ def _print_by_set(results: list[dict[str, Any]], metrics: Sequence[str]) -> None
         of_set, rows = [result for result in results if result["set"] == name], []
         print(f"Against {of_set[0]['baseline']}, on {name or 'the test set'} ({of_set[0]['examples']:,} sentences):")
         for metric in metrics:
-            for result in sorted(of_set, key=operator.itemgetter(metric), reverse=not METRICS[metric].lower_is_better):
+            for result in sorted(of_set, key=operator.itemgetter(metric), reverse=metric_of(metric).sign > 0):
                 point = {"POINT": result["point"]} if has_points else {}
                 rows.append({"RUN": result["run"], **scoring.columns(result, metric), **_caveat_cells(result), **point})
         scoring.print_rows(rows)

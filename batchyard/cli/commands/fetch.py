@@ -9,7 +9,7 @@ from batchyard.cli.arguments import add_shared
 from batchyard.console.messages import print_table
 from batchyard.runs.folder import Root
 from batchyard.spec.errors import Problem, Refused, nearest
-from batchyard.spec.metrics import CAVEATS, METRICS
+from batchyard.spec.metrics import CAVEATS, METRICS, is_function
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
     from batchyard.launch.remote import fetch
     from batchyard.spec.storage import load_spec
 
-    if options.best and options.best not in METRICS:
+    if options.best and options.best not in METRICS and not is_function(options.best):
         raise Refused(Problem("--best", options.best, "ranks no runs", nearest(options.best, METRICS)))
     link, here = require_link(options.words), Root.locate(options.to)
     site, where = link.open(), ["--root", options.root] if options.root else []

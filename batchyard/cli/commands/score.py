@@ -1,41 +1,50 @@
-"""Score existing translations against one or more references."""
+"""Score existing translations against references, or by a metric that needs none."""
 
 import argparse
+import dataclasses
 import functools
 import json
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from batchyard.cli import scoring
 from batchyard.cli.arguments import add_shared
 from batchyard.console.messages import print_problems
+from batchyard.models.metric_inputs import check_languages
 from batchyard.spec.errors import Problem, Refused, RunError
+from batchyard.spec.metrics import metric_of
 
 _DEFAULT_METRICS = ("bleu", "chrf", "chrf++", "ter")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("hypotheses", metavar="HYPOTHESES", help="the translations, one a line; - is standard input")
-    parser.add_argument("references", metavar="REFERENCE", nargs="+", help="a file for each reference translation")
+    parser.add_argument("references", metavar="REFERENCE", nargs="*", help="a file for each reference translation")
+    parser.add_argument("--source", metavar="FILE", help="what was translated, for COMET and your own metrics")
     parser.add_argument("--num-refs", type=int, metavar="N", help="how many references a line has, between tabs")
     parser.add_argument("--baseline", metavar="FILE", help="other translations, to test the difference against")
     parser.add_argument("--lang", default="", help="the target language, if the references do not show its script")
     parser.add_argument("--encoding", help="of the files that are not UTF-8")
-    scoring.add_metrics_option(parser, ",".join(_DEFAULT_METRICS))
+    scoring.add_metrics_options(parser, ",".join(_DEFAULT_METRICS))
     add_shared(parser, "json")
 
 
 def run(options: argparse.Namespace) -> int:
     metrics = scoring.chosen_metrics(options.metrics, _DEFAULT_METRICS)
+    if problems := list(_check_needs(options, metrics)):
+        raise Refused(*problems)
     from batchyard.evaluation import scores
 
-    systems, references = _read(options)
-    if options.baseline:
-        found = scores.compare(systems[1], systems[0], references, metrics, options.lang)
-    else:
-        found = scores.score(systems[0], references, metrics, options.lang)
+    systems, references, sources = _read(options)
+    given: dict[str, Any] = {"sources": sources, "spec": scoring.chosen_judges(options.metric_model, metrics)}
+    with scoring.as_a_command():
+        if options.baseline:
+            found = scores.compare(systems[1], systems[0], references, metrics, options.lang, **given)
+        else:
+            found = scores.score(systems[0], references, metrics, options.lang, **given)
     if options.json:
         print(json.dumps({"examples": len(systems[0]), **found}))
     else:
@@ -43,8 +52,22 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _read(options: argparse.Namespace) -> tuple[list[Sequence[str]], list[Sequence[str]]]:
-    """The sentences of each system, the baseline last, and those of each reference translation."""
+def _check_needs(options: argparse.Namespace, metrics: Sequence[str]) -> Iterator[Problem]:
+    # Whether a learned metric needs references is for its checkpoint to say.
+    by_words = [name for name in metrics if metric_of(name).needs == "references" and not metric_of(name).checkpoint]
+    if by_words and not options.references:
+        fix = "Name it after the translations. With none, --metrics takes cometkiwi, xcomet and wrong_language."
+        yield Problem("", None, f"A REFERENCE file is required for {', '.join(by_words)}", fix)
+    for name in (name for name in metrics if metric_of(name).checkpoint and not options.source):
+        yield Problem("--metrics", name, "needs the sources", "Add --source FILE.")
+    if "wrong_language" in metrics:
+        if not (options.lang or options.references):
+            yield Problem("--metrics", "wrong_language", "needs the target language", "Add --lang, such as --lang hr.")
+        yield from (dataclasses.replace(one, check="") for one in check_languages([options.lang], "--metrics"))
+
+
+def _read(options: argparse.Namespace) -> tuple[list[Sequence[str]], list[Sequence[str]], Sequence[str] | None]:
+    """The sentences of each system, the baseline last, those of each reference translation, and the sources."""
     from batchyard.data_tools.readers import Reading, aligned
     from batchyard.evaluation.references import split_at_tabs
     from batchyard.spec.data import DataSpec, SourceSpec
@@ -54,7 +77,7 @@ def _read(options: argparse.Namespace) -> tuple[list[Sequence[str]], list[Sequen
     except ValueError:
         raise Refused(Problem("--encoding", options.encoding, "is not an encoding", "One is windows-1250.")) from None
     reading = Reading(source, DataSpec(target_lang=options.lang) if options.lang else DataSpec(), "")
-    names = [options.hypotheses, *options.references, *([options.baseline] if options.baseline else [])]
+    names = [options.hypotheses, *options.references, *filter(None, (options.baseline, options.source))]
     with tempfile.TemporaryDirectory() as folder:
         paths = {name: _as_file(name, Path(folder, f"pipe-{place}-")) for place, name in enumerate(set(names))}
 
@@ -64,8 +87,8 @@ def _read(options: argparse.Namespace) -> tuple[list[Sequence[str]], list[Sequen
 
         try:
             rows = list(aligned.rows([paths[name] for name in names], reading))
-            if not any(any(row[1 : 1 + len(options.references)]) for row in rows):
-                raise Refused(Problem(names[1], None, "has no sentences"))
+            if not (rows and (not options.references or any(any(row[1:][: len(options.references)]) for row in rows))):
+                raise Refused(Problem(names[bool(options.references)], None, "has no sentences"))
             streams = dict(zip(names, zip(*rows, strict=True), strict=True))
             references = [
                 stream
@@ -75,7 +98,11 @@ def _read(options: argparse.Namespace) -> tuple[list[Sequence[str]], list[Sequen
         except RunError as error:
             raise Refused(Problem("", None, reworded(error))) from None
     print_problems(Problem("", None, reworded(warning), level="warning") for warning in reading.warnings)
-    return [streams[name] for name in (options.hypotheses, options.baseline) if name], references
+    return (
+        [streams[name] for name in (options.hypotheses, options.baseline) if name],
+        references,
+        streams.get(options.source),
+    )
 
 
 def _as_file(name: str, spare: Path) -> Path:

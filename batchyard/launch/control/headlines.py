@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from batchyard.spec.metrics import CAVEATS, TRANSLATION_METRICS
+from batchyard.spec.metrics import CAVEATS, TRANSLATION_METRICS, functions_among, metric_of
 
 _SCORES = TRANSLATION_METRICS | {"perplexity": "Perplexity", "bits_per_byte": "Bits per byte"}
 _SPEED = {
@@ -17,14 +17,20 @@ def _numbers(metrics: dict[str, Any]) -> dict[str, float]:
     return {name: value for name, value in metrics.items() if isinstance(value, float)}
 
 
+def _scores(numbers: dict[str, float]) -> dict[str, str]:
+    """Give the titles of the scores that a run may have, with those of its user's metrics."""
+    own = (name.removeprefix("eval_") if "loss" in numbers else name for name in functions_among(numbers))
+    return _SCORES | {name: metric_of(name).title for name in own}
+
+
 def _is_familiar(numbers: dict[str, float]) -> bool:
     """Of any other action, every number is shown."""
-    return bool(numbers.keys() & {"tokens_per_second", *_SCORES})
+    return bool(numbers.keys() & {"tokens_per_second", *_scores(numbers)})
 
 
 def in_brief(metrics: dict[str, Any]) -> str:
     numbers = _numbers(metrics)
-    names = ("eval_loss", "loss", "tokens_per_second", *_SCORES) if _is_familiar(numbers) else numbers
+    names = ("eval_loss", "loss", "tokens_per_second", *_scores(numbers)) if _is_familiar(numbers) else numbers
     figures = {name: f"{numbers[name]:.4g}" for name in names if name in numbers} | caveats(metrics)
     return " ".join(f"{name}={figure}" for name, figure in figures.items())
 
@@ -38,10 +44,10 @@ def in_words(metrics: dict[str, Any]) -> list[tuple[str, str]]:
     numbers = _numbers(metrics)
     if not _is_familiar(numbers):
         return [(name, f"{value:.4g}") for name, value in numbers.items()]
-    rows = []
-    for name, label in ({"loss": "loss"} | _SCORES).items():
+    rows, scores = [], _scores(numbers)
+    for name, label in ({"loss": "loss"} | scores).items():
         if (after := numbers.get(f"eval_{name}")) is not None:
-            before, digits = numbers.get(f"eval_{name}_before"), 4 if name == "loss" else 2
+            before, digits = numbers.get(f"eval_{name}_before"), 4 if name == "loss" else metric_of(name).digits
             change = (
                 f"{after:.{digits}f}" if before is None else f"{before:.{digits}f} before, {after:.{digits}f} after"
             )
@@ -50,12 +56,13 @@ def in_words(metrics: dict[str, Any]) -> list[tuple[str, str]]:
         rows.append(("Last step's loss", f"{numbers['loss']:.4g}"))
     if "best_step" in metrics:
         rows.append(("Best step", str(metrics["best_step"])))
-    for name in (name for name in _SCORES if name in numbers):
+    for name in (name for name in scores if name in numbers):
         low, high = numbers.get(f"{name}_low"), numbers.get(f"{name}_high")
         interval = "" if low is None or high is None else f" ({low:.4g} to {high:.4g})"
         gain, p = numbers.get(f"{name}_difference"), numbers.get(f"{name}_p")
-        on_base = "" if gain is None else f", {gain:+.2f} on the baseline" + ("" if p is None else f" (p = {p:.3g})")
-        rows.append((_SCORES[name], f"{numbers[name]:.4g}{interval}{on_base}"))
+        on_base = "" if gain is None else f", {gain:+.{metric_of(name).digits}f} on the baseline"
+        on_base += "" if gain is None or p is None else f" (p = {p:.3g})"
+        rows.append((scores[name], f"{numbers[name]:.4g}{interval}{on_base}"))
     rows += [(CAVEATS[name].capitalize(), count) for name, count in caveats(metrics).items()]
     if speed := [text.format(numbers[name]) for name, text in _SPEED.items() if name in numbers]:
         rows.append(("Speed", ", ".join(speed)))

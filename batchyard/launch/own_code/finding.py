@@ -6,9 +6,10 @@ from pathlib import Path
 
 from batchyard.launch.own_code.code import Code, Project, digest_of, read_once, real_path
 from batchyard.launch.own_code.python_search import Start, module_like
-from batchyard.launch.own_code.search import code_of_line, code_of_start
+from batchyard.launch.own_code.search import code_of_line, code_of_starts
 from batchyard.runs.folder import Root
 from batchyard.spec import keys
+from batchyard.spec.functions import code_folder
 from batchyard.spec.memo import remembered
 from batchyard.spec.spec import PlannedSpec
 
@@ -27,9 +28,11 @@ def code_of(spec: PlannedSpec) -> Code:
         return _of_line(line, tuple((spec.cluster.env | spec.env).items()), _project(spec, Path.cwd()))
     for checkout, endings in filter(None, (section.source_tree() for section in spec.own_sections)):
         return _of_checkout(checkout, tuple(endings.items()))
-    if action.code and not action.is_shipped:
+    functions = [*(() if action.is_shipped else [action.run]), *filter(code_folder, spec.own_metrics)]
+    if action.code and functions:
+        modules = tuple(dict.fromkeys(name.partition(":")[0] for name in functions))
         names = module_like(str(value) for _, value in keys.leaves(spec.params | spec.env))
-        return _of_action(action.run.partition(":")[0], names, str(Path.cwd()), _project(spec, Path(action.code)))
+        return _of_modules(modules, names, str(Path.cwd()), _project(spec, Path(action.code)))
     return Code("")
 
 
@@ -43,11 +46,12 @@ def _of_line(line: str, variables: tuple[tuple[str, str], ...], project: Project
 
 
 @remembered
-def _of_action(module: str, names: frozenset[str], cwd: str, project: Project) -> Code:
+def _of_modules(modules: tuple[str, ...], names: frozenset[str], cwd: str, project: Project) -> Code:
     """The snapshot is its copy, and has only the modules of its own folder, without following links."""
-    code = code_of_start(Start(None, module, cwd, ((project.folder, False),), False), names, project)
-    modules = (path for path in code.digests if path.endswith(".py"))
-    inside = {path for path in modules if real_path(path) == path and path.startswith(f"{project.folder}/")}
+    starts = [Start(None, module, cwd, ((project.folder, False),), False) for module in modules]
+    code = code_of_starts(starts, names, project)
+    sources = (path for path in code.digests if path.endswith(".py"))
+    inside = {path for path in sources if real_path(path) == path and path.startswith(f"{project.folder}/")}
     return dataclasses.replace(code, in_place=code.in_place | (code.digests.keys() - inside), copies={})
 
 

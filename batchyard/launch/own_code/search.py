@@ -61,11 +61,11 @@ def code_of_line(line: str, variables: dict[str, str], project: Project) -> Code
     return search.finish(shell)
 
 
-def code_of_start(start: Start, words: frozenset[str], project: Project) -> Code:
+def code_of_starts(starts: list[Start], words: frozenset[str], project: Project) -> Code:
     search = _Search(project)
     search.words |= words
-    search.starts.append((start, False))
-    return search.finish(Shell.starting_in(start.cwd, {}))
+    search.starts += [(start, False) for start in starts]
+    return search.finish(Shell.starting_in(starts[0].cwd, {}))
 
 
 class _Search:

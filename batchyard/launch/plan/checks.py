@@ -8,12 +8,15 @@ from pathlib import Path
 
 from batchyard.hpc_tech.rules import check_site
 from batchyard.hpc_tech.secrets import telltale_values
+from batchyard.hpc_tech.side_environments import check_side_environments
 from batchyard.hpc_tech.storage import check_root
 from batchyard.launch.compose.pipeline import in_entry
 from batchyard.launch.plan.environment import has_own_python
+from batchyard.launch.plan.job_checks import is_on_site
 from batchyard.launch.plan.planned import PlannedRun
 from batchyard.launch.plan.software_checks import check_software
 from batchyard.launch.plan.specs import as_it_starts
+from batchyard.models.metric_inputs import check_metrics
 from batchyard.slurm.options import check_passed_options
 from batchyard.spec import keys
 from batchyard.spec.actions import SHIPPED_DIR
@@ -34,7 +37,9 @@ def check_runs(runs: Sequence[PlannedRun]) -> Iterator[Problem]:
     for run, spec in ((one, spec) for one in runs for spec in one.possible_specs):
         try:
             spec = as_it_starts(spec) if spec.awaited and not run.run.is_completed() else spec
-            problems = [*_check_action(spec), *_check_secrets(spec, secrets)]
+            on_site = bool(spec.needed_environments) and is_on_site(spec)
+            problems = [*check_side_environments(spec, on_site=on_site), *check_metrics(spec)]
+            problems += [*_check_action(spec), *_check_secrets(spec, secrets)]
         except Refused as refusal:
             problems = list(refusal.problems)
         if has_own_python(spec):

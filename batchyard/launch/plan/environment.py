@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from batchyard.hpc_tech.containers import LIKE_APPTAINER, container_words
+from batchyard.hpc_tech.side_environments import python_here
 from batchyard.hpc_tech.software import MISSING_MODULE, activation_lines, setup_outside_jobs
 from batchyard.hpc_tech.staging.record import StagedEnvironment, staged_environment
 from batchyard.launch.snapshot import entry_command
@@ -15,7 +16,7 @@ from batchyard.runs.folder import Root
 from batchyard.spec.cluster import ClusterSpec, Software
 from batchyard.spec.errors import Problem
 from batchyard.spec.memo import remembered
-from batchyard.spec.spec import PlannedSpec
+from batchyard.spec.spec import PlannedSpec, Spec
 
 if TYPE_CHECKING:
     from batchyard.hpc_tech.staging.interpreter import Interpreter
@@ -45,6 +46,15 @@ def ranks_python(spec: PlannedSpec) -> str:
     return "python" if software.conda or software.venv else sys.executable
 
 
+def side_pythons(spec: Spec, root: Root) -> dict[str, str]:
+    """Give the Python of each side environment that the run needs. A job has only those that were staged."""
+    names = sorted(spec.needed_environments)
+    if spec.cluster.scheduler == "local":
+        return {name: python_here(name) for name in names}
+    staged = staged_environment(spec.cluster, root)
+    return {name: staged.side[name] for name in names if staged and name in staged.side}
+
+
 def has_own_python(spec: PlannedSpec) -> bool:
     return ranks_python(spec) != sys.executable or bool(spec.cluster.software.container.image)
 
@@ -72,6 +82,8 @@ def mounted_folders(spec: PlannedSpec) -> Iterator[Path]:
     inputs = spec.model_dump(include={*spec.action.reads, *(spec.action.uses or ())})
     for path in _paths([inputs, HF_HUB_CACHE if spec.action.reads else None]):
         yield path if path.is_dir() else path.parent
+    for path in _paths(spec.metric_models):
+        yield path if path.is_dir() else path.parents[1]
 
 
 def _paths(value: object) -> Iterator[Path]:

@@ -64,6 +64,8 @@ def _identity(spec: PlannedSpec) -> keys.Tree:
     counted = action.used_keys(translates=bool(spec.trainer.eval_translations))
     counted += tuple(spec.sections) if action.uses is None else ()
     values = spec.model_dump(mode="json", include=_as_tree(*_ALWAYS, *counted), exclude_defaults=True)
+    # A checkpoint counts by its fingerprint.
+    values.pop("metric_models", None)
     values["action"]["run"] = action.run.partition(":")[2] if action.is_shipped else action.run
     if "data" in spec.fingerprints and not spec.data.random_examples:
         # Each format splits the data, and limits its examples and translations, in its own way.

@@ -13,7 +13,9 @@ from batchyard.data_tools.locate import locate_data
 from batchyard.data_tools.readers.arrow import would_download
 from batchyard.hpc_tech.storage import project_root
 from batchyard.launch import lost_files
+from batchyard.launch.plan.environment import side_pythons
 from batchyard.models import locate as model_files
+from batchyard.models.metric_inputs import locate_checkpoints
 from batchyard.models.pinning import pin
 from batchyard.runs.folder import ENDS_LIKE_A_RUN, Root, Run
 from batchyard.spec import keys
@@ -76,7 +78,12 @@ def locate(spec: Spec, problems: list[Problem], awaited: Mapping[str, PlannedSpe
             located = keys.merged(located, import_function(spec.action.locate)(spec))
         except Refused as refusal:
             problems += refusal.problems
-    if code := spec.action.code or code_folder(spec.action.run):
+    if spec.learned_metrics:
+        located = keys.merged(located, locate_checkpoints(spec, str(root.dir), problems))
+    if spec.needed_environments:
+        located["environments"] = side_pythons(spec, root)
+    folders = map(code_folder, (spec.action.run, *spec.own_metrics))
+    if code := spec.action.code or next(filter(None, folders), None):
         located["action"] = spec.action.model_copy(update={"code": str(absolute(code))})
     return located
 

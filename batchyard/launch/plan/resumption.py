@@ -30,7 +30,7 @@ _CHANGEABLE = (
     "trainer.per_device_train_batch_size", "trainer.per_device_eval_batch_size", "trainer.gradient_accumulation_steps",
     "trainer.activation_checkpointing", "trainer.save_steps", "trainer.save_total_limit", "trainer.logging_steps",
 )  # fmt: skip
-_PER_SUBMISSION = ("placement", "fingerprints", "wait", "dry_run", "fresh", "then")
+_PER_SUBMISSION = ("placement", "fingerprints", "environments", "wait", "dry_run", "fresh", "then")
 
 
 def plan_resumption(runs: Sequence[Run], words: Sequence[str]) -> Plan:

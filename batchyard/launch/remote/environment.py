@@ -21,6 +21,7 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 import batchyard
 from batchyard.console.messages import counted
 from batchyard.hpc_tech.containers import LIKE_APPTAINER, container_words
+from batchyard.hpc_tech.side_environments import SIDE_ENVIRONMENTS
 from batchyard.hpc_tech.software import activation_lines, loading_lines, setup_outside_jobs
 from batchyard.hpc_tech.staging import listings
 from batchyard.hpc_tech.staging.choice import choose_packages
@@ -51,6 +52,8 @@ class _Build:
     # Within the wheelhouse.
     files: list[str]
     versions: dict[str, str]
+    # The index that its torch came from, if not the usual one.
+    index: str | None
 
     def folder(self, site: Site) -> Path:
         """Named by all that goes into it, so that a change makes a new one beside it."""
@@ -58,10 +61,12 @@ class _Build:
         digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
         return site.root.staged_dir / "environments" / digest[:12]
 
+    def packages(self, site: Site) -> Path:
+        return self.folder(site) / f"lib/python{self.base.version.rpartition('.')[0]}/site-packages"
+
     def lines(self, site: Site) -> list[str]:
         folder, wheels = self.folder(site), _wheels_dir(site, self.base)
         paths = [str(wheels / name) for name in self.files]
-        minor = self.base.version.rpartition(".")[0]
         # A user who submits with the module loaded hands its PYTHONPATH to the job, where it would come first.
         site_packages = f"import sys; sys.path[:] = [path for path in sys.path if path not in {self.site_folders!a}]"
         site_packages += f"\nimport site; list(map(site.addsitedir, {self.base.folders!a}))"
@@ -71,7 +76,7 @@ class _Build:
         steps = [
             shlex.join(["rm", "-rf", str(folder)]),
             shlex.join([self.base.executable, "-m", "venv", "--without-pip", str(folder)]),
-            f"echo {shlex.quote(site_packages)} >{shlex.quote(f'{folder}/lib/python{minor}/site-packages/site.pth')}",
+            f"echo {shlex.quote(site_packages)} >{shlex.quote(str(self.packages(site) / 'site.pth'))}",
             f"unset PYTHONHOME; export PYTHONPATH={shlex.quote(pip)}",
             # DeepSpeed's build compiles nothing, yet fails where it finds NVIDIA's driver and no CUDA toolkit.
             "export DS_IGNORE_CUDA_DETECTION=1",
@@ -104,7 +109,13 @@ def stage_environment(site: Site, cluster: ClusterSpec, specs: Sequence[Spec]) -
     if container.image and site.is_remote:
         host = _plan(site, cluster, sorted(HOST_EXTRAS.intersection(extras)), preferred, for_ranks=False, spec=specs[0])
 
-    builds = {build.folder(site) / listings.OF_ENVIRONMENT: build for build in (ranks, host) if build}
+    names = sorted(set(before.side if before else ()).union(*(spec.needed_environments for spec in specs)))
+    if names and not ranks:
+        reason = f"the environment for {names[0]} cannot be added to an image of {container.runtime}"
+        raise Refused(Problem(f"{_KEY}.container", None, reason, "Use Apptainer, or fetch the run and score it here."))
+    side = {name: _plan_side(site, name, ranks) for name in names if ranks}
+
+    builds = {build.folder(site) / listings.OF_ENVIRONMENT: build for build in (ranks, host, *side.values()) if build}
     if missing := [builds[path] for path in site.not_whole(list(builds))]:
         for build in missing:
             if site.is_remote and build.files:
@@ -114,7 +125,8 @@ def stage_environment(site: Site, cluster: ClusterSpec, specs: Sequence[Spec]) -
     python = str(ranks.folder(site) / "bin/python") if ranks else container.python
     host_python = str(host.folder(site) / "bin/python") if host else sys.executable if container.image else python
     versions, torch_build = (ranks.versions, ranks.base.torch_build) if ranks else ({}, "")
-    staged = StagedEnvironment(host_python, python, extras, versions, own, torch_build)
+    pythons = {name: str(build.folder(site) / "bin/python") for name, build in side.items()}
+    staged = StagedEnvironment(host_python, python, extras, versions, own, torch_build, pythons)
     if staged != before:
         site.write(record_file(cluster, site.root), json.dumps(dataclasses.asdict(staged)))
     return staged
@@ -172,7 +184,19 @@ def _plan(
     files = sorted(str(file.relative_to(folder)) for file in [*wheelhouse.download(lacking), *own])
     versions = pins | {(parsed := parse_wheel_filename(wheel.name))[0]: str(parsed[1]) for wheel in own}
     versions["python"] = base.version
-    return _Build(wheelhouse.python, base.package_folders, setup, container, folder, files, versions)
+    return _Build(wheelhouse.python, base.package_folders, setup, container, folder, files, versions, wheelhouse.index)
+
+
+def _plan_side(site: Site, name: str, ranks: _Build) -> _Build:
+    """Plan a side environment on top of the ranks'. It gets the packages whose versions differ from theirs."""
+    print(f"Choosing packages for {name}", flush=True)
+    wheelhouse, has = Wheelhouse(ranks.wheelhouse, ranks.base, ranks.index), ranks.base.versions | ranks.versions
+    pins = wheelhouse.resolve(SIDE_ENVIRONMENTS[name].requirements_on(ranks.versions), [], ranks.versions)
+    beneath = dataclasses.replace(ranks.base, versions=has, folders=[str(ranks.packages(site)), *ranks.base.folders])
+    is_there = dataclasses.replace(wheelhouse, python=beneath).is_on_site
+    lacking = {package: version for package, version in pins.items() if not is_there(package, version)}
+    files = sorted(str(file.relative_to(ranks.wheelhouse)) for file in wheelhouse.download(lacking))
+    return dataclasses.replace(ranks, base=beneath, files=files, versions=pins)
 
 
 def _versions_here() -> dict[str, str]:

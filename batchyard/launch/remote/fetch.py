@@ -13,7 +13,7 @@ from batchyard.models.locate import adapter_base
 from batchyard.runs import files
 from batchyard.runs.folder import Run
 from batchyard.spec.errors import Problem, Refused
-from batchyard.spec.metrics import METRICS
+from batchyard.spec.metrics import METRICS, metric_of
 
 
 def best_of(rows: Sequence[dict[str, Any]], metric: str) -> dict[str, Any]:
@@ -36,9 +36,9 @@ def best_of(rows: Sequence[dict[str, Any]], metric: str) -> dict[str, Any]:
         reason = f"{one} and {other} were not scored on the same test set, so their {metric} does not rank them"
         fix = "Evaluate the models with one data.path and rank that sweep, or fetch a run by its id."
         raise Refused(Problem("--best", metric, reason, fix))
-    if count := METRICS[metric].tokens:
+    if count := metric_of(metric).tokens:
         _refuse_other_tokenizers(ranked, metric, count)
-    return max(ranked, key=lambda row: METRICS[metric].sign * row[metric])
+    return max(ranked, key=lambda row: metric_of(metric).sign * row[metric])
 
 
 def _refuse_other_tokenizers(rows: Sequence[dict[str, Any]], metric: str, count: str) -> None:

@@ -43,7 +43,7 @@ def link_to(site: Site, specs: Sequence[Spec], words: Sequence[str], environment
     assert cluster.host
     inputs, before = local_inputs(specs), Link.recall(cluster.name, cluster.host)
     settings = [one for one in inputs if is_read_in(one.key)]
-    own_code = any(spec.shell_line or not spec.action.is_shipped for spec in specs)
+    own_code = any(spec.shell_line or spec.own_metrics or not spec.action.is_shipped for spec in specs)
     link = Link(
         cluster.name,
         cluster.host,

@@ -2,7 +2,7 @@
 
 import contextlib
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -13,9 +13,11 @@ from batchyard.data_tools.readers import hub_subsets
 from batchyard.hpc_tech.staging import listings
 from batchyard.launch.remote.inputs import HubInput
 from batchyard.launch.remote.site import Site
-from batchyard.models import adapters, locate
+from batchyard.models import adapters, comet_checkpoints, locate
 from batchyard.runs.folder import Root
 from batchyard.spec.errors import Problem, Refused, nearest
+from batchyard.spec.metrics import checkpoint_name
+from batchyard.spec.spec import Spec
 
 _BESIDE_WEIGHTS = ["*.json", "*.txt", "*.model", "*.spm", "*.jinja"]
 # Mistral's repositories hold the weights a second time, for its own library.
@@ -41,6 +43,24 @@ def download(wanted: HubInput) -> Iterator[tuple[HubInput, Path]]:
         yield from download(HubInput("model", base, adapters.trained_on(folder).revision))
 
 
+def checkpoints_of(specs: Sequence[Spec]) -> dict[str, str]:
+    """Give the checkpoints of the learned metrics, each with its metric."""
+    return {checkpoint_name(metric, spec.metric_models): metric for spec in specs for metric in spec.learned_metrics}
+
+
+def download_checkpoint(name: str, metric: str) -> Iterator[tuple[HubInput, Path]]:
+    """Like `download`, for a COMET checkpoint and its encoder's tokenizer. A path that is not here is the site's."""
+    if Path(name).is_absolute() and not Path(name).exists():
+        return
+    checkpoint = comet_checkpoints.find(metric, name, online=True)
+    comet_checkpoints.require_files(checkpoint, online=True)
+    encoder = comet_checkpoints.download(checkpoint)
+    if checkpoint.is_on_hub:
+        yield HubInput("model", name), checkpoint.folder
+    if locate.is_hub_id(checkpoint.encoder):
+        yield HubInput("model", checkpoint.encoder, weights=False), encoder
+
+
 def _model(wanted: HubInput) -> Path:
     """Many repositories hold their weights several times over, and one copy will do."""
     folder = locate.local_folder(wanted.name, Root.locate(), wanted.revision)
@@ -64,14 +84,16 @@ def _dataset(wanted: HubInput) -> Path:
     if wanted.subset:
         subsets = {}
         with contextlib.suppress(errors.EntryNotFoundError):
-            card = hub.hf_hub_download(wanted.name, hub_subsets.CARD, repo_type="dataset")
+            card = hub.hf_hub_download(wanted.name, hub_subsets.CARD, repo_type="dataset", revision=wanted.revision)
             subsets = hub_subsets.subsets_in(Path(card))
         if subsets and wanted.subset not in subsets:
             reason = f"{wanted.name} has no such subset"
             raise Refused(Problem("data.subset", wanted.subset, reason, nearest(wanted.subset, subsets)))
         if files := hub_subsets.own_files(subsets, wanted.subset):
             patterns = hub_subsets.download_patterns(files)
-    return Path(hub.snapshot_download(wanted.name, repo_type="dataset", allow_patterns=patterns))
+    return Path(
+        hub.snapshot_download(wanted.name, repo_type="dataset", revision=wanted.revision, allow_patterns=patterns)
+    )
 
 
 def send(wanted: HubInput, snapshot: Path, site: Site) -> None:
@@ -91,8 +113,8 @@ def send(wanted: HubInput, snapshot: Path, site: Site) -> None:
         if site.missing([mark]):
             raise Refused(Problem("data.subset", wanted.subset, f"is not staged, and {reason}", fix))
         warn(reason, fix)
-    elif wanted.subset:
-        site.write(mark, "")
+    elif wanted.subset or (wanted.kind == "dataset" and wanted.revision == kept):
+        site.write(mark, "" if wanted.subset else kept)
     if wanted.kind == "dataset":
         # With a shard gone it would still load, as a smaller one. A model's own index names its files.
         site.run(listings.write_line(wanted.listing(site.hub_cache)))

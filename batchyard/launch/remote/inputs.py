@@ -27,7 +27,7 @@ from batchyard.spec.validation import validate
 _SETTINGS_KEYS = ("prompt.name", "data.sources.prompt", "data.sources.prompt.name", "deepspeed.file", "sweep.rows")
 _INPUT_KEY = re.compile(
     r"model\.(name|tokenizer)|(data\.sources\.)?prompt\.examples|cluster\.software\.container\.image"
-    r"|(data|data\.sources)\.(path|source|target|validation|exclude)"
+    r"|metric_models\.\w+|(data|data\.sources)\.(path|source|target|validation|exclude)"
 )
 
 
@@ -53,10 +53,12 @@ class LocalInput:
     path: Path
     # What the name picks from a folder or an archive at `path`: a glob, or a file in the archive.
     within: str = ""
+    # Whether the rest of the folder is needed too.
+    is_whole: bool = False
 
     @property
     def _is_glob(self) -> bool:
-        return bool(self.within) and self.path.is_dir()
+        return bool(self.within) and not self.is_whole and self.path.is_dir()
 
     def has_files(self) -> bool:
         try:
@@ -169,6 +171,7 @@ def _names(spec: Spec) -> list[tuple[str, str]]:
 
     with_model = (name for name, section in spec.sections.items() if section.second_model())
     sections = {*spec.action.reads, *spec.action.settings, *with_model, "cluster", "sweep"}
+    sections |= {"metric_models"} if spec.learned_metrics else set()
     with_names(spec.model_dump(include=sections - ({"data"} if spec.data.random_examples else set())), note)
     return found
 
@@ -178,7 +181,10 @@ def local_inputs(specs: Sequence[Spec]) -> list[LocalInput]:
     found = {}
     for key, name in {entry: None for spec in specs for entry in _names(spec)}:
         path = absolute(name)
-        if os.path.isfile(path) or (os.path.isdir(path) and not is_read_in(key)):  # noqa: PTH112, PTH113
+        if key.startswith("metric_models.") and os.path.isfile(path) and len(path.parents) > 1:  # noqa: PTH113
+            # A checkpoint's settings lie a folder above it.
+            found[name] = LocalInput(key, name, path.parents[1], f"{path.parent.name}/{path.name}", is_whole=True)
+        elif os.path.isfile(path) or (os.path.isdir(path) and not is_read_in(key)):  # noqa: PTH112, PTH113
             is_run_folder = (
                 key.endswith((".name", ".tokenizer")) and (path / "spec.yaml").exists() and (path / "model").is_dir()
             )
@@ -205,4 +211,6 @@ def hub_inputs(specs: Sequence[Spec]) -> list[HubInput]:
             sources = spec.data.read_sources
             named = ((source.path, source.subset) for source in sources if source.path and is_hub_id(source.path))
             found += [HubInput("dataset", path, subset=subset) for path, subset in named]
+        own = (dataset for section in spec.own_sections for dataset in section.hub_datasets())
+        found += [HubInput("dataset", name, revision, subset) for name, subset, revision in own]
     return list(dict.fromkeys(found))

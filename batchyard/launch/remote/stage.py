@@ -17,7 +17,7 @@ from batchyard.spec.errors import Problem, Refused
 def stage(words: Sequence[str]) -> dict[str, Any] | None:
     """What the site now has; None after a dry run."""
     specs = specs_of(words)
-    first, from_hub = specs[0], hub_inputs(specs)
+    first = specs[0]
     if first.cluster.scheduler == "local":
         raise Refused(Problem("cluster", "local", "needs no staging", "Name a site, or cluster=slurm."))
     container = first.cluster.software.container
@@ -26,14 +26,17 @@ def stage(words: Sequence[str]) -> dict[str, Any] | None:
         fix = f"Run `{container.runtime} pull image.sif {shlex.quote(image)}`, and name that file."
         raise Refused(Problem("cluster.software.container.image", image, reason, fix))
     build_placement(first)
+    from_hub, learned = hub_inputs(specs), hub.checkpoints_of(specs)
     if first.dry_run:
         own = [one.name for one in local_inputs(specs) if not is_read_in(one.key) and first.cluster.host]
-        print("Would stage the code and its packages", *own, *(one.name for one in from_hub), sep=", ")
+        names = dict.fromkeys([*own, *(one.name for one in from_hub), *learned])
+        print("Would stage the code and its packages", *names, sep=", ")
         return None
     site = Site.open(first)
     print(f"Staging to {f'{first.cluster.host}:' if site.is_remote else ''}{site.root.dir}", flush=True)
     # Downloads come first, so that a misspelt name is found before anything is built.
     snapshots = dict(found for wanted in from_hub for found in hub.download(wanted))
+    snapshots |= dict(found for name, metric in learned.items() for found in hub.download_checkpoint(name, metric))
     places = staged_places(specs, site)
     missing = site.not_whole([listing_of(place) for place in places.values()])
     for one, place in places.items():
