@@ -1,5 +1,6 @@
 """Write a model's outputs for each source, and score each one."""
 
+import itertools
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -52,7 +53,9 @@ def generate(spec: PlannedSpec, context: Context) -> dict[str, Any]:
             yield from zip(batch, scored, strict=True)
 
     if spec.metrics:
-        later = [[count + index for index in group] for group in groups]
+        # A metric may score otherwise with a reference than without, so the two kinds share no batch.
+        kinds = itertools.product(groups, (True, False))
+        later = [[count + index for index in group if bool(examples[index].target) is has] for group, has in kinds]
         found = share_out(later, size, judge, context, total=total, done=found)
     if context.rank != 0:
         return {}
