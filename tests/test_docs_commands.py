@@ -54,7 +54,11 @@ def project(user, monkeypatch, cli):
         user.write(f"{stem}.en", english)
         user.write(f"{stem}.hr", croatian)
     user.write("test.txt", croatian)
-    manual.write_named_blocks(user, "docs/scores.md")
+    # Not the pages on sites: their profiles name real hosts.
+    for page in ("docs/scores.md", "docs/pipelines.md", "docs/scripts.md", "docs/extending.md"):
+        manual.write_named_blocks(user, page)
+    user.fake_command("ssh", "echo 'No test may contact a site.' >&2; exit 255")
+    monkeypatch.setenv("PATH", user.env["PATH"])
     user.write("logs/titan.log", "".join(map(TORCHTITAN.format, range(1, 21))))
     checkout = fake_primus.write_checkout(user.cwd / "Primus")
     tiny = (checkout / "examples/megatron/configs/MI355X/tiny.yaml").read_text()
@@ -73,8 +77,7 @@ def filled_in(words):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in manual.PAGES if manual.commands(page) and page not in ELSEWHERE])
-def test_commands(page, project, user, cli):
-    manual.write_named_blocks(user, page)
+def test_commands(page, project, cli):
     for first, *rest in map(filled_in, manual.commands(page)):
         at_site = first in ("stage", "doctor") or any(word.startswith("cluster=") for word in rest)
         if "=" in first or (first == "resume" and not at_site):

@@ -94,7 +94,7 @@ def steps_of(attempt):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("site", ["leonardo", "marenostrum5"])
+@pytest.mark.parametrize("site", ["leonardo", pytest.param("marenostrum5", marks=pytest.mark.slowest)])
 def test_story(site, slurm, wheel, tiny_model, laptop_env, tmp_path):
     """For MareNostrum 5 the laptop has no torch, and the base model is a folder. For Leonardo it is on the Hub."""
     is_light = site == "marenostrum5"

@@ -119,7 +119,7 @@ def _explain_waiting(status: Status, found: Mapping[Run, Status], causes: dict[R
         return causes[run]
     waited = [one for one in map(found.__getitem__, map(run.root.run, status.after)) if one.state != "completed"]
     ended = {one.id: cause for one in waited if (cause := _explain_waiting(one, found, causes))}
-    if ended and not attempt.cancel_requested():
+    if ended:
         first, cause = next(iter(ended.items()))
         status.become("cancelled", dropped_for(cause.id) + f", and it waits for {first}" * (first != cause.id))
         causes[run] = cause

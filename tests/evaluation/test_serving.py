@@ -264,6 +264,7 @@ def test_transformers_serve(user, tiny_model):
     assert "POST /v1/completions" in measure_real_server(user, tiny_model)
 
 
+@pytest.mark.slowest
 def test_transformers_serve_in_a_job(member, tiny_model):
     chatting = shutil.copytree(tiny_model, member.cwd / "chatting")
     (chatting / "chat_template.jinja").write_text("{% for message in messages %}{{ message.content }}{% endfor %}")

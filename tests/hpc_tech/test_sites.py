@@ -179,7 +179,9 @@ def test_root_is_the_sites_project_space_with_a_note_where_that_is_purged(cli, p
     assert planned(*ECHO, "cluster=frontier")[0]["root"] == str(user.cwd / "mine")
 
 
-@pytest.mark.parametrize("site", SITES)
+@pytest.mark.parametrize(
+    "site", [pytest.param(site, marks=[pytest.mark.slowest] * (site in ("frontier", "amd-hpcfund"))) for site in SITES]
+)
 def test_job_runs_on_a_cluster_shaped_like_the_site(tmp_path, slurm_installed, request, site):
     shape, (ranks, cores, variables) = SHAPES[site], SITES[site]
     with Cluster(**shape) if shape else contextlib.nullcontext(request.getfixturevalue("cluster")) as cluster:

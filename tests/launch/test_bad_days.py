@@ -78,7 +78,8 @@ def test_a_job_that_needs_every_node_stays_and_says_where_it_failed(member):
 @pytest.mark.slow
 def test_a_shell_line_with_a_device_error_is_tried_again(user):
     line = "test -e tried || { touch tried; echo CUDA error: uncorrectable ECC error encountered; exit 1; }"
-    assert len(attempts(user.submit("action=command", f"command.line={line}"))) == 2
+    run = user.submit("action=command", f"command.line={line}", "wait=false")
+    assert (user.wait(run)["state"], len(attempts(run))) == ("completed", 2)
 
 
 DEAF = """

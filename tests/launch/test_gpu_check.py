@@ -11,6 +11,7 @@ from support.user import read_json
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.slowest
 def test_a_job_of_two_nodes_takes_every_step_with_no_model_and_leaves_one_file(member, tmp_path):
     member.env["HF_HOME"] = str(tmp_path / "nothing-downloaded")
     findings = member.json("doctor", "--gpu", "cluster=slurm", "resources.gpus_per_node=0")["findings"]

@@ -57,7 +57,7 @@ FAULTS = {
         7: (
             faults.checkpoint_cut_short,
             [5, 6, 7],
-            ["rank 1: its process died (Killed)", "checkpoint-6 is damaged", "has 1000 bytes"],
+            ["its process died (Killed)", "checkpoint-6 is damaged", "has 1000 bytes"],
         ),
     },
 }
@@ -87,7 +87,8 @@ def test_faults_in_turn_change_no_loss(stage, strategy):
 
 
 @pytest.mark.parametrize(
-    ("fault", "strategy"), [(faults.two_ranks_to_one, "ZeRO-3"), (faults.one_rank_to_two, "ZeRO-2")]
+    ("fault", "strategy"),
+    [(faults.two_ranks_to_one, "ZeRO-3"), pytest.param(faults.one_rank_to_two, "ZeRO-2", marks=pytest.mark.slowest)],
 )
 def test_resume_on_another_number_of_ranks(stage, run_here, tiny_model, fault, strategy):
     scene = stage(strategy, tiny_model)

@@ -44,6 +44,7 @@ def files_of(folder):
     }
 
 
+@pytest.mark.slowest
 def test_staging_goes_on_and_changes_nothing_under_a_queued_job(laptop, home, cluster, tiny_model, tmp_path):
     software = sites.make_software(tmp_path) | {"packages": ["./mine-1-py3-none-any.whl"]}
     sites.write_source_archive(tmp_path / "index", "from_source", "BUILT = True")

@@ -32,7 +32,7 @@ def write_days(folder, sizes=(700, 900, 500)):
     return folder
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_two_ranks_stopped_and_resumed_on_one_learn_what_one_rank_does(user):
     alone = user.submit(*SMALL)
     metrics, timed = result(alone), [row["step_time_ms"] for row in read_rows(alone / "metrics.jsonl")[10:]]

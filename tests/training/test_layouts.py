@@ -88,6 +88,7 @@ def test_deepspeed_without_zero_takes_no_extra_step_in_bf16(user, job, plain):
     assert losses(user.submit(*job, *words, "deepspeed=zero0")) == pytest.approx(losses(plain(*words)), abs=0.005)
 
 
+@pytest.mark.slowest
 def test_own_deepspeed_json(user, job, plain):
     zero = {"stage": 1, "offload_optimizer": {"device": "cpu"}}
     user.write("mine.json", json.dumps({"zero_optimization": zero, "train_batch_size": "auto"}))
@@ -109,9 +110,8 @@ def test_zero3_draws_the_same_random_weights_and_trains_them_alike(user, job, pl
     assert_same_training(user.submit(*job, random, TWO, f"{MICRO}=3", "deepspeed=zero3"), plain(random))
 
 
-@pytest.mark.parametrize(
-    "layout", [pytest.param("deepspeed=zero2", marks=pytest.mark.slowest), f"deepspeed=zero3 {RECOMPUTE}"]
-)
+@pytest.mark.slowest
+@pytest.mark.parametrize("layout", ["deepspeed=zero2", f"deepspeed=zero3 {RECOMPUTE}"])
 def test_lora_is_the_same_under_zero_also_when_resumed_on_one_rank(user, job, plain, layout):
     run = user.submit(*job, "action=finetuning", TWO, f"{MICRO}=2", *layout.split(), "trainer.save_steps=4")
     assert_same_training(run, plain("action=finetuning"))
@@ -123,7 +123,14 @@ def test_lora_is_the_same_under_zero_also_when_resumed_on_one_rank(user, job, pl
     assert result(run)["eval_loss"] < result(run)["eval_loss_before"] - 0.01
 
 
-@pytest.mark.parametrize("words", ["action=training", "action=finetuning", "action=finetuning deepspeed=zero3_offload"])
+@pytest.mark.parametrize(
+    "words",
+    [
+        "action=training",
+        "action=finetuning",
+        pytest.param("action=finetuning deepspeed=zero3_offload", marks=pytest.mark.slowest),
+    ],
+)
 def test_bf16_with_recomputation_stays_close(user, run_here, job, plain, words):
     submit = user.submit if "deepspeed" in words else run_here
     run = submit(*job, *words.split(), "model.precision=bf16", f"{MICRO}=2", RECOMPUTE)

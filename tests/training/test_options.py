@@ -18,6 +18,7 @@ def job(tiny_model):
     return ("experiment=mt-train", f"model.name={tiny_model}", "data.max_examples=24", "data.validation=0.2")
 
 
+@pytest.mark.slowest
 @slow
 def test_the_best_model_is_kept_with_translation_scores_under_zero3(user, job):
     # At this rate the loss gets worse after a few steps. Five pairs on two ranks make unequal shares.
