@@ -127,4 +127,6 @@ class System:
 
     @functools.cached_property
     def _tags(self) -> dict[str, str]:
-        return language_tags.tags_among(self.tokenizer.get_vocab(), language_tags.kind_of(self.source.config))
+        # M2M-100's tokenizer makes its tags itself, and does not always list them.
+        tokens = [*self.tokenizer.get_vocab(), *getattr(self.tokenizer, "lang_token_to_id", ())]
+        return language_tags.tags_among(tokens, language_tags.kind_of(self.source.config))

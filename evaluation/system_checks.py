@@ -89,7 +89,10 @@ def _check_encoder_decoder(spec: PlannedSpec, summary: Summary | None) -> Iterat
 
 def _check_direction(model: ModelSource, folder: Path, source: str, target: str) -> Iterator[Problem]:
     config, name = model.config, model.spec.model.name
-    tags = language_tags.saved_tags(folder, language_tags.kind_of(config))
+    tags = language_tags.saved_tags(folder, kind := language_tags.kind_of(config))
+    if kind.tags_both and not tags:
+        yield Problem("", None, f"Whether {name} has tags for {source} and {target}", level="unchecked")
+        return
     tagging = language_tags.tagging(config, tags, source, target)
     if tagging != language_tags.Tagging():
         yield Problem("", None, f"{name} is asked for {source} to {target} by {tagging}", level="note")
