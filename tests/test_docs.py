@@ -10,6 +10,7 @@ from support.manual import PAGES, blocks, write_named_blocks
 from support.user import REPO, losses, result
 
 
+@pytest.mark.slow
 def test_own_action(user):
     write_named_blocks(user, "docs/extending.md")
     assert "params.total: is required" in user.run("action=count", status=2).stderr

@@ -81,6 +81,7 @@ def test_a_late_fault_is_left_to_the_job_only_in_a_large_corpus(user, cli, tiny_
     assert "line 4002, has 3 columns" in cli(*words, "dry_run=true", status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_large_corpus_is_tokenized_ahead_of_the_gpus(user, dry_run, tiny_model):
     def jobs(*words):
         rows = dry_run("experiment=mt-train", f"model.name={tiny_model}", *LEONARDO, *words)

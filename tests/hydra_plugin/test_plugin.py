@@ -100,6 +100,7 @@ def test_every_option_of_the_submitit_launcher_is_taken():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "said"),
     [

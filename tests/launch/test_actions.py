@@ -50,6 +50,7 @@ def invent(user, tiny_model):
     return user.own_action(ACTION, "invent", FILE), f"model.name={tiny_model}"
 
 
+@pytest.mark.slow
 def test_a_users_section_is_typed_and_counts_in_the_id(user, invent):
     def planned_id(*words):
         return user.json(*invent, *words, "dry_run=true")[0]["id"]

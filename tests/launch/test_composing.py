@@ -41,6 +41,7 @@ def values(specs, key):
     return [keys.get(spec, key) for spec in specs]
 
 
+@pytest.mark.slow
 def test_every_shipped_option_composes(planned):
     for group, options in Composer().groups.items():
         specs = planned("experiment=mt-train", f"{group}=glob(*)")
@@ -207,6 +208,7 @@ AXES = {
 }
 
 
+@pytest.mark.slow
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=10)
 @given(st.data())
 def test_each_point_of_a_sweep_equals_the_point_alone(cli, experiment, data):

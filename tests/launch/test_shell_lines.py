@@ -93,6 +93,7 @@ def test_resume_runs_a_line_where_it_was_submitted(cli, user, monkeypatch):
     assert f"{project}, which is gone" in cli("resume", "command", "--root", "runs-alone", status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_killed_runs_line_does_not_live_on(cli, user):
     process = user.start("action=command", "command.line=[ -e ready ] && exit; (sleep 60 &); touch ready; sleep 60")
     wait_until((user.cwd / "ready").exists)

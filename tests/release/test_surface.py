@@ -106,6 +106,7 @@ def test_every_check_can_still_be_overruled(dry_run):
     dry_run("action=command", "command.line=true", f"skip_checks=[{','.join(released('check'))}]")
 
 
+@pytest.mark.slow
 def test_json_keeps_its_fields(user, cli, dry_run, tiny_model):
     """Those of `status` and `report` are held by the stored runs in test_format_1.py."""
     text = user.write("text.txt", "one two three four five\nsix seven eight nine ten\n")

@@ -36,6 +36,7 @@ def differences(planned):
     return between_points
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DIFFERENCES)
 def test_points_differ_in_nothing_else_and_pass_the_checks(differences, dry_run, name):
     assert differences(f"experiment={name}") == DIFFERENCES[name]
