@@ -10,6 +10,7 @@ from typing import Any
 
 from batchyard.report.entries import Entry
 from batchyard.report.tables import Table
+from batchyard.runs import files
 
 Row = dict[str, Any]
 
@@ -37,8 +38,7 @@ def as_json(tables: Sequence[Table]) -> str:
         _row(entry, keys) | ({"test_set": digest} if (digest := entry.test_set()) else {})
         for entry, keys in _with_keys(tables)
     ]
-    # JSON has no NaN, so that is kept as text.
-    return json.dumps(json.loads(json.dumps(rows), parse_constant=str))
+    return json.dumps(files.without_nan(rows))
 
 
 def as_csv(tables: Sequence[Table]) -> str:

@@ -56,6 +56,11 @@ def as_plain(values: Mapping[str, Any]) -> dict[str, Any]:
     return json.loads(text)
 
 
+def without_nan(value: Any) -> Any:
+    """Give NaN and the infinities as text, since JSON has none of them."""
+    return json.loads(json.dumps(value), parse_constant=str)
+
+
 def as_json_lines(rows: Iterable[Any]) -> str:
     return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 

@@ -5,7 +5,6 @@ They do so by records in the attempt's folder, since a pipe or a launcher may sw
 
 import contextlib
 import dataclasses
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,8 +78,7 @@ def figures_in(result_file: Path) -> dict[str, Any] | None:
     if not isinstance(written := files.read_json(result_file), dict):
         return None
     figures = written["metrics"] if isinstance(written.get("metrics"), dict) else written
-    # JSON has no NaN, so that is kept as text.
-    return json.loads(json.dumps(figures), parse_constant=str)
+    return files.without_nan(figures)
 
 
 def take_result(attempt: Attempt, *, is_done: bool) -> dict[str, Any]:

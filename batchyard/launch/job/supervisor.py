@@ -126,7 +126,7 @@ class Supervisor:
             if attempt is None:
                 self.has_failures |= outcome.kind != "done"
                 return
-        if self.on_slurm and policy.may_leave(attempt, spec) and (nodes := bad_nodes.to_leave(self.folder)):
+        if self.on_slurm and (nodes := bad_nodes.to_leave(self.folder)) and policy.may_leave(attempt, spec):
             print(f"Leaving {', '.join(nodes)}, where ranks keep failing; a follow-on job goes on.")
             self._stop_all("bad_node")
             return

@@ -5,7 +5,6 @@ import contextlib
 import faulthandler
 import gc
 import io
-import json
 import os
 import signal
 import sys
@@ -132,8 +131,7 @@ def _run_action(spec: PlannedSpec, context: Context) -> None:
     context.flush()
     if context.rank == 0:
         metrics = {**(context.attempt.read(scripts.SUMMARY) or {}), **metrics}
-        # JSON has no NaN, so that is kept as text.
-        context.attempt.write("metrics", json.loads(json.dumps(files.as_plain(metrics)), parse_constant=str))
+        context.attempt.write("metrics", files.without_nan(files.as_plain(metrics)))
 
 
 def _import_action(spec: PlannedSpec, context: Context) -> Callable[..., Any]:
