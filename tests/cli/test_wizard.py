@@ -174,7 +174,7 @@ def test_primus_configs_run_from_copies(user):
     terminal.answer("Start?", "yes")
     screen = terminal.end(status=0)
 
-    assert all(text in screen for text in ("Configs for MI355X", "tokens/s/GPU", "TFLOP/s/GPU", "step ms"))
+    assert "Configs for MI355X" in screen and re.search(r"tokens/s/GPU +TFLOP/s/GPU.*step ms", screen, re.S)
     specs = [yaml.safe_load(path.read_text()) for path in user.root.glob("runs/*/spec.yaml")]
     assert {(spec["primus"]["options"]["global_batch_size"], spec["placement"]["gpus_per_node"]) for spec in specs} == {
         (32, 4)

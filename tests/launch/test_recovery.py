@@ -57,7 +57,7 @@ FAULTS = {
         7: (
             faults.checkpoint_cut_short,
             [5, 6, 7],
-            ["its process died (Killed)", "checkpoint-6 is damaged", "has 1000 bytes"],
+            ["rank 1 on 127.0.1.", ": its process died (Killed)", "checkpoint-6 is damaged", "has 1000 bytes"],
         ),
     },
 }
