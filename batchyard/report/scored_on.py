@@ -1,6 +1,5 @@
 """Name what a run was scored on by its content, so that only scores of one test set are ranked."""
 
-import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from batchyard.data_tools.inputs import RUN_PREFIX, file_of
 from batchyard.data_tools.mixture import Mixture
 from batchyard.runs import files
 from batchyard.runs.folder import Run
+from batchyard.spec.digest import json_digest
 from batchyard.spec.spec import PlannedSpec
 
 
@@ -82,7 +82,7 @@ def _pairs_by_set(run: Run) -> dict[str, list[str]]:
 
 
 def _digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]
+    return json_digest(content, 12)
 
 
 def scored_on(run: Run, spec: PlannedSpec) -> str | None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from batchyard.cli.arguments import add_shared, settings_of
 from batchyard.spec.errors import Problem, Refused, RunError, has_error
+from batchyard.spec.quoting import quoted
 
 if TYPE_CHECKING:
     from batchyard.spec.spec import PlannedSpec
@@ -46,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
         rows = [{"source": line} for line in lines if line] or [{"source": "."}]
         files.write_text(data := Path(folder, "lines.jsonl"), files.as_json_lines(rows))
         with stdout_to_stderr():
-            spec = _checked_spec([f"model.name={_quoted(options.model)}", f"data.path={_quoted(str(data))}", *words])
+            spec = _checked_spec([f"model.name={quoted(options.model)}", f"data.path={quoted(str(data))}", *words])
     try:
         for line in _translated(lines, spec):
             print(_CONTROLS.sub(" ", line), file=out, flush=True)
@@ -54,10 +55,6 @@ def run(options: argparse.Namespace) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 1
     return 0
-
-
-def _quoted(text: str) -> str:
-    return "'" + text.replace("'", "\\'") + "'"
 
 
 def _read(name: str, words: list[str], scratch: Path) -> list[str]:

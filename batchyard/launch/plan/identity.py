@@ -1,9 +1,7 @@
 """A run's id: its experiment, and a hash of all that changes its result or its timing."""
 
 import functools
-import hashlib
 import itertools
-import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +11,7 @@ from batchyard.launch.choice import Choice
 from batchyard.launch.own_code.kept import has_other_code
 from batchyard.runs.folder import Root, Run
 from batchyard.spec import keys
+from batchyard.spec.digest import json_digest
 from batchyard.spec.spec import PlannedSpec
 
 _ALWAYS = (
@@ -55,7 +54,7 @@ def run_id(spec: PlannedSpec, choice: Choice | None = None, after: Sequence[str]
 
 
 def _hashed(tree: keys.Tree) -> str:
-    return hashlib.sha256(json.dumps(tree, sort_keys=True).encode()).hexdigest()[:10]
+    return json_digest(tree, 10)
 
 
 def _identity(spec: PlannedSpec) -> keys.Tree:
