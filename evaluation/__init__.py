@@ -1,1 +1,1 @@
-"""Evaluation of translation quality."""
+"""The actions that run a model to score it or to write its outputs, and the metrics that they use."""

@@ -12,8 +12,8 @@ from batchyard.evaluation.base_model import baseline_of, with_gain
 from batchyard.evaluation.baseline_settings import BaselineSpec
 from batchyard.evaluation.own_metrics import try_own_metrics
 from batchyard.evaluation.scores import compare, score
+from batchyard.evaluation.sharding import run_sharded
 from batchyard.evaluation.shared_translations import SharedTranslations
-from batchyard.evaluation.sharing import share_out
 from batchyard.evaluation.system import System, set_of, warn_of_cut_short
 from batchyard.evaluation.translator import Translation
 from batchyard.hpc_tech import devices
@@ -26,10 +26,12 @@ from batchyard.spec.spec import PlannedSpec
 
 
 def evaluate_gain(spec: PlannedSpec, context: Context) -> dict[str, Any]:
+    """Evaluate as `mt-gain` does: against the model that the run was trained from, unless a baseline is named."""
     return evaluate(with_gain(spec), context)
 
 
 def evaluate(spec: PlannedSpec, context: Context) -> dict[str, Any]:
+    """Score the model on each test set. Rank 0 returns the run's result, and the other ranks an empty dict."""
     context.begin("starting")
     device, base = devices.connect(spec, context), baseline_of(spec)
     source = ModelSource(spec).open(needs_hub=base is not None and not ModelSource(base).is_here)
@@ -40,8 +42,8 @@ def evaluate(spec: PlannedSpec, context: Context) -> dict[str, Any]:
     else:
         try_own_metrics(spec, examples)
         tokenizer = system.tokenizer if BaselineSpec.of(spec).is_ancestor else None
-        other = System(ModelSource(base).open(), device, context, tokenizer) if base else None
-        sets = _translate_and_score(system, other, examples, spec, context)
+        baseline = System(ModelSource(base).open(), device, context, tokenizer) if base else None
+        sets = _translate_and_score(system, baseline, examples, spec, context)
     if context.rank != 0:
         return {}
     dropped = corpus.dropped + system.dropped
@@ -55,7 +57,7 @@ def evaluate(spec: PlannedSpec, context: Context) -> dict[str, Any]:
 
 
 def _combined(sets: list[dict[str, Any]], spec: PlannedSpec) -> dict[str, Any]:
-    """Of several test sets: each one's own figures, and the plain mean of their scores."""
+    """Merge the test sets' results into one: summed counts, the unweighted mean of each score, and `sets`."""
     if len(sets) == 1:
         return {key: value for key, value in sets[0].items() if key != "name"}
     names = ("perplexity", "bits_per_byte") if spec.data.task == "text" else spec.metrics
@@ -65,53 +67,57 @@ def _combined(sets: list[dict[str, Any]], spec: PlannedSpec) -> dict[str, Any]:
 
 
 def _translate_and_score(
-    system: System, other: System | None, examples: list[Example], spec: PlannedSpec, context: Context
+    system: System, baseline: System | None, examples: list[Example], spec: PlannedSpec, context: Context
 ) -> list[dict[str, Any]]:
-    """`other` is the baseline. Its items are numbered on from the system's, and one model is loaded at a time."""
+    """Translate the examples, write `predictions.jsonl`, and return a row of scores for each test set on rank 0.
+
+    Work item `i` is the system's translation of example `i`, and item `len(examples) + i` is the baseline's. Only one
+    of the two models is in memory at a time.
+    """
     if not examples:
         raise RunError("every test pair is shown in the prompt as a few-shot example. Name others as prompt.examples.")
-    count, mixture, shared = len(examples), Mixture(spec.data), other and SharedTranslations(other)
+    count, mixture, cache = len(examples), Mixture(spec.data), baseline and SharedTranslations(baseline)
     names = [set_of(example, mixture) for example in examples]
-    sets = {name: [index for index, other in enumerate(names) if other == name] for name in dict.fromkeys(names)}
+    sets = {name: [index for index in range(count) if names[index] == name] for name in dict.fromkeys(names)}
 
     def translate(indices: list[int]) -> Iterator[tuple[int, Translation]]:
-        own, translating = {index: examples[index % count] for index in indices}, system.outputs
-        if shared and indices[0] >= count:
+        assigned, translating = {index: examples[index % count] for index in indices}, system.outputs
+        if cache and indices[0] >= count:
             system.unload()
-            translating = shared.outputs
-        yield from ((index, outputs[0]) for index, outputs in translating(own))
+            translating = cache.outputs
+        yield from ((index, outputs[0]) for index, outputs in translating(assigned))
 
     groups = system.groups(examples)
-    groups += [[count + index for index in group] for group in (other.groups(examples) if other else ())]
-    found = share_out(groups, spec.generation.batch_size, translate, context)
-    for one in filter(None, (system, other)):
+    groups += [[count + index for index in group] for group in (baseline.groups(examples) if baseline else ())]
+    found = run_sharded(groups, spec.generation.batch_size, translate, context)
+    for one in filter(None, (system, baseline)):
         one.unload()
-    if shared and (reused := sum(context.peers.gather(shared.reused))) and context.rank == 0:
+    if cache and (reused := sum(context.peers.gather(cache.reused))) and context.rank == 0:
         print(f"{reused:,} of the baseline's {count:,} translations were made by another run.")
     if context.rank != 0:
         return []
 
     context.begin("scoring")
     translations = [Translation(*found[index]) for index in range(count)]
-    baseline = [Translation(*found[index]).text for index in range(count, len(found))]
+    of_baseline = [Translation(*found[index]) for index in range(count, len(found))]
     rows = [
         {"source": example.source, "reference": example.target, "hypothesis": translation.text}
         | ({"set": name} if len(sets) > 1 else {})
-        | ({"baseline": baseline[index]} if baseline else {})
+        | ({"baseline": of_baseline[index].text} if of_baseline else {})
         for index, (example, translation, name) in enumerate(zip(examples, translations, names, strict=True))
     ]
     files.write_text(context.run.predictions_file, files.as_json_lines(rows))
     warn_of_cut_short(translations, spec)
-    warn_of_cut_short([Translation(*found[index]) for index in range(count, len(found))], spec, " of the baseline")
+    warn_of_cut_short(of_baseline, spec, " of the baseline")
 
     def scores_of(members: list[int]) -> dict[str, Any]:
         language = mixture.languages_of(examples[members[0]])[1]
         hypotheses, references = ([rows[index][side] for index in members] for side in ("hypothesis", "reference"))
         counts = {"examples": len(members), "cut_short": sum(translations[index].cut_short for index in members)}
-        given: dict[str, Any] = {"sources": [rows[index]["source"] for index in members], "spec": spec}
-        if baseline:
-            before = [baseline[index] for index in members]
-            return counts | compare(before, hypotheses, [references], spec.metrics, language, **given)
-        return counts | score(hypotheses, [references], spec.metrics, language, **given)
+        options: dict[str, Any] = {"sources": [rows[index]["source"] for index in members], "spec": spec}
+        if of_baseline:
+            before = [of_baseline[index].text for index in members]
+            return counts | compare(before, hypotheses, [references], spec.metrics, language, **options)
+        return counts | score(hypotheses, [references], spec.metrics, language, **options)
 
     return [{"name": name, **scores_of(members)} for name, members in sets.items()]

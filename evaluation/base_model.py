@@ -1,4 +1,4 @@
-"""Find the baseline that an evaluation measures the gain against."""
+"""Find and check the baseline model that an evaluation is compared with."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -16,38 +16,40 @@ from batchyard.runs.folder import Root
 from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.spec import PlannedSpec
 
+# The prefix of the baseline's own entries in `spec.fingerprints`.
 _PINNED = "baseline_"
 
 
 def with_gain(spec: PlannedSpec) -> PlannedSpec:
-    """Give the spec as `mt-gain` means it: unless another is named, the parent is the baseline."""
+    """Return the spec with `baseline.name=parent`, which `mt-gain` implies, unless it already names a baseline."""
     return spec if BaselineSpec.of(spec).name else spec.model_copy(update={"baseline": BaselineSpec(name=PARENT)})
 
 
 def baseline_of(spec: PlannedSpec) -> PlannedSpec | None:
-    """Give the evaluation's spec with its baseline as the model, in the same precision."""
-    baseline, own = BaselineSpec.of(spec), {"precision": spec.model.precision}
+    """Return a copy of the spec whose model is the baseline, in the same precision, or None if there is no baseline."""
+    baseline, precision = BaselineSpec.of(spec), {"precision": spec.model.precision}
     data = {key: value for key, value in spec.fingerprints.items() if key == "data"}
     if named := baseline.second_model():
         pins = {key.removeprefix(_PINNED): one for key, one in spec.fingerprints.items() if key.startswith(_PINNED)}
         plain = spec.peft.model_copy(update={"method": "none"})
         return spec.model_copy(
-            update={"model": named.model_copy(update=own), "peft": plain, "fingerprints": pins | data}
+            update={"model": named.model_copy(update=precision), "peft": plain, "fingerprints": pins | data}
         )
     if not baseline.is_ancestor:
         return None
     trained = _first_run(spec) if baseline.name == ORIGIN else _trained(spec)
-    # Only training is to set the two apart, so the evaluation's own tokenizer and quantization serve both.
+    # The two models should differ only by training, so both use the evaluation's tokenizer and quantization.
     same = {
         "attention": spec.model.attention,
         "tokenizer": None,
         "quantization": ModelSource(spec).quantization or "none",
     }
-    model = trained.model.model_copy(update=own | same)
+    model = trained.model.model_copy(update=precision | same)
     return spec.model_copy(update={"model": model, "fingerprints": trained.fingerprints | data})
 
 
 def _trained(spec: PlannedSpec) -> PlannedSpec:
+    """Return the spec of the run that trained the evaluated model. Its `model` is the `parent` baseline."""
     maker = model_maker(spec, root := Root(Path(spec.root)))
     if maker is None or (trained := as_trained(spec.model.run_name, maker, root)[1]).action.copies:
         raise _no_ancestor(spec)
@@ -55,6 +57,7 @@ def _trained(spec: PlannedSpec) -> PlannedSpec:
 
 
 def _first_run(spec: PlannedSpec) -> PlannedSpec:
+    """Return the spec of the first run in the evaluated model's ancestry. Its `model` is the `origin` baseline."""
     if not (chain := list(ancestry(spec.model.name, Root(Path(spec.root)), spec.awaited))):
         raise _no_ancestor(spec)
     run, first = chain[-1]
@@ -78,6 +81,7 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
 
 
 def check_baseline(spec: PlannedSpec) -> Iterator[Problem]:
+    """Check the baseline's keys, and that its model can be loaded and can translate the test set."""
     baseline = BaselineSpec.of(spec)
     if baseline.revision and not baseline.second_model():
         fix = "Name a model on the Hub as baseline.name."
@@ -98,6 +102,7 @@ def check_baseline(spec: PlannedSpec) -> Iterator[Problem]:
 
 
 def _check_prompt(base: PlannedSpec) -> Iterator[Problem]:
+    """Warn if the baseline was trained with a different prompt from the one that this evaluation uses."""
     if not (maker := model_maker(base, root := Root(Path(base.root)))):
         return
     trained = as_trained(base.model.run_name, maker, root)[1]
@@ -109,7 +114,10 @@ def _check_prompt(base: PlannedSpec) -> Iterator[Problem]:
 
 
 def _of_ancestor(problem: Problem) -> Problem:
-    """Submitting again would not help, as the baseline is the model as it was when training began."""
+    """Reword "the model has changed" for an ancestor, where the usual advice to submit again would not help.
+
+    The baseline must be the model as it was when training began.
+    """
     if problem.fix != SUBMIT_AGAIN:
         return problem
     reason = "no longer holds the model that the run was trained from, so the gain cannot be measured"
@@ -117,6 +125,7 @@ def _of_ancestor(problem: Problem) -> Problem:
 
 
 def _of_baseline(problem: Problem, baseline: BaselineSpec) -> Problem:
+    """Report a problem under `baseline.name`, since the checks found it in a copy of the spec as the model's."""
     if problem.level == "unchecked":
         return problem
     about = "" if problem.key == "model.name" else f"{problem.key}: " * bool(problem.key)

@@ -1,4 +1,4 @@
-"""The model that an evaluation's translations are compared with."""
+"""The `baseline` section of a spec: the model that an evaluation's translations are compared with."""
 
 from batchyard.spec.model import ModelSpec
 from batchyard.spec.section import Text
@@ -8,13 +8,13 @@ PARENT, ORIGIN = "parent", "origin"
 
 
 class BaselineSpec(Settings):
-    """A second model that translates the test set, for the paired test."""
+    """A second model that translates the same test set, for a paired significance test."""
 
     FILES = ("name",)
     FINGERPRINTED = {"name": "baseline_model"}
 
     name: Text | None = None
-    """As `model.name`; or `parent` for what the run was trained from, or `origin` for what its chain began from."""
+    """A model, as in `model.name`; `parent`, which the run was trained from; or `origin`, where its chain began."""
     revision: Text | None = None
     """A branch, tag or commit on the Hub."""
 

@@ -1,4 +1,4 @@
-"""What can be known about an evaluation before it starts."""
+"""Checks of an evaluation, made before it is submitted."""
 
 from collections.abc import Iterable, Iterator
 

@@ -1,4 +1,4 @@
-"""What a metric that judges each sentence by itself is given."""
+"""The inputs of the metrics that score each sentence separately: COMET, and a user's own function."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from batchyard.spec.spec import PlannedSpec
 
 
 class Sentences(NamedTuple):
-    """One system's, aligned. Where there are no sources or no references, each of them is None."""
+    """One system's translations, aligned with their sources and references. A missing one of those is None."""
 
     sources: tuple[str | None, ...]
     hypotheses: tuple[str, ...]
@@ -16,7 +16,7 @@ class Sentences(NamedTuple):
 
 @dataclass(frozen=True)
 class OutsideRuns:
-    """The keys of a spec that learned metrics read, for a command that has no spec."""
+    """The settings that learned metrics read from a spec, for commands such as `score` that have no spec."""
 
     metric_models: dict[str, str] = field(default_factory=dict)
     fingerprints: dict[str, str] = field(default_factory=dict)
@@ -24,4 +24,5 @@ class OutsideRuns:
     root: str = "."
 
 
+# Where a learned metric finds its checkpoint and its Python environment.
 Judges = PlannedSpec | OutsideRuns

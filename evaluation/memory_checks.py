@@ -1,4 +1,4 @@
-"""Does an evaluation fit its devices? Each rank holds the whole model."""
+"""Check that an evaluation or a generation run fits in device memory. Each rank holds the whole model."""
 
 import functools
 from collections.abc import Iterator
@@ -13,9 +13,10 @@ from batchyard.spec.spec import PlannedSpec
 
 
 def check_memory(spec: PlannedSpec, lengths: Lengths) -> Iterator[Problem]:
+    """Refuse a run that would run out of memory, and suggest a batch size or a quantization that fits."""
     shape, memory, generation = model_shape(spec), DeviceMemory.of(spec), spec.generation
     if shape is None or memory is None:
-        # A run that has saved no model yet had its own check, for training, which needs more.
+        # If the model's run has not saved it yet, that run's own check covers this one: training needs more memory.
         if shape or not spec.inherit:
             yield fit_unknown(shape)
         return
@@ -26,7 +27,7 @@ def check_memory(spec: PlannedSpec, lengths: Lengths) -> Iterator[Problem]:
     def needed_at(length: int, batch: int, bits: str | None) -> float:
         new_tokens = 0 if lengths.is_blocks else generation.max_new_tokens
         if new_tokens is None:
-            # The length holds a source and its reference, and the output may be three times the source.
+            # `length` covers a source and its reference, and the output may be three times as long as the source.
             new_tokens = min(length + 32, max(1, (shape.positions or 3 * length) - length))
         return inference_bytes(
             shape, MemorySettings(1, batch * beams, length, half_precision, quantization=bits), new_tokens
@@ -38,9 +39,11 @@ def check_memory(spec: PlannedSpec, lengths: Lengths) -> Iterator[Problem]:
     if memory.holds(needed(batch, bits)):
         return
     fix = "No setting fits: use a smaller model."
-    trials = ((size, fewer) for fewer in ([bits] if bits else [None, "8bit", "4bit"]) for size in range(batch, 0, -1))
+    quantizations = [bits] if bits else [None, "8bit", "4bit"]
+    trials = ((size, quantization) for quantization in quantizations for size in range(batch, 0, -1))
     if found := next((trial for trial in trials if memory.holds(needed(*trial))), None):
-        size, fewer = found
-        settings = [f"model.quantization={fewer}" * (fewer != bits), f"generation.batch_size={size}" * (size != batch)]
-        fix = f"With {' '.join(filter(None, settings))} it needs about {needed(*found) / GIB:.0f}."
+        size, quantization = found
+        settings = [f"model.quantization={quantization}"] if quantization != bits else []
+        settings += [f"generation.batch_size={size}"] if size != batch else []
+        fix = f"With {' '.join(settings)} it needs about {needed(*found) / GIB:.0f}."
     yield memory.too_small(spec, "evaluation" if spec.action.scores else "generation", needed(batch, bits), length, fix)

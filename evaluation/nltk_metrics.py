@@ -1,6 +1,6 @@
 """GLEU and RIBES from 0 to 100, and NIST on its own scale.
 
-The scores are NLTK's. It keeps no statistics per sentence, so those for resampling are gathered here.
+NLTK computes the scores. It keeps no statistics for each sentence, so those that resampling needs are gathered here.
 """
 
 import math
@@ -14,6 +14,7 @@ from nltk.translate.ribes_score import sentence_ribes
 from nltk.util import everygrams, ngrams
 
 Words = list[str]
+# The corpus score, each sentence's statistics, and the function that scores a sum of those.
 Result = tuple[float, Sequence[Sequence[float]], Callable[[np.ndarray], float]]
 _GLEU_ORDER, _NIST_ORDER = 4, 5
 
@@ -38,9 +39,9 @@ def _ribes(hypotheses: list[Words], references: list[list[Words]]) -> Result:
 
 
 def _nist(hypotheses: list[Words], references: list[list[Words]]) -> Result:
-    """In a resample, each n-gram keeps the weight that it has in the whole test set."""
+    """Compute NIST. In a resample, each n-gram keeps the weight that it has in the whole test set."""
     sentences = [choice for choices in references for choice in choices]
-    # NLTK divides by the number of n-grams of each order.
+    # NLTK divides by the number of n-grams of each order, which is 0 for an order longer than every hypothesis.
     order = min(_NIST_ORDER, max(map(len, hypotheses)))
     if not order or not any(map(all, references)):
         return 0.0, [[0, 0]] * len(hypotheses), _percentage

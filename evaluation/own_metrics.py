@@ -1,4 +1,4 @@
-"""A user's own metric: a function of sources, hypotheses and references that gives a number for each sentence."""
+"""Run a user's own metric: a function of sources, hypotheses and references that returns a number for each sentence."""
 
 import contextlib
 import hashlib
@@ -19,12 +19,12 @@ from batchyard.spec.functions import import_function
 from batchyard.spec.spec import PlannedSpec
 
 _CONTRACT = "A metric is f(sources, hypotheses, references), and gives a finite number for each sentence."
-_TRIED = 4
+_TRIAL_SENTENCES = 4
 
 
 def score(metric: str, systems: Sequence[Sentences], judges: Judges) -> tuple[list[list[float]], str]:
-    """Give the scores of each system's sentences, and a signature that changes with the function's module."""
-    # What it prints is no part of a command's output.
+    """Return each system's sentence scores, and a signature that includes a hash of the function's module."""
+    # Keep whatever the function prints out of the command's own output, which may be JSON.
     with contextlib.redirect_stdout(sys.stderr), _explained(metric, systems[0]), _forks_can_be_ended():
         function = import_function(metric)
         given = [function(*map(list, one)) for one in systems]
@@ -35,15 +35,20 @@ def score(metric: str, systems: Sequence[Sentences], judges: Judges) -> tuple[li
 
 
 def try_own_metrics(spec: PlannedSpec, examples: Sequence[Example]) -> None:
-    """Score a few sources as their own translations, so that a broken function fails before the model has worked."""
-    sources, targets = (tuple(getattr(one, side) for one in examples[:_TRIED]) for side in ("source", "target"))
+    """Call each of the user's metrics on a few sentences, so that a broken one fails before any translating."""
+    sources, targets = (
+        tuple(getattr(one, side) for one in examples[:_TRIAL_SENTENCES]) for side in ("source", "target")
+    )
     for metric in spec.own_metrics if sources else ():
         score(metric, [Sentences(sources, sources, targets if all(targets) else (None,) * len(sources))], spec)
 
 
 @contextlib.contextmanager
 def _forks_can_be_ended() -> Iterator[None]:
-    """A pool of processes ends them with SIGTERM, and would wait for ever if they kept a rank's handler."""
+    """Restore the default SIGTERM handler in every process that is forked inside this block.
+
+    A multiprocessing pool ends its workers with SIGTERM, and would wait for ever if they kept the rank's handler.
+    """
     is_inside = True
     os.register_at_fork(after_in_child=lambda: is_inside and signal.signal(signal.SIGTERM, signal.SIG_DFL))
     try:
@@ -54,6 +59,7 @@ def _forks_can_be_ended() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _explained(metric: str, sentences: Sentences) -> Iterator[None]:
+    """Turn an exception in the user's metric into a `RunError` that names its file and line."""
     try:
         yield
     except Exception as error:
@@ -65,6 +71,7 @@ def _explained(metric: str, sentences: Sentences) -> Iterator[None]:
 
 
 def _numbers(metric: str, values: Any, count: int) -> list[float]:
+    """Return what the metric gave as floats. Raises `RunError` unless it is one finite number for each sentence."""
     try:
         if isinstance(values, str | Mapping | set):
             raise TypeError

@@ -10,18 +10,18 @@ import torch
 
 from batchyard.data_tools.examples import Example
 from batchyard.data_tools.tokenizing import Encoder
-from batchyard.evaluation.sharing import share_out
+from batchyard.evaluation.sharding import run_sharded
 from batchyard.models.attention import why_unsuited
 from batchyard.models.likelihood import Likelihood
 from batchyard.runs.context import Context
 
-# One pass holds the logits of all its tokens.
+# The most tokens in one forward pass, which holds the logits of all of them.
 _PASS_TOKENS = {"cpu": 1024, "cuda": 4096}
 _RESAMPLES, _SEED = 1000, 12345
 
 
 def measure(model: Any, encoder: Encoder, documents: Iterable[Example], context: Context) -> list[dict[str, Any]]:
-    """A row for each test set."""
+    """Return a row for each test set, with its name, size, perplexity and bits per byte."""
     sizes = Counter[str]()
 
     def counted() -> Iterator[Example]:
@@ -42,7 +42,7 @@ def measure(model: Any, encoder: Encoder, documents: Iterable[Example], context:
             yield from zip(indices[start:], (part.sum().item() for part in parts), strict=False)
 
     sets = {name: [index for index, origin in enumerate(origins) if origin == name] for name in sizes}
-    nats = share_out(list(sets.values()), size, losses, context)
+    nats = run_sharded(list(sets.values()), size, losses, context)
     return [
         {"name": name}
         | _scores(
@@ -53,7 +53,10 @@ def measure(model: Any, encoder: Encoder, documents: Iterable[Example], context:
 
 
 def _scores(nats: np.ndarray, tokens: np.ndarray, size_bytes: int) -> dict[str, Any]:
-    """With 95% intervals from resampling the blocks, where there are several."""
+    """Compute perplexity and bits per byte from each block's summed loss and number of tokens.
+
+    With more than one block, 95% intervals are added by resampling the blocks.
+    """
     per_token = {"": nats.sum() / tokens.sum()}
     if len(nats) > 1:
         random = np.random.RandomState(_SEED)

@@ -1,4 +1,4 @@
-"""Several reference translations in one file, between tabs, as sacreBLEU's `--num-refs` reads them."""
+"""Read several tab-separated reference translations from one file, as sacreBLEU's `--num-refs` does."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,10 +9,13 @@ from batchyard.spec.errors import RunError
 
 
 def split_at_tabs(sentences: Sequence[str], path: Path, count: int | None, reading: Reading) -> list[Sequence[str]]:
-    """Give a stream for each reference translation in the file. With no `count`, most lines must have a tab."""
+    """Split a reference file's sentences at tabs, and return one list of sentences for each reference translation.
+
+    `count` is `--num-refs`. Without it, the file is split only if more than half of its lines have a tab.
+    """
     if count == 1 or not (count is not None or any("\t" in sentence for sentence in sentences)):
         return [sentences]
-    # Unlike the sentences, the lines still have the tabs of a gap at either end.
+    # Count in the raw lines: `sentences` are stripped, and so have lost the tab of an empty first or last field.
     widths = [line.count("\t") + 1 for line in text.lines(path, reading) if line.strip()]
     most, with_tabs = max(widths, default=1), len(widths) - widths.count(1)
     if count is None:

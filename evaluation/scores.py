@@ -9,7 +9,7 @@ from batchyard.evaluation.judges import Judges
 from batchyard.evaluation.measuring import Languages, TestSet, measure_systems
 from batchyard.evaluation.metrics import Measured, References
 
-# sacreBLEU's own, so that its command gives the same intervals and p-values.
+# The same as sacreBLEU's, so that its command gives the same intervals and p-values.
 RESAMPLES, SEED = 1000, 12345
 
 
@@ -23,7 +23,7 @@ def score(
     sources: Sequence[str] | None = None,
     spec: Judges | None = None,
 ) -> dict[str, Any]:
-    """For each metric NAME: NAME, NAME_signature, and its 95% interval from NAME_low to NAME_high."""
+    """Score translations. Each metric gives NAME, NAME_signature, and its 95% interval as NAME_low and NAME_high."""
     scores: dict[str, Any] = {}
     for name in metrics:
         (measured,) = measure_systems(name, [hypotheses], TestSet(sources, references, target_lang), spec)
@@ -44,13 +44,13 @@ def compare(
     sources: Sequence[str] | None = None,
     spec: Judges | None = None,
 ) -> dict[str, Any]:
-    """The scores of `hypotheses`, with NAME_baseline, NAME_difference and NAME_p by paired bootstrap resampling."""
+    """Score `hypotheses` as `score` does, and add NAME_baseline, NAME_difference and the paired bootstrap's NAME_p."""
     scores: dict[str, Any] = {}
     for name in metrics:
         theirs, ours = measure_systems(name, [baseline, hypotheses], TestSet(sources, references, target_lang), spec)
         resampled, difference = _resampled(ours), ours.score - theirs.score
         gaps = np.abs(resampled - _resampled(theirs))
-        # Centred, the gaps are what chance would give. Counting ties makes p 1 for equal systems.
+        # With their mean taken off, the gaps show what chance alone gives. Counting ties makes p 1 for equal systems.
         by_chance = int(np.sum(gaps - gaps.mean() >= abs(difference)))
         scores |= {name: ours.score, **_interval(name, resampled), f"{name}_signature": ours.signature}
         scores |= {f"{name}_baseline": theirs.score, f"{name}_difference": difference}
@@ -74,12 +74,12 @@ def sentence_scores(
     if not hypotheses:
         return []
     test_set = TestSet(sources, [references] if references else [], target_lang)
-    (measured,) = measure_systems(metric, [hypotheses], test_set, spec, singly=True)
+    (measured,) = measure_systems(metric, [hypotheses], test_set, spec, sentence_level=True)
     return [float(measured.from_totals(row)) for row in measured.statistics]
 
 
 def _resampled(measured: Measured) -> np.ndarray:
-    """The scores of test sets drawn with replacement: the same draws for every system."""
+    """Return the score of each bootstrap resample of the test set. Every system gets the same resamples."""
     random, count = np.random.default_rng(SEED), len(measured.statistics)
     draws = (np.bincount(random.choice(count, size=count), minlength=count) for _ in range(RESAMPLES))
     return np.array([measured.from_totals(np.einsum("i,ij", draw, measured.statistics)) for draw in draws])

@@ -1,8 +1,6 @@
-"""A baseline's translations in the root's cache, so that the points of a sweep make each batch once between them."""
+"""Cache a baseline's translations under the root, so that the runs of a sweep translate each batch only once."""
 
 import contextlib
-import hashlib
-import json
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,45 +15,54 @@ from batchyard.evaluation.translator import Outputs, Translation, in_batches
 from batchyard.models import fingerprints, locate
 from batchyard.runs import files
 from batchyard.runs.folder import Root
+from batchyard.spec.digest import json_digest
 
-# Raise this when the same model and settings come to give other translations.
+# Raise this when a change to the code makes the same model and settings give other translations.
 _VERSION = 1
-# A claim only saves work, so one whose run was killed must not hold up the others for long.
+# The longest wait for another run's batch. A lock only saves work, so a killed run's must not hold up the others.
 _PATIENCE_SECONDS = 60
 _Batch = dict[int, Example]
 
 
 class SharedTranslations:
-    """A batch is named by all that decides its translations. Runs that go side by side claim different ones."""
+    """Translates with a baseline, through a cache that has one file for each batch.
+
+    A file is named by a hash of everything that decides its translations. A run creates a lock file before it
+    translates a batch, so runs that work at the same time take different batches.
+    """
 
     def __init__(self, system: System) -> None:
         self._system, self._spec = system, system.spec
-        self._folder = Root(Path(self._spec.root)).cache_dir / f"translations-{_digest(_identity(system))[:16]}"
-        # How many translations this process has taken from others.
+        self._folder = Root(Path(self._spec.root)).cache_dir / f"translations-{json_digest(_identity(system), 16)}"
+        # How many translations this process has read from the cache.
         self.reused = 0
 
     def outputs(self, examples: Mapping[int, Example]) -> Outputs:
-        taken = []
+        """Yield each example's index and translation. Batches that another run has locked come last."""
+        locked = []
         for indices in in_batches(examples, self._spec.generation.batch_size):
             batch = {index: examples[index] for index in indices}
-            if (file := self._file_of(batch)).exists() or self._claim(file):
+            if (file := self._file_of(batch)).exists() or self._try_lock(file):
                 yield from self._read_or_make(batch, file)
             else:
-                taken.append((batch, file))
-        for batch, file in taken:
+                locked.append((batch, file))
+        for batch, file in locked:
             _wait_for(file.with_suffix(".claim"))
             yield from self._read_or_make(batch, file)
 
     def _file_of(self, batch: _Batch) -> Path:
         examples = list(batch.values())
-        # The sides set the limits, and the place a sample's seed.
+        # The source and reference decide the token limit, and the batch's first index decides the sampling seed.
         sides = [(one.source, one.target) for one in examples]
-        place = next(iter(batch)) if self._spec.generation.do_sample else None
+        first_index = next(iter(batch)) if self._spec.generation.do_sample else None
         shown = [self._system.inputs(examples), self._system.output_rules(examples[0])]
-        return self._folder / f"{_digest([shown, sides, place])[:24]}.json"
+        return self._folder / f"{json_digest([shown, sides, first_index], 24)}.json"
 
-    def _claim(self, file: Path) -> bool:
-        """Say whether this process is to make the batch. Where the cache cannot be written, each makes its own."""
+    def _try_lock(self, file: Path) -> bool:
+        """Lock a batch, and return False if another run has it.
+
+        If the cache is not writable, every run translates it.
+        """
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             file.with_suffix(".claim").touch(exist_ok=False)
@@ -77,15 +84,17 @@ class SharedTranslations:
                 file.with_suffix(".claim").unlink()
 
 
-def _wait_for(claim: Path) -> None:
+def _wait_for(lock: Path) -> None:
+    """Wait until the lock file is gone, or is `_PATIENCE_SECONDS` old."""
     with contextlib.suppress(OSError):
-        # Nodes' clocks may differ.
-        until = time.monotonic() + _PATIENCE_SECONDS - max(0, time.time() - claim.stat().st_mtime)
-        while claim.exists() and time.monotonic() < until:
+        # Another node's clock may be ahead of this one's, which would make the file's age negative.
+        until = time.monotonic() + _PATIENCE_SECONDS - max(0, time.time() - lock.stat().st_mtime)
+        while lock.exists() and time.monotonic() < until:
             time.sleep(0.2)
 
 
 def _identity(system: System) -> Any:
+    """List what decides a model's translations, apart from its inputs: software, device, weights and settings."""
     source, spec = system.source, system.spec
     parts = [
         (source.folder, spec.model.revision),
@@ -104,7 +113,3 @@ def _identity(system: System) -> Any:
         [system.precision, source.quantization, spec.model.attention, "positions" in spec.skip_checks],
         spec.generation.model_dump(exclude_defaults=True),
     ]
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""A model of either kind with its tokenizer and prompt, as one thing that translates."""
+"""One interface for translating with a causal or an encoder-decoder model."""
 
 import functools
 import gc
@@ -39,7 +39,7 @@ def warn_of_cut_short(translations: Iterable[Translation], spec: PlannedSpec, wh
 
 
 class System:
-    """Its model is loaded when it is first needed."""
+    """A translation system: a model with its tokenizer and prompt. The model is loaded when it is first needed."""
 
     def __init__(
         self, source: ModelSource, device: torch.device, context: Context | None = None, tokenizer: Any = None
@@ -52,7 +52,7 @@ class System:
 
     @functools.cached_property
     def encoder(self) -> Encoder:
-        """Of a causal model. An encoder-decoder has its language tags in place of a prompt."""
+        """The encoder that renders and tokenizes a causal model's prompts. An encoder-decoder uses language tags."""
         return Encoder(self.tokenizer, self.spec.prompt, self.spec.data, format_version=self.spec.format_version)
 
     @functools.cached_property
@@ -60,26 +60,32 @@ class System:
         with self._context.busy("loading the model") if self._context else nullcontext():
             model = load_for_inference(self.source, self.device, self.precision)
         watch_for_overflow(model)
-        is_told = self._context and self._context.rank == 0 and not self.source.is_encoder_decoder
-        if is_told and (unsuited := why_unsuited(model)):
+        may_print = self._context and self._context.rank == 0 and not self.source.is_encoder_decoder
+        if may_print and (unsuited := why_unsuited(model)):
             print(f"Batches are padded: {unsuited}.")
         return model
 
     def unload(self) -> None:
+        """Free the model's memory. It is loaded again if it is needed."""
         self._translator = None
         if vars(self).pop("model", None) is not None:
-            # A model's modules refer to each other, so its memory is not freed by itself.
+            # A model's modules refer to each other, so only the garbage collector can free it.
             gc.collect()
 
     @property
     def dropped(self) -> Counter[str]:
+        """How many examples have been left out, by reason."""
         return Counter() if self.source.is_encoder_decoder else self.encoder.dropped
 
     def without_shots(self, examples: Iterable[Example]) -> Iterator[Example]:
+        """Leave out the examples that the prompt shows as few-shot examples."""
         return iter(examples) if self.source.is_encoder_decoder else self.encoder.without_shots(examples)
 
     def groups(self, examples: Sequence[Example]) -> list[list[int]]:
-        """Give the indices of each set, the longest first: a lack of memory shows at once, and the last are quick."""
+        """Return the examples' indices, grouped by test set and direction, with the longest input first.
+
+        In that order, running out of memory happens at once, and the last batches are quick.
+        """
         sets: dict[str, list[int]] = {}
         for index, example in enumerate(examples):
             sets.setdefault(set_of(example, self._mixture), []).append(index)
@@ -90,20 +96,20 @@ class System:
         return list(sets.values())
 
     def inputs(self, examples: Sequence[Example]) -> list[list[int]]:
-        """Give the tokens that the model reads for these examples of one set."""
+        """Return the token ids that the model reads for each of these examples, which are all of one test set."""
         if self.source.is_encoder_decoder:
             return source_ids(self.tokenizer, self._tagging(examples[0]), examples)
         return self.encoder.prompt_ids(examples)
 
     def output_rules(self, example: Example) -> list[str]:
-        """Give what shapes the outputs of an example's set, besides the inputs."""
+        """List what affects an example's output besides its input: the task, and the tags or the endings to strip."""
         task = self._mixture.task_of(example)
         if self.source.is_encoder_decoder:
             return [task, str(self._tagging(example))]
         return [task, *sorted(self.encoder.renderers[example.origin].closings())]
 
     def outputs(self, examples: Mapping[int, Example]) -> Outputs:
-        """Translate examples of one set, and give each with its index as it is done."""
+        """Translate examples of one test set, and yield each one's index and translations as they finish."""
         if first := next(iter(examples.values()), None):
             if not self._translator or self._translator[0] != set_of(first, self._mixture):
                 self._translator = (set_of(first, self._mixture), self._translator_for(first))
@@ -114,8 +120,10 @@ class System:
         if self.source.is_encoder_decoder:
             is_reply, tagging = self._mixture.task_of(example) != "translation", self._tagging(example)
             return EncoderDecoderTranslator(self.model, self.tokenizer, generation, tagging, is_reply=is_reply)
-        overruns = "positions" in self.spec.skip_checks
-        return Translator(self.model, self.encoder, generation, origin=example.origin, graphs=True, overruns=overruns)
+        past_positions = "positions" in self.spec.skip_checks
+        return Translator(
+            self.model, self.encoder, generation, origin=example.origin, graphs=True, past_positions=past_positions
+        )
 
     def _tagging(self, example: Example) -> language_tags.Tagging:
         if self._mixture.task_of(example) != "translation":
@@ -127,6 +135,7 @@ class System:
 
     @functools.cached_property
     def _tags(self) -> dict[str, str]:
+        """The language tags in the tokenizer's vocabulary."""
         # M2M-100's tokenizer makes its tags itself, and does not always list them.
         tokens = [*self.tokenizer.get_vocab(), *getattr(self.tokenizer, "lang_token_to_id", ())]
         return language_tags.tags_among(tokens, language_tags.kind_of(self.source.config))

@@ -1,4 +1,4 @@
-"""Can a model of either kind take these examples, in these languages, with these settings?"""
+"""Check that a causal or encoder-decoder model can translate the data, in its languages and with these settings."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,11 +20,12 @@ from batchyard.spec.errors import Problem, RunError
 from batchyard.spec.memo import remembered
 from batchyard.spec.spec import PlannedSpec
 
-# A language's tag and the end token.
+# An encoder-decoder's tokenizer adds a language tag and the end token to each source.
 _ADDED_TOKENS = 2
 
 
 def check_system(spec: PlannedSpec, summary: Summary | None, *, needs_gpu: bool = True) -> Iterator[Problem]:
+    """Check the model and its tokenizer, and that the examples fit its context length and the device's memory."""
     is_text = spec.data.task == "text"
     yield from check_model(spec, needs_gpu=needs_gpu, only_translates=not is_text and not spec.model.random_weights)
     if not spec.model.name:
@@ -43,6 +44,7 @@ def check_system(spec: PlannedSpec, summary: Summary | None, *, needs_gpu: bool 
 
 
 def check_decoding(spec: PlannedSpec, *, takes_several: bool = False) -> Iterator[Problem]:
+    """Check the `generation` keys against each other. `takes_several` allows several outputs for each source."""
     generation = spec.generation
     for name in ("temperature", "top_k", "top_p", "min_p"):
         if (value := getattr(generation, name)) is not None and not generation.do_sample:
@@ -54,6 +56,12 @@ def check_decoding(spec: PlannedSpec, *, takes_several: bool = False) -> Iterato
     elif wanted > generation.num_beams and (generation.num_beams > 1 or not generation.do_sample):
         fix = f"Set generation.num_beams={wanted}, or sample with generation.do_sample=true and one beam."
         yield Problem(key, wanted, f"a search with generation.num_beams={generation.num_beams} finds fewer", fix)
+
+
+def has_chat_template(folder: Path) -> bool:
+    """Return whether the tokenizer in this folder has a chat template, without loading it."""
+    in_config = (files.read_json(folder / "tokenizer_config.json") or {}).get("chat_template")
+    return bool(in_config) or any(folder.glob("chat_template.*"))
 
 
 def _check_encoder_decoder(spec: PlannedSpec, summary: Summary | None) -> Iterator[Problem]:
@@ -88,6 +96,7 @@ def _check_encoder_decoder(spec: PlannedSpec, summary: Summary | None) -> Iterat
 
 
 def _check_direction(model: ModelSource, folder: Path, source: str, target: str) -> Iterator[Problem]:
+    """Check that an encoder-decoder translates from `source` into `target`, and note the tags that it will get."""
     config, name = model.config, model.spec.model.name
     tags = language_tags.saved_tags(folder, kind := language_tags.kind_of(config))
     if kind.tags_both and not tags:
@@ -96,11 +105,11 @@ def _check_direction(model: ModelSource, folder: Path, source: str, target: str)
     tagging = language_tags.tagging(config, tags, source, target)
     if tagging != language_tags.Tagging():
         yield Problem("", None, f"{name} is asked for {source} to {target} by {tagging}", level="note")
-    # Most of OPUS-MT knows one direction, and would answer in it whatever the spec says.
+    # Most OPUS-MT models know one direction, and would translate in it whatever the spec says.
     stated = {} if tagging.src_lang else files.read_json(folder / "tokenizer_config.json") or {}
     theirs = (stated.get("source_lang"), None if tags else stated.get("target_lang"))
     for side, own, wanted in zip(("from", "into"), theirs, (source, target), strict=True):
-        # It also names groups of languages, and those have no code of two letters.
+        # The config may name a group of languages instead. Those have no two-letter code, and are not checked.
         if isinstance(own, str) and len(languages.code_of(own)) == 2 and not languages.labels_for(wanted, [own]):
             reason = f"translates {side} {own}, and the data is {source} to {target}"
             fix = "Set data.source_lang and data.target_lang, or name a model for them."
@@ -113,13 +122,14 @@ def _check_direction(model: ModelSource, folder: Path, source: str, target: str)
 
 @remembered
 def _too_long(data_json: str, root: str, folder: Path, positions: int) -> int:
+    """Count the sources that have more tokens than the model's positions allow."""
     sources = (example.source for example in Corpus(DataSpec.model_validate_json(data_json), root, split=False))
-    count, room = _token_counter(folder), positions - _ADDED_TOKENS
-    return sum(len(text.encode()) >= room and count(text) > room for text in sources)
+    count, max_tokens = _token_counter(folder), positions - _ADDED_TOKENS
+    return sum(len(text.encode()) >= max_tokens and count(text) > max_tokens for text in sources)
 
 
 def _token_counter(folder: Path) -> Callable[[str], int]:
-    """Count without Transformers, which would import torch."""
+    """Return a function that counts a text's tokens. It avoids Transformers, which would import torch."""
     import sentencepiece
     import tokenizers
 

@@ -1,4 +1,4 @@
-"""Generate translations of examples."""
+"""Generate translations and replies with a causal language model."""
 
 import contextlib
 import itertools
@@ -18,8 +18,9 @@ from batchyard.models.decoding import decode_greedily
 from batchyard.models.shape import positions_in
 from batchyard.spec.model import GenerationSpec
 
+# With only these `generation` keys changed, decoding is greedy and can use our own decoder in place of `generate`.
 _PLAIN_SETTINGS = {"batch_size", "seed", "max_new_tokens"}
-_AGAINST_REPEATS = {
+_REPETITION_PROCESSORS = {
     "repetition_penalty": transformers.RepetitionPenaltyLogitsProcessor,
     "no_repeat_ngram_size": transformers.NoRepeatNGramLogitsProcessor,
 }
@@ -31,7 +32,7 @@ Prompts = Mapping[int, list[int]]
 
 class Translation(NamedTuple):
     text: str
-    # It reached its limit without ending.
+    # True if generation reached its token limit before the translation ended.
     cut_short: bool
 
 
@@ -44,20 +45,26 @@ def in_batches(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
         yield batch
 
 
-def runaway_limit(generation: GenerationSpec, source: int, reference: int, *, is_reply: bool) -> int:
-    """Give the new tokens after which an output has run away, from those of its example's sides."""
-    # Some scripts take many times the source's tokens, which the reference shows. A reply has no set length.
-    roomy = max(3 * source, 2 * reference) + (256 if is_reply else 32)
-    return generation.max_new_tokens or roomy + (generation.min_new_tokens or 0)
+def new_token_limit(generation: GenerationSpec, source: int, reference: int, *, is_reply: bool) -> int:
+    """Return the most tokens to generate for an example whose source and reference have these numbers of tokens.
+
+    It is `generation.max_new_tokens` if that is set, and otherwise so generous that only a runaway output reaches it.
+    """
+    # Some languages need many times the source's tokens, which the reference shows. A reply can be of any length.
+    generous = max(3 * source, 2 * reference) + (256 if is_reply else 32)
+    return generation.max_new_tokens or generous + (generation.min_new_tokens or 0)
 
 
 def _lines_of(example: Example) -> int:
-    """Count the lines that a translation may have: those with text in its source, or in its reference if more."""
+    """Return how many lines a translation may have: the non-blank lines of its source, or of its reference if more."""
     return max(1, *(len(re.findall(r"\S.*", side)) for side in (example.source, example.target)))
 
 
 class Translator:
-    """Translates examples. A translation ends at a special token, or with its last line, where a base model ends it."""
+    """Translates the examples of one data source with a causal language model.
+
+    A translation ends at a special token, or at the line break after its last line, since a base model would write on.
+    """
 
     def __init__(
         self,
@@ -67,13 +74,17 @@ class Translator:
         *,
         origin: str = "",
         graphs: bool = False,
-        overruns: bool = False,
+        past_positions: bool = False,
     ) -> None:
-        """It serves the examples of one origin. `overruns` lets it go past rotary positions."""
+        """Prepare to translate the data source that is named `origin`.
+
+        `graphs` allows CUDA graphs. `past_positions` lets outputs run past the model's context length, unless its
+        position embeddings are learned.
+        """
         self._graphs, self._encoder = graphs, encoder
         self._model, self._tokenizer, self._generation = model, encoder.tokenizer, generation
         self._closings = (renderer := encoder.renderers[origin]).closings()
-        is_bound = not overruns or any(_LEARNED_POSITIONS.search(name) for name, _ in model.named_modules())
+        is_bound = not past_positions or any(_LEARNED_POSITIONS.search(name) for name, _ in model.named_modules())
         self._positions = positions_in(model.config.to_dict()) if is_bound else None
         own_ends = model.generation_config.eos_token_id
         ends = {self._tokenizer.eos_token_id, *(own_ends if isinstance(own_ends, list) else [own_ends])} - {None}
@@ -83,11 +94,14 @@ class Translator:
         self.is_plain = generation.model_dump(exclude_defaults=True).keys() <= _PLAIN_SETTINGS
 
     def translate(self, examples: Mapping[int, Example]) -> Iterator[tuple[int, Translation]]:
-        """Each with its index, as it is done."""
+        """Yield each example's index and first translation as it finishes."""
         return ((index, found[0]) for index, found in self.outputs(examples))
 
     def outputs(self, examples: Mapping[int, Example]) -> Outputs:
-        """Give each example's translations as they are done. Samples depend on the batches, which follow its order."""
+        """Yield each example's index and translations as they finish.
+
+        Batches follow the order of `examples`, and sampled outputs depend on the batches.
+        """
         size = max(1, len(examples)) if self.is_plain else self._generation.batch_size
         for batch in in_batches(examples, size):
             yield from self._outputs({index: examples[index] for index in batch})
@@ -99,13 +113,14 @@ class Translator:
         wanted = self._generation.num_return_sequences
         yield from ((index, [Translation("", True)] * wanted) for index, limit in limits.items() if limit < 1)
         lines = {index: _lines_of(example) for index, example in examples.items() if limits[index] > 0}
-        # No one token ends a translation of several lines, so those run on and are cut afterwards.
+        # No single token ends a translation of several lines, so those are generated further and cut afterwards.
         for is_one_line, stops in ((True, self._ends.union(self._line_breaks)), (False, self._ends)):
             if part := {index: prompts[index] for index, count in lines.items() if (count == 1) == is_one_line}:
                 for index, rows in self._decode(part, limits, stops):
                     yield index, [self._read(tokens, lines[index], stops) for tokens in rows]
 
     def _decode(self, prompts: Prompts, limits: Mapping[int, int], stops: set[int]) -> _Rows:
+        """Yield each prompt's index and generated tokens, from our greedy decoder if it applies, or else `generate`."""
         if not self.is_plain or why_unsuited(self._model):
             return self._generate(prompts, limits, stops)
         decoded = decode_greedily(
@@ -120,7 +135,7 @@ class Translator:
         return ((index, [tokens]) for index, tokens in decoded)
 
     def _read(self, tokens: list[int], lines: int, stops: set[int]) -> Translation:
-        """Give the text of up to so many lines."""
+        """Turn generated tokens into a translation of at most `lines` lines, without the template's closing text."""
         kept = list(itertools.takewhile(lambda token: token not in self._ends, tokens))
         text = self._tokenizer.decode(kept, skip_special_tokens=True)
         # A first line counts even if it is blank, since decoding stops at its end.
@@ -131,12 +146,14 @@ class Translator:
         return Translation(text, cut_short=stops.isdisjoint(tokens) and not whole_lines)
 
     def _limit(self, prompt: list[int], source: int, reference: int) -> int:
-        wanted = runaway_limit(self._generation, source, reference, is_reply=self._is_reply)
+        wanted = new_token_limit(self._generation, source, reference, is_reply=self._is_reply)
         return int(min(wanted, (self._positions or math.inf) - len(prompt)))
 
     def _generate(self, prompts: Prompts, limits: Mapping[int, int], stops: set[int]) -> _Rows:
+        """Yield each prompt's index and generated tokens, from Transformers' `generate` on padded batches."""
         for batch in in_batches(prompts, self._generation.batch_size):
-            # A row that has ended runs on with the others, and must stay within the positions too.
+            # A finished row is padded until the whole batch ends. If that could pass the context length, take the
+            # prompts one at a time.
             reach = max(len(prompts[index]) for index in batch) + max(limits[index] for index in batch)
             for part in [batch] if reach <= (self._positions or reach) else [[index] for index in batch]:
                 own, seed = [limits[index] for index in part], self._generation.seed + part[0]
@@ -153,37 +170,45 @@ class Translator:
         stop_ids, ends = torch.tensor(sorted(stops), device=device), width + torch.tensor(limits, device=device)
 
         def has_ended(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-            # Beams and samples are several rows for each prompt.
+            # With beams or several samples, each prompt has several rows.
             return torch.isin(ids[:, -1], stop_ids) | (ends <= ids.shape[1]).repeat_interleave(len(ids) // len(ends))
 
-        # Or training would draw the same dropout after every validation.
+        # Restore the random state afterwards, or training would draw the same dropout after every validation.
         forked = torch.random.fork_rng([device] if device.type == "cuda" else [])
-        with forked, self._own_settings(max(limits)) as config:
+        with forked, self._generation_config(max(limits)) as config:
             torch.manual_seed(seed)
-            # `synced_gpus` would be turned on under ZeRO-3, whose ranks the caller keeps in step.
+            # `generate` would turn `synced_gpus` on under ZeRO-3, but the caller already keeps the ranks in step.
             output = self._model.generate(
                 input_ids=input_ids,
                 attention_mask=mask,
                 generation_config=config,
-                logits_processor=self._against_repeats(width),
+                logits_processor=self._repetition_processors(width),
                 stopping_criteria=[has_ended],
                 synced_gpus=False,
             )
         return output[:, width:].tolist()
 
-    def _against_repeats(self, prompt_width: int) -> list[Any]:
-        """Make the rules against repeats see only the output. `generate`'s own would forbid a name from the source."""
-        rules = [rule(value) for name, rule in _AGAINST_REPEATS.items() if (value := getattr(self._generation, name))]
+    def _repetition_processors(self, prompt_width: int) -> list[Any]:
+        """Return logits processors that penalize repetition within the output only.
+
+        Those of `generate` also see the prompt, and so would forbid copying a name from the source.
+        """
+        rules = [
+            rule(value) for name, rule in _REPETITION_PROCESSORS.items() if (value := getattr(self._generation, name))
+        ]
         processors = transformers.LogitsProcessorList(rules)
         return [lambda input_ids, scores: processors(input_ids[:, prompt_width:], scores)] if rules else []
 
     @contextlib.contextmanager
-    def _own_settings(self, max_new_tokens: int) -> Iterator[Any]:
-        """The model's settings, such as a chat model's sampling, would fill in what the spec leaves out."""
+    def _generation_config(self, max_new_tokens: int) -> Iterator[Any]:
+        """Yield a generation config made from the spec, and put it in place of the model's own meanwhile.
+
+        Otherwise `generate` would take every unset value from the model's config, such as a chat model's sampling.
+        """
         config = transformers.GenerationConfig(
-            **self._generation.model_dump(exclude={*_PLAIN_SETTINGS, *_AGAINST_REPEATS}, exclude_none=True),
+            **self._generation.model_dump(exclude={*_PLAIN_SETTINGS, *_REPETITION_PROCESSORS}, exclude_none=True),
             max_new_tokens=max_new_tokens,
-            # Beam search's work grows with the number of these, so the other stops are a criterion.
+            # Beam search slows down with each further EOS token, so the other stop tokens are a stopping criterion.
             eos_token_id=self._tokenizer.eos_token_id,
             begin_suppress_tokens=self._line_breaks or None,
             pad_token_id=self._tokenizer.eos_token_id,

@@ -1,1 +1,1 @@
-"""COMET and its kin, through Unbabel's package in an environment of its own."""
+"""COMET, CometKiwi and xCOMET, computed by Unbabel's package in a separate Python environment."""

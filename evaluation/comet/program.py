@@ -13,16 +13,17 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-# Lightning would start MPI, and Transformers 4 would import these, which were chosen for Transformers 5.
+# Packages to hide from imports. Lightning would start MPI, and the others' versions suit Transformers 5, not the
+# Transformers 4 that COMET needs.
 _UNWANTED = ("mpi4py", "accelerate", "peft", "deepspeed", "bitsandbytes", "kernels", "torchvision", "torchao")
-# As in `comet-score`. In 16 bits, other batches would change the last digits.
+# The same as in `comet-score`. In fp16, another batch size would change the scores' last digits.
 _BATCH_SIZE = 16
 
 
 def _load(checkpoint: str, encoder: str) -> Any:
     from comet import models
 
-    # The checkpoint names its encoder as it was called where it was trained.
+    # The checkpoint names its encoder by the path that it had in training, so point it at the local copy.
     for name, kind in models.str2model.items():
         load = functools.partial(kind.load_from_checkpoint, pretrained_model=encoder)
         models.str2model[name] = types.SimpleNamespace(load_from_checkpoint=load)

@@ -1,4 +1,4 @@
-"""Hand sentences to COMET's program, and read its scores."""
+"""Score sentences with COMET, by running `program.py` in COMET's own environment."""
 
 import contextlib
 import json
@@ -20,12 +20,12 @@ from batchyard.spec.errors import Refused
 from batchyard.spec.memo import remembered
 from batchyard.spec.metrics import checkpoint_name
 
-# Lightning would take these for an order to join other ranks.
-_OF_LAUNCHERS = re.compile(r"SLURM_.*|PMIX?_.*|OMPI_.*|TORCHELASTIC_.*|MASTER_.*|(\w+_)?(RANK|WORLD_SIZE)")
+# Variables that would make Lightning join the job's other ranks.
+_LAUNCHER_VARIABLES = re.compile(r"SLURM_.*|PMIX?_.*|OMPI_.*|TORCHELASTIC_.*|MASTER_.*|(\w+_)?(RANK|WORLD_SIZE)")
 
 
 def score(metric: str, systems: Sequence[Sentences], judges: Judges) -> tuple[list[list[float]], str]:
-    """Give the scores of each system's sentences, and the signature. The model is loaded once."""
+    """Return each system's sentence scores, and the metric's signature. The model is loaded once for all systems."""
     name, pinned = checkpoint_name(metric, judges.metric_models), judges.fingerprints.get(metric)
     checkpoint = comet_checkpoints.find(metric, name, pinned, online=True)
     comet_checkpoints.require_files(checkpoint, online=True)
@@ -38,11 +38,11 @@ def score(metric: str, systems: Sequence[Sentences], judges: Judges) -> tuple[li
     if "src" in checkpoint.inputs and None in systems[0].sources:
         raise Refused(checkpoint.problem("needs the sources", "Add --source FILE."))
 
-    known = _known(checkpoint.weights)
+    known = _score_cache(checkpoint.weights)
     systems = [one if has_references else one._replace(references=(None,) * len(one.sources)) for one in systems]
     if new := [one for one in dict.fromkeys(systems) if one not in known]:
         python = judges.environments.get("comet") or side_environments.make_here("comet")
-        answer = _ask(python, checkpoint, [list(_samples(one)) for one in new])
+        answer = _run_program(python, checkpoint, [list(_samples(one)) for one in new])
         known |= {one: (scores, answer["version"]) for one, scores in zip(new, answer["scores"], strict=True)}
     inputs = "+".join(part for part in ("src", "ref" * has_references) if part in checkpoint.inputs)
     signature = f"model:{checkpoint.label}@{version[:10]}|inputs:{inputs}|fp16|comet:{known[systems[0]][1]}"
@@ -50,8 +50,8 @@ def score(metric: str, systems: Sequence[Sentences], judges: Judges) -> tuple[li
 
 
 @remembered
-def _known(weights: Path) -> dict[Sentences, tuple[list[float], str]]:
-    """What a checkpoint has scored, since a baseline is compared with many runs."""
+def _score_cache(weights: Path) -> dict[Sentences, tuple[list[float], str]]:
+    """Return this checkpoint's cache of scores, which saves scoring a baseline again for each run compared with it."""
     return {}
 
 
@@ -61,14 +61,15 @@ def _samples(sentences: Sentences) -> Iterator[dict[str, str]]:
         yield sample if reference is None else sample | {"ref": reference.strip()}
 
 
-def _ask(python: str, checkpoint: Checkpoint, systems: list[list[dict[str, str]]]) -> dict[str, Any]:
+def _run_program(python: str, checkpoint: Checkpoint, systems: list[list[dict[str, str]]]) -> dict[str, Any]:
+    """Run `program.py` with COMET's Python, and return its answer: the scores and the package's version."""
     encoder, gpu = comet_checkpoints.download(checkpoint), 0
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         gpu = torch.cuda.current_device()
         torch.cuda.empty_cache()
     request = {"checkpoint": str(checkpoint.weights), "encoder": str(encoder), "gpu": gpu, "systems": systems}
-    env = {name: value for name, value in os.environ.items() if not _OF_LAUNCHERS.fullmatch(name)}
-    # What the program prints is no part of a command's output.
+    env = {name: value for name, value in os.environ.items() if not _LAUNCHER_VARIABLES.fullmatch(name)}
+    # Keep whatever the program prints out of the command's own output, which may be JSON.
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         asked, answered = Path(folder, "request.json"), Path(folder, "answer.json")
         asked.write_text(json.dumps(request))

@@ -1,1 +1,1 @@
-"""The `generation` action: outputs for sources or prompts, with or without references."""
+"""The `generation` action: write a model's outputs for sources or prompts, with or without references."""

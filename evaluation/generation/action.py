@@ -10,7 +10,7 @@ from batchyard.data_tools.examples import Example
 from batchyard.data_tools.mixture import Mixture
 from batchyard.evaluation.own_metrics import try_own_metrics
 from batchyard.evaluation.scores import sentence_scores
-from batchyard.evaluation.sharing import share_out
+from batchyard.evaluation.sharding import run_sharded
 from batchyard.evaluation.system import System, set_of, warn_of_cut_short
 from batchyard.evaluation.translator import Translation, in_batches
 from batchyard.hpc_tech import devices
@@ -21,42 +21,43 @@ from batchyard.spec.errors import RunError
 from batchyard.spec.metrics import metric_of
 from batchyard.spec.spec import PlannedSpec
 
-# A learned metric loads its model for each batch.
+# Large, because a learned metric loads its model again for each batch.
 _OUTPUTS_SCORED_AT_ONCE = 4096
-# By metric, one for each output.
+# One source's scores: for each metric, a number for each output.
 Scores = dict[str, list[float]]
 
 
 def generate(spec: PlannedSpec, context: Context) -> dict[str, Any]:
+    """Write `generations.jsonl`. Rank 0 returns the counts and mean scores, and the other ranks an empty dict."""
     context.begin("starting")
     device = devices.connect(spec, context)
     corpus, system = submitted_corpus(spec, split=False), System(ModelSource(spec).open(), device, context)
     if not (examples := list(system.without_shots(corpus))):
         raise RunError("every source is shown in the prompt as a few-shot example. Name others as prompt.examples.")
     try_own_metrics(spec, examples)
-    # A source's scores are an item too, numbered on from the sources.
+    # Work item `i` generates the outputs of example `i`, and item `count + i` scores them.
     count, groups = len(examples), system.groups(examples)
     total = count * (2 if spec.metrics else 1)
 
     def write(indices: list[int]) -> Iterator[tuple[int, Any]]:
         return system.outputs({index: examples[index] for index in indices})
 
-    found = share_out(groups, spec.generation.batch_size, write, context, total=total)
+    found = run_sharded(groups, spec.generation.batch_size, write, context, total=total)
     system.unload()
     outputs = [[Translation(*one) for one in found[index]] for index in range(count)]
     size = max(1, _OUTPUTS_SCORED_AT_ONCE // spec.generation.num_return_sequences)
 
-    def judge(indices: list[int]) -> Iterator[tuple[int, Any]]:
+    def score_outputs(indices: list[int]) -> Iterator[tuple[int, Any]]:
         for batch in in_batches(indices, size):
             with context.busy("scoring"):
                 scored = _scored([(examples[index - count], outputs[index - count]) for index in batch], spec)
             yield from zip(batch, scored, strict=True)
 
     if spec.metrics:
-        # A metric may score otherwise with a reference than without, so the two kinds share no batch.
+        # A metric may score differently with a reference than without, so the two kinds never share a batch.
         kinds = itertools.product(groups, (True, False))
         later = [[count + index for index in group if bool(examples[index].target) is has] for group, has in kinds]
-        found = share_out(later, size, judge, context, total=total, done=found)
+        found = run_sharded(later, size, score_outputs, context, total=total, done=found)
     if context.rank != 0:
         return {}
 
@@ -73,7 +74,7 @@ def generate(spec: PlannedSpec, context: Context) -> dict[str, Any]:
 
 
 def _scored(batch: Sequence[tuple[Example, list[Translation]]], spec: PlannedSpec) -> list[Scores]:
-    """Score the outputs of some examples of one set."""
+    """Score each output of these examples, which are all of one test set, by each metric."""
     flat = [(example.source, output.text, example.target) for example, outputs in batch for output in outputs]
     sources, hypotheses, references = map(list, zip(*flat, strict=True))
     language, scores = Mixture(spec.data).languages_of(batch[0][0])[1], [Scores() for _ in batch]
@@ -85,6 +86,7 @@ def _scored(batch: Sequence[tuple[Example, list[Translation]]], spec: PlannedSpe
 
 
 def _row(example: Example, outputs: list[Translation], scores: Scores, mixture: Mixture) -> dict[str, Any]:
+    """Make one example's row of `generations.jsonl`."""
     row: dict[str, Any] = {"source": example.source, "reference": example.target or None}
     row |= {"outputs": [one.text for one in outputs], "scores": scores, "cut_short": [one.cut_short for one in outputs]}
     if mixture.task_of(example) == "translation":
@@ -97,7 +99,7 @@ def _row(example: Example, outputs: list[Translation], scores: Scores, mixture: 
 
 
 def _means(scores: Sequence[Scores], metrics: Sequence[str]) -> dict[str, float]:
-    """Give each metric's mean over all outputs, and over each source's best. Neither is a corpus's score."""
+    """Return each metric's mean over all outputs, and over each source's best output. Neither is a corpus score."""
     means = {}
     for name in metrics:
         best = max if metric_of(name).sign > 0 else min

@@ -1,4 +1,4 @@
-"""What can be known about a generation run before it starts."""
+"""Checks of a generation run, made before it is submitted."""
 
 from collections.abc import Iterator
 
@@ -29,17 +29,18 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
     if not all(target for _, target in spec.prompt.shot_pairs or ()):
         fix = "Name solved pairs as prompt.examples."
         yield Problem("prompt.shots", spec.prompt.shots, "are drawn from data that has no targets", fix)
-    needy = [name for name in spec.metrics if needs_references(name, spec)]
-    if summary and needy:
+    with_references = [name for name in spec.metrics if needs_references(name, spec)]
+    if summary and with_references:
         data_json = spec.data.model_dump_json(exclude={"max_length"})
         if count := _without_reference(data_json, spec.fingerprints["data"], spec.root, not spec.dry_run):
             reason = f"needs references, and {count:,} of the {summary.examples:,} sources have none"
-            fix = "Choose a metric that needs none, or leave such sources out with data.optional_target=false."
-            yield Problem("metrics", needy[0], reason, fix if count < summary.examples else fix.partition(",")[0] + ".")
+            other_way = ", or leave such sources out with data.optional_target=false" * (count < summary.examples)
+            yield Problem("metrics", with_references[0], reason, f"Choose a metric that needs none{other_way}.")
 
 
 @remembered
 def _without_reference(data_json: str, fingerprint: str, root: str, remember: bool) -> int:
+    """Count the examples that have no reference. With `remember`, the count is kept in the root's cache."""
     data = DataSpec.model_validate_json(data_json)
     key, corpus = ["no reference", content_key(data, fingerprint, FORMAT_VERSION)], Corpus(data, root, split=False)
     return found_once(key, corpus, remember, lambda examples: sum(not example.target for example in examples))

@@ -1,1 +1,1 @@
-"""The `lm-eval` action: EleutherAI's lm-evaluation-harness on any model or run."""
+"""The `lm-eval` action: run EleutherAI's lm-evaluation-harness on any model or run."""

@@ -1,4 +1,4 @@
-"""Hand the model, loaded as for any other action, to the harness."""
+"""Load the model as any other action does, and pass it to lm-evaluation-harness."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ from typing import Any
 
 from batchyard.data_tools.readers.arrow import cached_snapshot
 from batchyard.evaluation.harness.answers import Answers
-from batchyard.evaluation.harness.checks import fingerprint, place_of
+from batchyard.evaluation.harness.checks import find_data, fingerprint
 from batchyard.evaluation.harness.settings import LmEvalSpec
 from batchyard.evaluation.harness.tasks import FORMATS, with_paths
 from batchyard.hpc_tech import devices
@@ -30,11 +30,13 @@ _PASSED_ON = {"num_fewshot", "limit", "apply_chat_template", "system_instruction
 
 
 def evaluate(spec: PlannedSpec, context: Context) -> dict[str, Any]:
+    """Run the tasks, write the harness's whole output to `lm_eval.json`, and return its scores as TASK/METRIC."""
     context.begin("starting")
     settings = LmEvalSpec.of(spec)
     if settings.include_path and fingerprint(Path(settings.include_path), spec.root) != spec.fingerprints["tasks"]:
         raise RunError(f"{settings.include_path} changed after submission. {SUBMIT_AGAIN}")
-    # Its pool of processes would never end: they inherit a rank's handler of SIGTERM. The figures are the same.
+    # The harness's process pool would never end, as its workers inherit the rank's SIGTERM handler. The scores are the
+    # same without it.
     os.environ["DISABLE_MULTIPROC"] = "1"
     sys.path.insert(0, str(packages_of(spec.environments["harness"])))
     from lm_eval import simple_evaluate
@@ -46,7 +48,8 @@ def evaluate(spec: PlannedSpec, context: Context) -> dict[str, Any]:
     source = ModelSource(spec).open(needs_hub=spec.cluster.internet)
     dtype = devices.DTYPES[devices.resolve_precision(spec.model.precision, device)]
     model = load_model(source, device, dtype, quantization=source.quantization).eval()
-    # The harness would tie the head to the embedding again, which fails or changes the model if an adapter parts them.
+    # The harness would tie the output layer to the embedding again. If an adapter has untied them, that fails or
+    # changes the model.
     model.tie_weights = lambda: None
     manager = TaskManager(include_path=settings.include_path)
     with tempfile.TemporaryDirectory() as scratch, _finding_staged_data(settings):
@@ -69,7 +72,7 @@ def evaluate(spec: PlannedSpec, context: Context) -> dict[str, Any]:
 
 
 def _figures(results: dict[str, Any]) -> Iterator[tuple[str, float]]:
-    """Yield TASK/METRIC for each task and group, but not for the members of a group that has its own figures."""
+    """Yield each score as (TASK/METRIC, value). A group that has its own scores stands for its members."""
 
     def figures_of(name: str) -> dict[str, float]:
         found = results["results"].get(name, {}).items()
@@ -82,17 +85,20 @@ def _figures(results: dict[str, Any]) -> Iterator[tuple[str, float]]:
 
 @contextlib.contextmanager
 def _finding_staged_data(settings: LmEvalSpec) -> Iterator[None]:
-    """Let tasks find what `stage` has carried: offline, `datasets` does not look in the Hub's cache."""
+    """Patch `datasets.load_dataset` to find the data that `stage` has copied to the site.
+
+    Offline, `datasets` does not look in the Hub's cache by itself.
+    """
     import datasets
 
     usual = datasets.load_dataset
 
     def load_dataset(path: str, name: str | None = None, **options: Any) -> Any:
         if path in FORMATS:
-            options["data_files"] = with_paths(options.get("data_files"), lambda one: place_of(one, settings))
+            options["data_files"] = with_paths(options.get("data_files"), lambda one: find_data(one, settings))
             return usual(path, name, **options)
         try:
-            return usual(place_of(path, settings) if Path(path).is_absolute() else path, name, **options)
+            return usual(find_data(path, settings) if Path(path).is_absolute() else path, name, **options)
         except Exception as error:
             with contextlib.suppress(OSError, ValueError):
                 folder, own_files = cached_snapshot(path, name, options.pop("revision", None))

@@ -1,4 +1,4 @@
-"""Keep the harness's cache of the model's answers, so that a stopped run goes on."""
+"""Checkpoint the harness's cache of the model's answers, so that a stopped run can resume."""
 
 import contextlib
 import shutil
@@ -13,11 +13,14 @@ _PUBLISH_EVERY_SECONDS = 30
 
 
 class Answers:
-    """The harness writes its database on the node's disk, since SQLite needs locks. The run's folder gets copies."""
+    """The harness's SQLite cache of answers, which is copied to the run's folder at intervals and on a stop.
+
+    The live database is on the node's own disk, since SQLite needs file locks.
+    """
 
     def __init__(self, scratch: Path, context: Context, save_every_seconds: float) -> None:
         self._context, self._save_every = context, save_every_seconds
-        # What the harness is given, and the file that it makes of that.
+        # The harness is given `prefix` as `use_cache`, and adds "_rank0.db" to it.
         self.prefix, self._live = str(scratch / "answers"), scratch / "answers_rank0.db"
         self._kept = context.run.checkpoints_dir / "answers.db"
         self._saved_at = self._published_at = time.monotonic()
@@ -27,7 +30,10 @@ class Answers:
             context.resume_from(count)
 
     def before_each_pass(self, *_: object) -> None:
-        """Save when it is time or the run must stop, and show the watchdog that the model is at work."""
+        """Save if it is time or the run must stop, and tell the watchdog that the run is alive.
+
+        It is a forward hook.
+        """
         if self._context.should_stop() or time.monotonic() - self._saved_at > self._save_every:
             self._save()
             self._context.stop_if_asked()

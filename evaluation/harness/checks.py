@@ -1,4 +1,4 @@
-"""What can be known about a run of the harness before it starts."""
+"""Checks of an lm-eval run, made before it is submitted."""
 
 import glob
 import itertools
@@ -9,11 +9,11 @@ from pathlib import Path
 from batchyard.data_tools.readers.arrow import cached_snapshot
 from batchyard.evaluation.harness.settings import LmEvalSpec
 from batchyard.evaluation.harness.tasks import Task, files_under, tasks_of
+from batchyard.evaluation.system_checks import has_chat_template
 from batchyard.hpc_tech.side_environments import make_ready
 from batchyard.models import fingerprints
 from batchyard.models.checks import check_installed, check_model
 from batchyard.models.source import tokenizer_files
-from batchyard.runs import files
 from batchyard.runs.folder import Root
 from batchyard.spec import keys
 from batchyard.spec.errors import Problem, Refused
@@ -24,7 +24,7 @@ _KEY = "lm_eval.tasks"
 
 
 def locate(spec: Spec) -> keys.Tree:
-    """Give the user's folder of tasks by its full name, and its fingerprint."""
+    """Make `lm_eval.include_path` absolute, and fingerprint that folder for the run's id."""
     settings = LmEvalSpec.of(spec)
     if not settings.include_path:
         return {}
@@ -44,8 +44,8 @@ def fingerprint(folder: Path, root: str) -> str:
     return fingerprints.of_files(files_under(folder), root, remember=False)
 
 
-def place_of(path: str, settings: LmEvalSpec) -> str:
-    """Find a task's data, also where its folder has been staged or moved."""
+def find_data(path: str, settings: LmEvalSpec) -> str:
+    """Return the path or pattern of a task's data, adjusted if `lm_eval.include_path` has been staged or moved."""
     if not settings.include_path or "://" in path:
         return path
     fixed = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), Path(path).parts))
@@ -60,7 +60,7 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
     if spec.placement.ranks > 1:
         fix = "Ask for one node and one GPU. To use more, sweep over the tasks, as in lm_eval.tasks=A,B."
         yield Problem("resources", None, f"gives {spec.placement.ranks} ranks, and the harness runs on one", fix)
-    if settings.apply_chat_template and (folder := tokenizer_files(spec)) and not _has_chat_template(folder):
+    if settings.apply_chat_template and (folder := tokenizer_files(spec)) and not has_chat_template(folder):
         yield Problem("lm_eval.apply_chat_template", "true", "this model has no chat template", "Leave it out.")
     if not settings.tasks:
         yield Problem(_KEY, None, "is required", "Name some, as in lm_eval.tasks=[hellaswag,belebele_hrv_Latn].")
@@ -72,12 +72,8 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
             yield from refusal.problems
 
 
-def _has_chat_template(folder: Path) -> bool:
-    in_config = (files.read_json(folder / "tokenizer_config.json") or {}).get("chat_template")
-    return bool(in_config) or any(folder.glob("chat_template.*"))
-
-
 def _check_task(task: Task, spec: PlannedSpec) -> Iterator[Problem]:
+    """Check that a task is allowed to run, and that the compute nodes can read its data."""
     settings, is_offline = LmEvalSpec.of(spec), not spec.cluster.internet
     if task.unsafe_code and not settings.confirm_run_unsafe_code:
         fix = "If that is safe where it runs, add lm_eval.confirm_run_unsafe_code=true."
@@ -88,7 +84,7 @@ def _check_task(task: Task, spec: PlannedSpec) -> Iterator[Problem]:
     if is_offline and not task.dataset_path:
         reason = f"The data of {task.task}, which its own code loads, and `stage` does not carry"
         yield Problem("", None, reason, check="data", level="unchecked")
-    for path in (place_of(path, settings) for path in task.paths):
+    for path in (find_data(path, settings) for path in task.paths):
         if "://" in path:
             if is_offline:
                 reason, fix = f"reads {path}, and the compute nodes are offline", "Define it on a downloaded copy."

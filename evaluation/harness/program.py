@@ -11,7 +11,10 @@ from typing import Any
 
 
 def _configs(member: Any, index: dict[str, Any], given: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Yield each task under a name or a member of a group, with what its groups set. Raises `KeyError`."""
+    """Yield the config of each task under a task, tag or group, with the dataset settings that its groups give it.
+
+    Raises `KeyError` for a name that is not in the index.
+    """
     own = member if isinstance(member, dict) else {}
     name: Any = own.get("group") or own.get("task") if own else member
     entry = index.get(name) if own else index[name]
@@ -44,6 +47,6 @@ def _answer(names: list[str], include_path: str | None, *, with_defaults: bool) 
 
 if __name__ == "__main__":
     request = json.loads(sys.argv[1])
-    # The shipped tasks take many seconds to read, and a user's own win over them.
+    # Try the user's own tasks first: they take precedence, and the harness's own take many seconds to index.
     answer = _answer(*request, with_defaults=False)
     print(json.dumps(_answer(*request, with_defaults=True) if answer["unknown"] else answer, default=str))

@@ -1,4 +1,4 @@
-"""The tasks to run, and the harness's options by its own names."""
+"""The `lm_eval` section of a spec: the tasks to run, and the harness's options under their own names."""
 
 from typing import Annotated, Any, Literal
 
@@ -17,21 +17,21 @@ class LmEvalSpec(Settings):
     FINGERPRINTED = {"include_path": "tasks"}
 
     tasks: Annotated[list[Text], BeforeValidator(_listed)] = []
-    """Tasks, groups or tags, or patterns of them."""
+    """The tasks, groups or tags to run. A name may be a pattern."""
     include_path: Text | None = None
     """A folder with tasks of your own, and the data files that they name."""
     num_fewshot: Whole | None = None
-    """Examples shown before each question. Unset, each task's own number."""
+    """How many examples are shown before each question. By default, each task's own number."""
     limit: Positive | None = None
-    """At most so many examples of each task; below 1, that share of them."""
+    """The most examples to use of each task. A value below 1 is a fraction of them."""
     batch_size: Count | Literal["auto"] = 1
-    """With `auto`, the largest that fits."""
+    """Requests in one batch. With `auto`, the harness finds the largest that fits."""
     apply_chat_template: bool = False
     """Put each question in the model's chat template, with any examples as earlier turns."""
     system_instruction: Text | None = None
-    """Opens each prompt."""
+    """A system message to put at the start of each prompt."""
     gen_kwargs: dict[str, Any] = {}
-    """For the tasks that generate, such as `{max_gen_toks: 64}`."""
+    """Generation settings for the tasks that generate text, such as `{max_gen_toks: 64}`."""
     log_samples: bool = False
     """Keep each example's prompt and answer in `lm_eval.json`."""
     confirm_run_unsafe_code: bool = False

@@ -1,4 +1,4 @@
-"""Which tasks a spec names and what data they read, as the harness's own index tells. It imports no torch."""
+"""Look up a spec's tasks, and the data that they read, in the harness's index without importing torch."""
 
 import json
 import os
@@ -17,13 +17,13 @@ from batchyard.spec.memo import remembered
 from batchyard.spec.paths import absolute
 from batchyard.spec.spec import PlannedSpec
 
-# What `datasets` takes for a format of files, in place of a data set's name.
+# The names that `datasets.load_dataset` reads as a file format, and not as a data set.
 FORMATS = ("json", "csv", "parquet", "arrow", "text")
 
 
 @dataclass(frozen=True)
 class Task:
-    """Its fields have the names of the harness's YAML."""
+    """One of the harness's tasks. The fields have the same names as in its YAML."""
 
     task: str
     dataset_path: str | None = None
@@ -37,12 +37,12 @@ class Task:
 
     @property
     def dataset(self) -> tuple[str, str | None, str | None]:
-        """Give its data set's id, subset and revision."""
+        """The id, subset and revision of its data set."""
         return str(self.dataset_path), self.dataset_name, (self.dataset_kwargs or {}).get("revision")
 
     @property
     def paths(self) -> list[str]:
-        """Give the files, folders, patterns or addresses that it reads, unless its data is on the Hub."""
+        """The files, folders, patterns or URLs that it reads. The list is empty if its data is on the Hub."""
         found: list[str] = []
         if self.dataset_path in FORMATS:
             with_paths((self.dataset_kwargs or {}).get("data_files"), found.append)
@@ -52,7 +52,7 @@ class Task:
 
 
 def with_paths(data_files: Any, change: Callable[[str], Any]) -> Any:
-    """Change each path in `data_files`, which may be one, a list, or either for each split."""
+    """Apply `change` to each path in `data_files`, which is a path, a list, or a dict of those by split."""
     if isinstance(data_files, dict):
         return {split: with_paths(value, change) for split, value in data_files.items()}
     if isinstance(data_files, list):
@@ -61,13 +61,14 @@ def with_paths(data_files: Any, change: Callable[[str], Any]) -> Any:
 
 
 def files_under(folder: Path) -> Iterator[Path]:
+    """Yield every file under a folder, following links, and skipping hidden files and `__pycache__`."""
     for parent, folders, names in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith(".") and name != "__pycache__"]
         yield from (Path(parent, name) for name in names if not name.startswith("."))
 
 
 def tasks_here(names: Sequence[str], include_path: str | None) -> list[Task]:
-    """Ask this machine's harness, as for staging. A folder that only the site has cannot be looked into."""
+    """Look up tasks with this machine's harness, for staging. None are found if only the site has `include_path`."""
     folder = absolute(include_path) if include_path else None
     if folder and not folder.is_dir():
         return []
@@ -76,15 +77,16 @@ def tasks_here(names: Sequence[str], include_path: str | None) -> list[Task]:
 
 
 def tasks_of(spec: PlannedSpec, names: Sequence[str], include_path: str | None) -> list[Task]:
-    """Ask the harness that the run will use. Raises `Refused` for a name that it does not know."""
+    """Look up tasks with the harness that the run will use. Raises `Refused` for an unknown name."""
     container, folder = spec.cluster.software.container, Path(include_path) if include_path else None
-    seen = [Path(spec.root), Path(__file__).parent, *filter(None, [folder])]
-    words = container_words(container, seen)[0] if container.image else []
-    return _tasks((*words, spec.environments["harness"]), tuple(names), folder, spec.root, not spec.dry_run)
+    mounts = [Path(spec.root), Path(__file__).parent, *filter(None, [folder])]
+    in_container = container_words(container, mounts)[0] if container.image else []
+    return _tasks((*in_container, spec.environments["harness"]), tuple(names), folder, spec.root, not spec.dry_run)
 
 
 @remembered
 def _tasks(python: Sequence[str], names: Sequence[str], folder: Path | None, root: str, remember: bool) -> list[Task]:
+    """Run `program.py` by the command `python` to look up the tasks, unless the root's cache has its answer."""
     own = [path for path in files_under(folder) if path.suffix in (".yaml", "")] if folder else []
     request = [names, folder and str(folder)]
     key = ["harness", python[-1], request, fingerprints.of_files(own, root, remember=False)]

@@ -1,1 +1,1 @@
-"""The `serving` action: how fast an inference server answers."""
+"""The `serving` action: measure an inference server's throughput and latency."""

@@ -26,7 +26,7 @@ from batchyard.spec.errors import RunError
 from batchyard.spec.spec import PlannedSpec
 
 T = TypeVar("T")
-_LOOK_EVERY_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 
 
 def serve(spec: PlannedSpec, context: Context) -> dict[str, Any]:
@@ -56,7 +56,10 @@ def serve(spec: PlannedSpec, context: Context) -> dict[str, Any]:
 
 
 def _submitted_prompts(spec: PlannedSpec) -> list[str]:
-    """As many as a round sends: the file's first ones, or all of them in a cycle."""
+    """Return the `serving.requests` prompts of a round, repeating the file's if it has too few.
+
+    Raises `RunError` if the file has changed since the run was submitted.
+    """
     prompts = read_prompts(ServingSpec.of(spec))
     if fingerprint(prompts) != spec.fingerprints["prompts"]:
         raise RunError(
@@ -81,9 +84,12 @@ class _Benchmark:
     prompts: list[str]
 
     def run(self) -> list[Round]:
-        """A round is a step: it is on disk once it is done, and one that is cut short is measured again."""
+        """Warm the server up, measure the rounds that no earlier attempt has finished, and return all rounds.
+
+        Each round is one step of the run, and is saved when it ends. A round that is interrupted is measured again.
+        """
         context, serving = self.context, ServingSpec.of(self.spec)
-        # Repeats take turns at the concurrencies, so that a drift in the machine's speed touches all alike.
+        # Cycle through the concurrencies, so that a drift in the machine's speed affects them all alike.
         schedule, saved = serving.concurrency * serving.repeats, context.run_dir / "rounds.jsonl"
         # A run that is resumed on another number of GPUs is measured anew.
         gpus = self.spec.placement.gpus_per_node
@@ -97,7 +103,8 @@ class _Benchmark:
         for level in sorted({1, max(schedule)}):
             self._require_answers([self._measure(self.prompts[:level], level)])
         for step, level in enumerate(schedule[len(rounds) :], len(rounds) + 1):
-            # Each request has a timeout of its own, and a round may be far longer than the one before.
+            # Begin a new phase, so that a round far longer than the last is not taken for a hang. Each request has its
+            # own timeout.
             context.begin(f"measuring at concurrency {level}")
             rounds.append(self._measure(self.prompts, level))
             figures = figures_of(rounds[-1:])
@@ -122,13 +129,13 @@ class _Benchmark:
                 raise RunError(
                     f"{self.client.url} is not healthy after {timeout}. {fix}, or raise serving.start_timeout."
                 )
-            await asyncio.sleep(_LOOK_EVERY_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
 
     def _measure(self, prompts: list[str], concurrency: int) -> Round:
         measured = self._watched(self.client.measure(prompts, concurrency))
         if measured.errors:
             # A dying server breaks its connections a moment before it is seen to end.
-            self._watched(asyncio.sleep(_LOOK_EVERY_SECONDS))
+            self._watched(asyncio.sleep(_POLL_SECONDS))
             if not self._watched(self.client.is_healthy()):
                 raise RunError(f"the server at {self.client.url} went down: {measured.errors[0]}")
         return measured
@@ -138,12 +145,12 @@ class _Benchmark:
             raise RunError(f"the server answered no request: {rounds[0].errors[0]}")
 
     def _watched(self, work: Coroutine[Any, Any, T]) -> T:
-        """Do the work, unless the run is told to stop or the server ends."""
+        """Run a coroutine and return its result, but raise as soon as the run is told to stop or the server exits."""
 
         async def watch() -> T:
             task = asyncio.ensure_future(work)
             while True:
-                await asyncio.wait([task], timeout=_LOOK_EVERY_SECONDS)
+                await asyncio.wait([task], timeout=_POLL_SECONDS)
                 self.context.stop_if_asked()
                 if self.server and self.server.status() is not None:
                     raise self.server.failure()

@@ -1,4 +1,4 @@
-"""What can be known about a serving benchmark before it starts."""
+"""Checks of a serving benchmark, made before it is submitted."""
 
 import os
 import shutil
@@ -25,6 +25,7 @@ _ADDRESS_OPTIONS = ("--host", "--hostname", "--port")
 
 
 def locate(spec: Spec) -> keys.Tree:
+    """Make the `serving` paths absolute, fingerprint their files for the run's id, and shorten a rehearsal."""
     serving = ServingSpec.of(spec)
     if serving.prompts:
         serving = serving.model_copy(update={"prompts": str(absolute(serving.prompts))})
@@ -49,7 +50,7 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
         reason, fix = f"too few to have {most} under way at once", f"Raise it to a few times {most}."
         yield Problem("serving.requests", serving.requests, reason, fix)
     if serving.max_length and serving.max_new_tokens >= serving.max_length:
-        reason = f"leaves no room for a prompt in serving.max_length={serving.max_length}"
+        reason = f"leaves no tokens for a prompt in serving.max_length={serving.max_length}"
         yield Problem("serving.max_new_tokens", serving.max_new_tokens, reason, "Lower it.")
     if spec.model.name is None:
         yield Problem("model.name", None, "is required", "Give a model, or the name that the server has for its own.")
@@ -94,14 +95,16 @@ def _check_server(spec: PlannedSpec) -> Iterator[Problem]:
     if serving.engine == "transformers" and spec.placement.gpus_per_node > 1:
         reason, fix = "`transformers serve` runs on one GPU at a time", "Ask for one, or use serving.engine=vllm."
         yield Problem("resources.gpus_per_node", spec.placement.gpus_per_node, reason, fix, "idle-gpus", "warning")
-    for word in serving.arguments:
-        if word.partition("=")[0] == "--api-key":
+    for argument in serving.arguments:
+        if argument.partition("=")[0] == "--api-key":
             fix = "Leave it out: a server that the job starts listens on loopback only."
             yield Problem("serving.arguments", "--api-key", "a key would be written to spec.yaml", fix, "secrets")
-        if word.partition("=")[0] == "--revision":
-            yield Problem("serving.arguments", word, "would serve another commit than the run's", "Use model.revision.")
-        if word.partition("=")[0] in _ADDRESS_OPTIONS:
-            yield Problem("serving.arguments", word, "the job chooses the server's address", "Leave it out.")
+        if argument.partition("=")[0] == "--revision":
+            yield Problem(
+                "serving.arguments", argument, "would serve another commit than the run's", "Use model.revision."
+            )
+        if argument.partition("=")[0] in _ADDRESS_OPTIONS:
+            yield Problem("serving.arguments", argument, "the job chooses the server's address", "Leave it out.")
 
 
 def _check_program(spec: PlannedSpec) -> Iterator[Problem]:
@@ -109,9 +112,9 @@ def _check_program(spec: PlannedSpec) -> Iterator[Problem]:
     if serving.engine == "transformers" and not serving.program:
         yield from check_installed("transformers-serve", "torch", "transformers", "fastapi", "uvicorn", "openai")
     elif not shutil.which(name, path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])):
-        # A job's set-up may load it, and a dry run may be far from where it will run.
+        # Only warn if the job's set-up may put it on the PATH, or if this dry run may be on another machine.
         cluster = spec.cluster
         may_load = cluster.setup or cluster.software != Software() or "PATH" in spec.env | cluster.env
         level: Level = "warning" if may_load or spec.dry_run else "error"
-        fix = "Install it, or give the words that start it as serving.program=[...]."
+        fix = "Install it, or give the command that starts it as serving.program=[...]."
         yield Problem("serving.engine", serving.engine, f"{name} is not on the PATH here", fix, "server", level)

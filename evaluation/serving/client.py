@@ -18,6 +18,8 @@ _UNFINISHED = ("abort", "error")
 
 
 class _Failed(Exception):
+    """A request has failed, for the reason in the message."""
+
     pass
 
 
@@ -30,14 +32,14 @@ class Client:
     def _session(self, seconds: float) -> aiohttp.ClientSession:
         key = os.environ.get(KEY_VARIABLE)
         return aiohttp.ClientSession(
-            # A connection for each request: one that the server has just closed as idle would count as a failure.
+            # Open a connection for each request. Reusing one that the server has just closed would count as a failure.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(total=seconds),
             headers={"Authorization": f"Bearer {key}"} if key else None,
         )
 
     async def is_healthy(self) -> bool:
-        """A server that has no /health shows by its 404 that it is up."""
+        """Return whether the server is up. A 404 counts, since not every server has `/health`."""
         try:
             async with self._session(_HEALTH_SECONDS) as session:
                 return (await session.get(f"{self.url}/health", allow_redirects=False)).status < 500
@@ -45,7 +47,10 @@ class Client:
             return False
 
     async def measure(self, prompts: Sequence[str], concurrency: int) -> Round:
-        """Each of `concurrency` users sends the next prompt as soon as it has its reply."""
+        """Send all prompts and time the replies.
+
+        Each of `concurrency` users sends the next as soon as it has a reply.
+        """
         waiting, replies = iter(prompts), list[Reply]()
 
         async def user(session: aiohttp.ClientSession) -> None:
@@ -58,6 +63,7 @@ class Client:
             return Round(concurrency, time.perf_counter() - began, replies)
 
     async def _ask(self, session: aiohttp.ClientSession, prompt: str) -> Reply:
+        """Send one prompt and time its reply. A failure is returned in `Reply.error`, with the API key removed."""
         url, body, began = self.url + self.protocol.path, self.protocol.request(prompt), time.perf_counter()
         try:
             async with session.post(url, json=body, allow_redirects=False) as response:

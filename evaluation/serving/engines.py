@@ -1,16 +1,16 @@
-"""How each engine is started."""
+"""Build the command line and the environment that start each inference engine."""
 
 import os
 import sys
 from pathlib import Path
 
+from batchyard.evaluation import system_checks
 from batchyard.evaluation.serving.protocols import KEY_VARIABLE
 from batchyard.evaluation.serving.settings import ServingSpec
 from batchyard.hpc_tech.containers import LIKE_APPTAINER, overriding_copies
 from batchyard.hpc_tech.ranks import free_port
 from batchyard.models.locate import is_whole
 from batchyard.models.source import ModelSource
-from batchyard.runs import files
 from batchyard.spec.cluster import Container
 from batchyard.spec.spec import PlannedSpec
 
@@ -22,18 +22,19 @@ _PROGRAMS = {
 }
 _DTYPES = {"auto": None, "fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _TGI_MOST_REQUESTS = 128
-# An engine that finds these takes itself for one rank of a training job.
+# An engine that sees these variables would act as one rank of a training job.
 _RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT")
 # With a key that the client lacks, an engine passes its health check and then refuses every request.
 _KEY_VARIABLES = ("VLLM_API_KEY", "API_KEY")
 
 
 def program(spec: PlannedSpec) -> list[str]:
+    """Return the command that starts the engine, without its options."""
     return ServingSpec.of(spec).program or _PROGRAMS[ServingSpec.of(spec).engine]
 
 
 def served_name(spec: PlannedSpec) -> str:
-    """What the server calls the model."""
+    """Return the name by which requests must ask the server for the model."""
     model = spec.model
     assert model.name is not None
     if ServingSpec.of(spec).url:
@@ -43,28 +44,26 @@ def served_name(spec: PlannedSpec) -> str:
 
 
 def _model(spec: PlannedSpec) -> tuple[str, str | None]:
-    """The name and the revision under which the engine finds the pinned model."""
+    """Return the model's name and revision as the engine must be given them to load the pinned commit."""
     source = ModelSource(spec)
     if ServingSpec.of(spec).engine == "tgi" and is_whole(source.folder):
-        # Offline, its router finds a snapshot only by way of a branch.
+        # Offline, TGI's router finds a cached snapshot only through a branch name, so it is given the folder.
         return str(source.folder), None
     return source.name, spec.model.revision
 
 
 def has_chat_template(spec: PlannedSpec) -> bool | None:
-    """None if the model's files are not on this machine."""
-    if not (folder := ModelSource(spec).folder):
-        return None
-    in_config = (files.read_json(folder / "tokenizer_config.json") or {}).get("chat_template")
-    return bool(in_config) or any(folder.glob("chat_template.*"))
+    """Return whether the model has a chat template, or None if its files are not on this machine."""
+    return system_checks.has_chat_template(folder) if (folder := ModelSource(spec).folder) else None
 
 
 def command(spec: PlannedSpec, port: int) -> list[str]:
+    """Return the server's whole command line. An option in `serving.arguments` replaces ours of the same name."""
     serving, name, gpus = ServingSpec.of(spec), served_name(spec), max(1, spec.placement.gpus_per_node)
     revision = _model(spec)[1]
     options: dict[str, object] = {"port": port, "dtype": _DTYPES[spec.model.precision]}
     if serving.engine == "tgi":
-        words = ["--model-id", name]
+        arguments = ["--model-id", name]
         options |= {
             "hostname": HOST,
             "revision": revision,
@@ -77,7 +76,7 @@ def command(spec: PlannedSpec, port: int) -> list[str]:
         }
     elif serving.engine == "vllm":
         # Every repeat sends the same prompts, which a prefix cache would not compute again.
-        words = [name] + ["--no-enable-prefix-caching"] * ("--enable-prefix-caching" not in serving.arguments)
+        arguments = [name] + ["--no-enable-prefix-caching"] * ("--enable-prefix-caching" not in serving.arguments)
         options |= {
             "host": HOST,
             "revision": revision,
@@ -85,22 +84,22 @@ def command(spec: PlannedSpec, port: int) -> list[str]:
             "max-model-len": serving.max_length,
         }
     else:
-        words = [name]
+        arguments = [name]
         options |= {
             "host": HOST,
             "device": "cpu" if spec.resources.gpus_per_node == 0 else None,
             "attn-implementation": spec.model.attention,
             "max-model-len": serving.max_length,
         }
-    given = {word.partition("=")[0] for word in serving.arguments}
+    given = {argument.partition("=")[0] for argument in serving.arguments}
     for option, value in options.items():
         if value is not None and f"--{option}" not in given:
-            words += [f"--{option}", str(value)]
-    return [*program(spec), *words, *serving.arguments]
+            arguments += [f"--{option}", str(value)]
+    return [*program(spec), *arguments, *serving.arguments]
 
 
 def environment(spec: PlannedSpec) -> dict[str, str]:
-    """The server's variables. It looks for its model where this process does, also from within an image."""
+    """Return the server's environment variables, which point it at this process's Hub cache, also in a container."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     # TGI's router knows the cache only by its older name.
@@ -120,7 +119,7 @@ def environment(spec: PlannedSpec) -> dict[str, str]:
 
 
 def _into_image(env: dict[str, str], names: list[str], folders: list[Path]) -> dict[str, str]:
-    """Variables that make Apptainer or Singularity mount these folders, and put these names before the image's."""
+    """Return the variables that make Apptainer or Singularity mount `folders`, and let `names` override the image's."""
     copies = overriding_copies(Container(image="any"), {name: env[name] for name in names if name in env})
     added = {name: value for name, value in copies.items() if name not in env}
     mounts = [str(path) for path in folders if path.is_absolute() and path.is_dir() and not set(str(path)) & set(":,")]

@@ -1,4 +1,4 @@
-"""Throughput and latencies from timed replies."""
+"""Compute throughput and latencies from timed replies."""
 
 import itertools
 import statistics
@@ -11,10 +11,12 @@ _PERCENTILES = (50, 90, 99)
 
 @dataclass(frozen=True)
 class Reply:
+    """The timings of one request, or the error that it failed with."""
+
     seconds: float
     # When each piece of text came, in seconds after the request.
     arrivals: list[float] = field(default_factory=list)
-    # None from a server that does not count them.
+    # The server's count of the reply's tokens, or None if it gives none.
     reported_tokens: int | None = None
     error: str | None = None
 
@@ -25,7 +27,7 @@ class Reply:
 
 @dataclass(frozen=True)
 class Round:
-    """One repeat at one concurrency."""
+    """The replies to one pass over the prompts at one concurrency."""
 
     concurrency: int
     seconds: float
@@ -41,12 +43,12 @@ class Round:
 
     @property
     def tokens_per_second(self) -> float:
-        """A failed request adds its time and none of its tokens."""
+        """Output tokens per second of the round's whole time. A failed request adds its time but no tokens."""
         return sum(reply.tokens for reply in self.answered) / self.seconds
 
 
 def figures_of(repeats: Sequence[Round]) -> dict[str, Any]:
-    """Rates are means over the repeats, and percentiles are over all their answered requests."""
+    """Summarize the rounds of one concurrency. Rates are means over them, and percentiles cover all their replies."""
     rates, answered = [each.tokens_per_second for each in repeats], [r for each in repeats for r in each.answered]
     figures = {
         "concurrency": repeats[0].concurrency,
@@ -72,7 +74,7 @@ def figures_of(repeats: Sequence[Round]) -> dict[str, Any]:
 
 
 def summary_of(rounds: Sequence[Round]) -> dict[str, Any]:
-    """The figures at the fastest concurrency, and under `sets` those at each."""
+    """Return the figures of the fastest concurrency, with those of every concurrency under `sets`."""
     sets = [
         {"name": f"concurrency {level}", **figures_of([each for each in rounds if each.concurrency == level])}
         for level in sorted({each.concurrency for each in rounds})

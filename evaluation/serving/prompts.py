@@ -1,14 +1,14 @@
 """Read the prompts that are sent to a server."""
 
-import hashlib
 import json
 from pathlib import Path
 from typing import Any
 
 from batchyard.evaluation.serving.settings import ServingSpec
+from batchyard.spec.digest import json_digest
 from batchyard.spec.errors import Problem, Refused
 
-# Model-written.
+# These sample prompts are model-written.
 _SAMPLE = Path(__file__).with_name("sample_prompts.txt")
 _FORMS = 'Give one prompt a line, or a .json list or .jsonl file of texts or of objects with a "prompt".'
 
@@ -45,4 +45,4 @@ def _entries(text: str, suffix: str) -> Any:
 
 
 def fingerprint(prompts: list[str]) -> str:
-    return hashlib.sha256(json.dumps(prompts).encode()).hexdigest()[:16]
+    return json_digest(prompts, 16)

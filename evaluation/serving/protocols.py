@@ -1,24 +1,26 @@
-"""What is sent to a server, and what the events of its streamed reply mean."""
+"""Build the requests for each server API, and parse the events of its streamed replies."""
 
 from dataclasses import dataclass
 from typing import Any
 
-# Its value is sent as a bearer token.
+# The environment variable whose value is sent as a bearer token.
 KEY_VARIABLE = "SERVING_API_KEY"
 
 
 @dataclass(frozen=True)
 class Event:
+    """One event of a streamed reply."""
+
     # Empty in an event that holds only the role, the usage or the end.
     text: str = ""
     finish_reason: str | None = None
-    # The whole reply's length, by the server's count.
+    # The server's count of the tokens in the whole reply.
     tokens: int | None = None
 
 
 @dataclass(frozen=True)
 class Protocol:
-    """OpenAI's chat completions or completions. Decoding is greedy, so that every repeat does the same work."""
+    """OpenAI's chat completions or completions API. Decoding is greedy, so that every repeat does the same work."""
 
     model: str
     max_new_tokens: int
@@ -41,7 +43,7 @@ class Protocol:
 
 
 class TgiGeneration(Protocol):
-    """TGI's own route for plain text, since its streamed completions do not count their tokens."""
+    """TGI's own API for plain text, which is used because TGI's streamed completions have no token count."""
 
     @property
     def path(self) -> str:

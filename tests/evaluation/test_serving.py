@@ -100,7 +100,7 @@ def test_prompt_files(user, name, text):
         ("serving.prompts=~nobody-here/p.txt", "cannot be read"),
         ("serving.prompts=bad.json", "entry 2 holds no prompt"),
         ("serving.concurrency=32", "too few to have 32"),
-        ("serving.max_length=128", "leaves no room"),
+        ("serving.max_length=128", "leaves no tokens"),
         ("model.quantization=4bit", "not passed on to a server"),
         ("serving.chat=true", "no chat template"),
         ("serving.url=127.0.0.1:8000", "is not an address"),

@@ -1,4 +1,4 @@
-"""Share a test set's items between ranks, with each batch of results on disk as soon as it is done."""
+"""Shard work over the ranks, and save each finished batch so that a stopped run can resume."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +8,7 @@ from batchyard.runs import files
 from batchyard.runs.context import Context
 
 
-def share_out(
+def run_sharded(
     groups: Sequence[Sequence[int]],
     size: int,
     work: Callable[[list[int]], Iterator[tuple[int, Any]]],
@@ -17,10 +17,14 @@ def share_out(
     total: int | None = None,
     done: dict[int, Any] | None = None,
 ) -> dict[int, Any]:
-    """`work` gets this rank's indices of one group, and yields each with a JSON value, in any order.
+    """Run `work` on every item, sharded over the ranks, and return all results by index on every rank.
 
-    Batches of `size` are cut from each group in its order, so they are the same on any number of ranks.
-    Work in stages numbers its items throughout: each stage gives the `total` of all, and as `done` the last result.
+    `groups` lists the items' indices. `work` gets this rank's indices of one group, and yields each with a JSON value,
+    in any order. Batches of `size` are cut from each group in its order, so they are the same on any number of ranks.
+    Items that an earlier attempt saved are skipped.
+
+    For work in several stages, give every item of every stage its own index. Pass the number of all items as `total`,
+    and the previous stage's return value as `done`.
     """
     folder, rank, ranks = context.run.checkpoints_dir, context.rank, context.world_size
     folder.mkdir(exist_ok=True)
