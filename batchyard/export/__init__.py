@@ -1,1 +1,1 @@
-"""A run's model as a folder that stands alone, with its card."""
+"""Export a run's model as a folder that Transformers loads without batchyard, with a model card."""

@@ -1,4 +1,4 @@
-"""A model card: what the model came from, how to use it, how good it is, and how it was made."""
+"""Write a model card: what the model came from, how to use it, its scores, and how it was made."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ import yaml
 from batchyard.data_tools import inputs
 from batchyard.data_tools.mixture import Mixture
 from batchyard.export.command import command_of
-from batchyard.export.public import Public
+from batchyard.export.redacting import Redactor
 from batchyard.export.snippet import snippet_of
 from batchyard.export.subject import Subject, device_names, had_gpu
 from batchyard.launch.control.select import in_order_of_submission
@@ -30,12 +30,13 @@ _SETTINGS = (
     "trainer.learning_rate", "trainer.lr_scheduler_type", "trainer.warmup_steps", "trainer.global_batch_size",
     "trainer.optim", "trainer.weight_decay", "trainer.seed", "data.max_length",
 )  # fmt: skip
-_OF_ADAPTERS = ("peft.method", "peft.r", "peft.lora_alpha", "peft.lora_dropout", "peft.target_modules")
+_ADAPTER_SETTINGS = ("peft.method", "peft.r", "peft.lora_alpha", "peft.lora_dropout", "peft.target_modules")
 _RESULTS = ("examples", "tokens", "steps", "eval_loss_before", "eval_loss")
 _LIBRARIES = ("batchyard", "torch", "transformers", "peft")
 
 
 def card_of(subject: Subject, title: str, precision: str, tokenizer: Any) -> str:
+    """Return the model card as Markdown, with the Hub's metadata at its top."""
     sections = [
         f"---\n{yaml.safe_dump(_metadata(subject), sort_keys=False, allow_unicode=True)}---",
         f"# {_text(title)}",
@@ -55,16 +56,19 @@ def _text(value: Any) -> str:
 
 
 def _fenced(language: str, code: str) -> str:
+    """Put code in a Markdown block whose fence is longer than any run of backticks in the code."""
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", code))])
     return f"{fence}{language}\n{code.rstrip()}\n{fence}"
 
 
 def _is_on_hub(subject: Subject) -> bool:
+    """Return whether the first run began from a Hub model's published weights."""
     origin = subject.origin
     return not origin.random_weights and not str(origin.name).startswith("/") and locate.is_hub_id(str(origin.name))
 
 
 def _pairs(spec: PlannedSpec) -> list[tuple[str, str]]:
+    """List the (source, target) language pairs of a run's translation data."""
     parts = [part for part in Mixture(spec.data).parts.values() if part.task == "translation"]
     both = [(part.target_lang, part.source_lang) for part in parts if part.both_directions]
     found = [(part.source_lang, part.target_lang) for part in parts] + both
@@ -72,14 +76,14 @@ def _pairs(spec: PlannedSpec) -> list[tuple[str, str]]:
 
 
 def _metadata(subject: Subject) -> dict[str, Any]:
-    """Give what the Hub reads of a card."""
+    """Return the card's YAML header, which the Hub reads."""
     tags = (tag for _, spec in subject.trainings for pair in _pairs(spec) for tag in pair)
     names = (name for _, spec in subject.trainings for source in spec.data.all_sources for name in source.inputs)
     found = {
         "library_name": "transformers",
         "pipeline_tag": "text-generation",
         "base_model": subject.origin.name if _is_on_hub(subject) else None,
-        # The Hub takes no script or region here.
+        # The Hub accepts only bare language codes here, with no script or region.
         "language": list(dict.fromkeys(re.split("[-_]", tag)[0].lower() for tag in tags)),
         "datasets": list(dict.fromkeys(filter(inputs.is_hub_id, names))),
         "tags": ["batchyard", *["translation"] * bool(_pairs(subject.last))],
@@ -88,8 +92,9 @@ def _metadata(subject: Subject) -> dict[str, Any]:
 
 
 def _summary(subject: Subject, precision: str) -> str:
-    origin, source, public = subject.origin, subject.source, Public(subject.run, subject.source.spec)
-    base = _text(public(origin.name))
+    """Write the card's first paragraph: the base model, the purpose, and the precision of the weights."""
+    origin, source, redact = subject.origin, subject.source, Redactor(subject.run, subject.source.spec)
+    base = _text(redact(origin.name))
     if _is_on_hub(subject):
         base = f"[{base}](https://huggingface.co/{origin.name})" + (
             f" at {_text(origin.revision)}" if origin.revision else ""
@@ -97,22 +102,22 @@ def _summary(subject: Subject, precision: str) -> str:
     pairs = ", ".join("-".join(pair) for pair in _pairs(subject.last))
     purpose = f" to translate {_text(pairs)}" if pairs else ""
     start = f"random weights in the shape of {base}" if origin.random_weights else base
-    said = [f"Trained{purpose} from {start}." if subject.trainings else f"A copy of {base}."]
+    sentences = [f"Trained{purpose} from {start}." if subject.trainings else f"A copy of {base}."]
     if (step := source.spec.model.step) is not None:
-        said += [f"It is the checkpoint of step {step:,} of the last run below."]
+        sentences += [f"It is the checkpoint of step {step:,} of the last run below."]
     bits = None if source.base else source.saved_quantization
-    said += [f"Its weights are in {f'{bits}, and need bitsandbytes' if bits else precision}."]
+    sentences += [f"Its weights are in {f'{bits}, and need bitsandbytes' if bits else precision}."]
     if source.base:
         rounded = f", as {source.quantization} quantization rounded it" if source.quantization else ""
-        said += [f"The adapter is merged into its base{rounded}."]
+        sentences += [f"The adapter is merged into its base{rounded}."]
     if precision != "fp32" and (source.base or precision != subject.precision):
-        said += ["Rounding to 16 bits came after any scores below, and may change some outputs."]
-    said += [] if origin.random_weights else ["The licences of the base model and of the data apply."]
-    return " ".join(said)
+        sentences += ["Rounding to 16 bits came after any scores below, and may change some outputs."]
+    sentences += [] if origin.random_weights else ["The licences of the base model and of the data apply."]
+    return " ".join(sentences)
 
 
 def _evaluations(subject: Subject) -> Iterator[Entry]:
-    """Find the completed runs that scored this model, or the one that it is a copy of, or a plain copy of it."""
+    """Yield the completed evaluations of this model. A copy that is not quantized counts as the same model."""
     root, specs = subject.run.root, {}
     for run in in_order_of_submission(root):
         try:
@@ -132,16 +137,18 @@ def _evaluations(subject: Subject) -> Iterator[Entry]:
 
 
 def _scores(subject: Subject) -> Iterator[str]:
-    public = Public(subject.run, subject.source.spec)
+    """Yield the card's "Scores" section, or nothing if the model has not been evaluated."""
+    redact = Redactor(subject.run, subject.source.spec)
     tables = [table for table in tabulate(list(_evaluations(subject))) if table.comparison]
     yield from ["## Scores"] if tables else ()
     for table in tables:
         grid = scores_grid(table, tests_anew=False)
-        shown = [Column(one.heading, public(one.cells), one.is_number, public(one.group)) for one in grid.columns]
-        yield markdown_grid(Grid("", [], shown, public([*_test_sets(table.entries, public), *grid.caption])))
+        shown = [Column(one.heading, redact(one.cells), one.is_number, redact(one.group)) for one in grid.columns]
+        yield markdown_grid(Grid("", [], shown, redact([*_test_sets(table.entries, redact), *grid.caption])))
 
 
-def _test_sets(entries: Sequence[Entry], public: Public) -> Iterator[str]:
+def _test_sets(entries: Sequence[Entry], redact: Redactor) -> Iterator[str]:
+    """Yield a caption for each test set: its file, its size, and how it was decoded."""
     found = {part.digest: (entry, part) for entry in entries for part in entry.scored}
     for entry, part in found.values():
         count, beams = part.metrics.get("examples"), entry.settings.get("generation.num_beams", 1)
@@ -153,25 +160,27 @@ def _test_sets(entries: Sequence[Entry], public: Public) -> Iterator[str]:
 
 
 def _stage(run: Run, spec: PlannedSpec | None) -> Iterator[str]:
+    """Yield one run's part of "How it was made": a heading, a table of facts, and its command."""
     if spec is None:
         yield from (f"### {_text(run.id)}", "This run's folder is gone.")
         return
-    public = Public(run, spec)
-    yield f"### {_text(public(f'{spec.name}: {run.id}' if spec.name else run.id))}"
-    facts = {name: columns.plain(value) for name, value in _facts(run, spec, public) if value is not None}
+    redact = Redactor(run, spec)
+    yield f"### {_text(redact(f'{spec.name}: {run.id}' if spec.name else run.id))}"
+    facts = {name: columns.plain(value) for name, value in _facts(run, spec, redact) if value is not None}
     yield markdown_grid(Grid("", [Column("", list(facts))], [Column("", list(facts.values()))]))
-    yield _fenced("sh", command_of(spec, public))
+    yield _fenced("sh", command_of(spec, redact))
 
 
-def _facts(run: Run, spec: PlannedSpec, public: Public) -> Iterator[tuple[str, Any]]:
+def _facts(run: Run, spec: PlannedSpec, redact: Redactor) -> Iterator[tuple[str, Any]]:
+    """Yield the (label, value) rows of a run's table. The caller leaves out those whose value is None."""
     if spec.action.trains and "data" in spec.action.reads and not spec.data.random_examples:
         parts = Mixture(spec.data).parts.values()
         kinds = (f"{one.source_lang}-{one.target_lang}" if one.task == "translation" else one.task for one in parts)
-        files = (" and ".join(public(list(part.inputs))) for part in parts)
+        files = (" and ".join(redact(list(part.inputs))) for part in parts)
         yield "data", "; ".join(f"{name} ({kind})" for name, kind in zip(files, kinds, strict=True))
     metrics, tree = run.metrics(), spec.model_dump(mode="json")
     yield from ((columns.heading(name), columns.cell(name, metrics)) for name in _RESULTS if name in metrics)
-    for key in (*_SETTINGS, *_OF_ADAPTERS * (spec.peft.method != "none")):
+    for key in (*_SETTINGS, *_ADAPTER_SETTINGS * (spec.peft.method != "none")):
         yield key, None if spec.action.ignores(key.partition(".")[0]) or not spec.action.trains else keys.get(tree, key)
     spent, placement = cost.spent(run, spec), spec.placement
     count = placement.nodes * placement.gpus_per_node if had_gpu(run, spec) else placement.ranks

@@ -1,47 +1,47 @@
-"""The command that makes a run again, worked out from its spec. It needs none of the user's own configs."""
+"""Work out from a run's spec the command that repeats it, without any of the user's own config files."""
 
 import contextlib
-import json
-import re
 import shlex
-from typing import Any
 
 from batchyard.data_tools import prompts
 from batchyard.data_tools.mixture import Mixture
-from batchyard.export.public import Public
+from batchyard.export.redacting import Redactor
 from batchyard.launch.compose.composer import Composer
 from batchyard.spec import keys
 from batchyard.spec.actions import SHIPPED_DIR
 from batchyard.spec.data import DataSpec, PromptSpec
 from batchyard.spec.errors import Refused
+from batchyard.spec.quoting import override_value
 from batchyard.spec.spec import PlannedSpec, Spec
 from batchyard.spec.yaml_files import read_yaml
 
-# These name the user's own services and queues, and change no weight.
+# These keys name the user's own services and queues, and do not affect the weights.
 _LEFT_OUT = ("trainer.report_to", "trainer.run_name", "trainer.project", "prepare.ahead", "prepare.account",
              "prepare.partition", "prepare.qos", "prepare.cpus", "prepare.time")  # fmt: skip
-_LINE = 100
+_LINE_WIDTH = 100
 
 
-def command_of(spec: PlannedSpec, public: Public) -> str:
-    """Give it as lines for a shell, with each file by its bare name."""
+def command_of(spec: PlannedSpec, redact: Redactor) -> str:
+    """Return the shell command that repeats a run, wrapped over lines, with each file named without its folder."""
     groups = _groups(spec)
-    own, usual = dict(keys.leaves(_settings(spec))), _usual(groups)
+    own, defaults = dict(keys.leaves(_settings(spec))), _defaults(groups)
     own |= {"peft.method": None} | ({} if "deepspeed" not in groups else {k: None for k in own if "deepspeed." in k})
-    changed = {key: value for key, value in own.items() if value is not None and value != keys.get(usual, key)}
-    # The default model may be another one later.
+    changed = {key: value for key, value in own.items() if value is not None and value != keys.get(defaults, key)}
+    # Always name the model, since a later release may have another default.
     changed = ({"model.name": own["model.name"]} if own.get("model.name") else {}) | changed | _layout(spec)
-    words = [f"{group}={option}" for group, option in groups.items()]
-    words += [f"{key}={_typed(public(value, key))}" for key, value in changed.items() if key not in _LEFT_OUT]
+    overrides = [f"{group}={option}" for group, option in groups.items()]
+    overrides += [
+        f"{key}={override_value(redact(value, key))}" for key, value in changed.items() if key not in _LEFT_OUT
+    ]
     lines = ["batchyard"]
-    for word in map(shlex.quote, words):
-        lines += [" "] if len(lines[-1]) + len(word) > _LINE else []
-        lines[-1] += f" {word}"
+    for override in map(shlex.quote, overrides):
+        lines += [" "] if len(lines[-1]) + len(override) > _LINE_WIDTH else []
+        lines[-1] += f" {override}"
     return " \\\n".join(lines)
 
 
 def _groups(spec: PlannedSpec) -> dict[str, str]:
-    """Choose the shipped options that say the most of a spec."""
+    """Choose the shipped config groups (`action`, `peft`, `deepspeed`) that match the spec, to shorten the command."""
     groups = {"action": spec.action.name}
     if not spec.action.ignores("peft"):
         groups["peft"] = spec.peft.method
@@ -52,8 +52,11 @@ def _groups(spec: PlannedSpec) -> dict[str, str]:
     return groups
 
 
-def _usual(groups: dict[str, str]) -> keys.Tree:
-    """Give what these options set by themselves. A user's own action may not be at hand."""
+def _defaults(groups: dict[str, str]) -> keys.Tree:
+    """Return the values that these groups give without overrides.
+
+    A user's own action may not be found here, and then only the spec's defaults are known.
+    """
     usual = keys.defaults_of([*Spec.model_fields, groups["action"]])
     with contextlib.suppress(Refused):
         usual = keys.merged(usual, Composer().compose(groups))
@@ -61,6 +64,7 @@ def _usual(groups: dict[str, str]) -> keys.Tree:
 
 
 def _settings(spec: PlannedSpec) -> keys.Tree:
+    """Return the part of the spec that its action reads, with each prompt reduced to what must be typed."""
     used = spec.action.used_keys(translates=bool(spec.trainer.eval_translations))
     whole, tree = spec.model_dump(mode="json"), keys.Tree()
     for key in (*used, "params"):
@@ -79,11 +83,8 @@ def _settings(spec: PlannedSpec) -> keys.Tree:
 
 
 def _prompt(prompt: PromptSpec, data: DataSpec, root: str) -> keys.Tree:
-    """Leave out what planning would look up again in a shipped file."""
-    tree, found = (
-        prompt.model_dump(mode="json"),
-        {"templates": None, "backward_templates": None, "language_names": None},
-    )
+    """Return a prompt's settings, with None for those that planning would find again in a shipped prompt file."""
+    tree, found = prompt.model_dump(mode="json"), dict.fromkeys(("templates", "backward_templates", "language_names"))
     is_shipped = (prompts.SHIPPED_DIR / f"{prompt.name}.yaml").is_file() and "/" not in prompt.name
     tree |= {"examples": None} if prompt.shot_pairs else {}
     with contextlib.suppress(Refused):
@@ -94,6 +95,7 @@ def _prompt(prompt: PromptSpec, data: DataSpec, root: str) -> keys.Tree:
 
 
 def _layout(spec: PlannedSpec) -> dict[str, int]:
+    """Return the `resources` overrides for the run's numbers of nodes, GPUs and ranks."""
     placement = spec.placement
     layout = {"nodes": placement.nodes} if placement.nodes > 1 else {}
     layout |= {"gpus_per_node": placement.gpus_per_node} if placement.gpus_per_node else {}
@@ -103,18 +105,3 @@ def _layout(spec: PlannedSpec) -> dict[str, int]:
         else {}
     )
     return {f"resources.{key}": count for key, count in layout.items()}
-
-
-def _typed(value: Any, *, is_inner: bool = False) -> str:
-    """Write a value in Hydra's grammar."""
-    if isinstance(value, dict):
-        return f"{{{','.join(f'{key}:{_typed(own, is_inner=True)}' for key, own in value.items())}}}"
-    if isinstance(value, list | tuple):
-        return f"[{','.join(_typed(own, is_inner=True) for own in value)}]"
-    if not isinstance(value, str):
-        return json.dumps(value)
-    is_word = re.fullmatch(r"[A-Za-z][\w./@-]*" if is_inner else r"[A-Za-z][\w./@:-]*", value, re.ASCII)
-    if is_word and value.lower() not in ("null", "true", "false", "inf", "nan"):
-        return value
-    # Backslashes count only before a quote.
-    return '"' + re.sub(r'(\\*)("|\Z)', lambda found: found[1] * 2 + ("\\" + found[2] if found[2] else ""), value) + '"'

@@ -1,4 +1,4 @@
-"""The Python on a card: it uses the model as its run did, with Transformers alone."""
+"""Write the Python example on a model card, which prompts the model as its run did, with Transformers alone."""
 
 import json
 from typing import Any
@@ -54,11 +54,12 @@ _GENERATE = """\
 output = model.generate(**inputs.to(model.device), max_new_tokens=256)
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
 """
-# It stands for the sentence while a prompt is rendered.
+# A placeholder for the sentence while a prompt is rendered, in private-use characters that no template contains.
 _SENTENCE = "\ue000\ue001"
 
 
 def snippet_of(spec: PlannedSpec, tokenizer: Any) -> str:
+    """Return Python code that loads the model and translates, chats or continues a text, as it was trained to."""
     mixture = Mixture(spec.data)
     if "data" in spec.action.reads and "translation" in mixture.tasks:
         return _translating(spec, tokenizer)
@@ -69,6 +70,7 @@ def snippet_of(spec: PlannedSpec, tokenizer: Any) -> str:
 
 
 def _translating(spec: PlannedSpec, tokenizer: Any) -> str:
+    """Return the code for a translation model, with the rendered prompts of each language pair."""
     mixture, prompts, closings, seed = Mixture(spec.data), dict[str, list[str]](), set[str](), spec.prompt.seed
     for origin, part in mixture.parts.items():
         prompt = mixture.prompt_of(origin, spec.prompt)
@@ -80,7 +82,7 @@ def _translating(spec: PlannedSpec, tokenizer: Any) -> str:
             for template in (prompt.backward_templates if backward else prompt.templates) or ():
                 one = prompt.model_copy(update={"templates": [template], "backward_templates": [template]})
                 encoder = Encoder(tokenizer, one, part, format_version=spec.format_version)
-                own.append(_opening(encoder, example._replace(origin="")))
+                own.append(_prompt_text(encoder, example._replace(origin="")))
                 closings |= encoder.renderers[""].closings()
             prompts[pair if prompts.get(pair, own) == own else f"{pair} {origin}"] = own
             seed = prompt.seed if len(own) > 1 else seed
@@ -96,8 +98,11 @@ def _translating(spec: PlannedSpec, tokenizer: Any) -> str:
     return (_DRAWING.format(load=_LOAD, seed=seed) if is_drawn else _LOAD) + text
 
 
-def _opening(encoder: Encoder, example: Example) -> str:
-    """Give all that the model sees before its translation, with the BOS and any chat template and shots."""
+def _prompt_text(encoder: Encoder, example: Example) -> str:
+    """Return all that the model sees before its translation, with `{input}` in place of the sentence.
+
+    That includes the BOS token, and any chat template and few-shot examples.
+    """
     text, tokenizer = encoder.renderers[""].render(example)[0], encoder.tokenizer
     first, *rest = text.split(MARK)
     text = first + "".join(piece[1:] for piece in rest)

@@ -17,7 +17,9 @@ _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 @dataclass(frozen=True)
 class Subject:
-    # As `model.name` takes it: a run's id, perhaps with a step.
+    """The model to export, with the chain of runs that made it."""
+
+    # RUN or RUN@STEP, as in `model.name`.
     name: str
     run: Run
     source: ModelSource
@@ -26,7 +28,7 @@ class Subject:
 
     @classmethod
     def of(cls, run: Run, step: int | None = None) -> "Subject":
-        """Refuse a run that has no whole model."""
+        """Find the model of a run, or of its checkpoint at `step`. Raises `Refused` if it is missing or has changed."""
         spec, name = load_spec(run.spec_file), with_step(run.id, step)
         if not spec.leaves_model:
             fix = f"Export the run that it took its model from, {spec.model.name}." if _takes_run(run, spec) else ""
@@ -48,27 +50,28 @@ class Subject:
 
     @property
     def trainings(self) -> list[tuple[Run, PlannedSpec]]:
+        """The runs of the chain that trained the model, in order, each with its spec."""
         return [(run, spec) for run, spec in self.chain if spec and spec.action.trains]
 
     @property
     def last(self) -> PlannedSpec:
-        """Give the spec whose prompts the model was last taught, or of a plain copy, its own."""
+        """The spec of the last training run, whose prompts the model expects. If none trained it, this run's spec."""
         return self.trainings[-1][1] if self.trainings else self.source.spec
 
     @property
     def origin(self) -> ModelSpec:
-        """Give the model that the first run began from."""
+        """The model that the first run of the chain began from."""
         run, spec = self.chain[0]
         return spec.model if spec else ModelSpec(name=run.id)
 
     @property
     def precision(self) -> str:
-        """Give the precision that it was trained in, or that a copy was asked for or published in."""
+        """The precision that the model was last trained or copied in, or else the one that it is stored in."""
         for run, spec in reversed(self.chain):
             if spec and spec.model.precision != "auto":
                 return spec.model.precision
             if spec and spec.action.trains:
-                # A run does not record whether its GPU had bf16. All that the sites have do.
+                # A run does not record whether its GPU had bf16, but the GPUs of all the shipped sites do.
                 return "bf16" if had_gpu(run, spec) else "fp32"
         return self.stored_precision
 
@@ -88,4 +91,5 @@ def had_gpu(run: Run, spec: PlannedSpec) -> bool:
 
 
 def _takes_run(run: Run, spec: PlannedSpec) -> bool:
+    """Return whether this run's model is the output of another run."""
     return "model" in spec.action.reads and locate.source_run(str(spec.model.name), run.root) is not None

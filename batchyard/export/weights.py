@@ -1,4 +1,4 @@
-"""Write a model with all of its weights, for plain Transformers."""
+"""Write a model's full weights and its tokenizer, so that Transformers loads them without PEFT."""
 
 from pathlib import Path
 from typing import Any
@@ -16,19 +16,19 @@ _TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def write_model(subject: Subject, folder: Path, precision: str) -> Any:
-    """Write the weights, with any adapter merged into them, and the tokenizer, which is returned."""
+    """Write the weights, with any adapter merged in, and the tokenizer. Return the tokenizer."""
     source = subject.source.open()
-    # An adapter has learned to go with its base as quantization rounded it.
+    # A QLoRA adapter was trained against the quantized base, so it is merged into those rounded weights.
     quantization = source.quantization if source.base else source.saved_quantization
     model = load_model(
         source, torch.device("cpu"), DTYPES[precision], quantization=quantization, dequantize=bool(source.base)
     )
     model, tokenizer = merged(model) if source.base else model, source.load_tokenizer()
     if subject.last.data.task == "translation":
-        # Its translations were scored without the base's sampling and penalties.
+        # Drop the base model's sampling and penalties, since the translations were scored without them.
         tokens = {name: getattr(model.generation_config, name) for name in _TOKENS}
         model.generation_config = transformers.GenerationConfig(**tokens)
-    # Training turns it off.
+    # Training turns the KV cache off.
     model.config.use_cache = model.generation_config.use_cache = True
     keep_published_settings(model.generation_config)
     model.save_pretrained(folder)
@@ -42,8 +42,8 @@ def write_model(subject: Subject, folder: Path, precision: str) -> Any:
 
 
 def _without_paths(config: Any) -> Any:
-    """Leave out where a config says that it, or a part of it, was loaded from."""
+    """Return a config without the absolute paths that it, or any part of it, was loaded from."""
     if not isinstance(config, dict):
         return config
-    places = {key for key in config if key.endswith(("_path", "_file", "_dir")) and str(config[key]).startswith("/")}
-    return {key: _without_paths(value) for key, value in config.items() if key not in places}
+    path_keys = {key for key in config if key.endswith(("_path", "_file", "_dir")) and str(config[key]).startswith("/")}
+    return {key: _without_paths(value) for key, value in config.items() if key not in path_keys}

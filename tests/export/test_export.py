@@ -10,7 +10,7 @@ import pytest
 import yaml
 from safetensors import safe_open
 
-from batchyard.export.public import Public
+from batchyard.export.redacting import Redactor
 from batchyard.spec.spec import PlannedSpec
 
 from support import format_1
@@ -154,7 +154,7 @@ def test_a_stored_run_and_what_is_refused(user, cli):
 
 def test_what_is_private_is_left_out(user, planned):
     (spec,) = planned("action=command", "command.line=true", "cluster=leonardo", "cluster.account=EUHPC_7")
-    public = Public(write_run(user, "r", spec), PlannedSpec.model_validate(spec))
+    public = Redactor(write_run(user, "r", spec), PlannedSpec.model_validate(spec))
     given = {
         "path": "/work/EUHPC_7/u/euhpc_7 news.tsv",
         "folder": "/home/u",

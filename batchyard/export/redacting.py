@@ -1,4 +1,4 @@
-"""A run's settings without what is private: folders, accounts and credentials."""
+"""Remove what is private from a run's settings: folders, user names, accounts and credentials."""
 
 import re
 from pathlib import PurePath
@@ -8,14 +8,14 @@ from batchyard.runs.folder import Run
 from batchyard.spec.secrets import is_credential
 from batchyard.spec.spec import PlannedSpec
 
-# Within a longer text, such as a shell line. A URL's slashes are not those of a path.
+# A path inside a longer text, such as a shell line. It does not match the slashes of a URL.
 _PATH = re.compile(r"(?<![\w/:.<}*-])(?:~\w*)?(?:/[^\s/'\"=,:;<>|]+){2,}/?")
-# These are what the model was shown, word for word.
+# These keys hold text that the model was shown, so they are published unchanged.
 _TEXTS = ("templates", "backward_templates", "shot_pairs", "system")
 
 
-class Public:
-    """Called with a value and its key, it gives what may be published of it."""
+class Redactor:
+    """A function that takes a value of a run's spec, and its key, and returns the value as it may be published."""
 
     def __init__(self, run: Run, spec: PlannedSpec) -> None:
         self._users = {claim["user"] for attempt in run.attempts() if (claim := attempt.claim())}
@@ -32,7 +32,7 @@ class Public:
             return value
         if is_credential(name, value):
             return "SECRET"
-        # A file's own name may have spaces, and a shell line may begin with a path.
+        # Take the whole value as one path, since a file name may have spaces. With several paths it is a shell line.
         is_path = value.startswith(("/", "~")) and len(_PATH.findall(value)) < 2
         text = self._file_name(value) if is_path else _PATH.sub(lambda found: self._file_name(found[0]), value)
         for account in self._accounts:
