@@ -1,1 +1,1 @@
-"""The `dlrm` action: train DLRM v2 on TorchRec, and measure how fast."""
+"""The `dlrm` action: train DLRM v2 on TorchRec, and measure its throughput."""

@@ -1,4 +1,4 @@
-"""Train, stopping and going on at any step, and report records per second and AUROC."""
+"""Train DLRM, with checkpoints to resume from, and report records per second and AUROC."""
 
 import math
 import os
@@ -24,7 +24,7 @@ from batchyard.training.dlrm.model import ShardedDlrm
 from batchyard.training.dlrm.schedule import learning_rate_at
 from batchyard.training.dlrm.settings import DlrmSpec
 
-# A slow shared file system.
+# The speed of a slow shared file system, to estimate how long a save takes until one has been timed.
 _ASSUMED_BYTES_PER_SECOND = 300e6
 
 
@@ -34,17 +34,17 @@ def train(spec: PlannedSpec, context: Context) -> dict[str, Any]:
     training = _Training(spec, context, device)
     training.run()
     context.begin("validating")
-    closing, peak = training.validate(), max(context.peers.gather(devices.peak_memory(device)))
+    validation, peak = training.validate(), max(context.peers.gather(devices.peak_memory(device)))
     if context.rank != 0:
         return {}
     rows = list(steps_on(context.run, context.world_size))
-    metrics = {"steps": DlrmSpec.of(spec).max_steps, "precision": precision, "loss": rows[-1]["loss"], **closing}
+    metrics = {"steps": DlrmSpec.of(spec).max_steps, "precision": precision, "loss": rows[-1]["loss"], **validation}
     metrics |= rates_of(rows, context.world_size) | {"peak_memory_gib": peak / 2**30}
     return metrics | (files.read_json(training.baseline_file) or {})
 
 
 def _connect(spec: PlannedSpec, context: Context) -> tuple[torch.device, str]:
-    """The device, and the precision that its products really have."""
+    """Join the ranks, and return this rank's device and the precision that its matrix products really have."""
     tf32 = DlrmSpec.of(spec).precision == "tf32"
     # ROCm ignores torch's switch without this.
     os.environ.setdefault("HIPBLASLT_ALLOW_TF32", str(int(tf32)))
@@ -78,7 +78,7 @@ class _Training:
             last = min(first + dlrm.logging_steps, dlrm.max_steps)
             self._take_steps(range(first + 1, last + 1), batches, warming_up=first == start)
             context.step_done(last, dlrm.max_steps)
-            # What is left after the last step is quicker than a save.
+            # Do not save after the last step: the validation that remains is quicker than a save.
             if last == dlrm.max_steps:
                 break
             stop = context.should_stop()
@@ -89,7 +89,10 @@ class _Training:
                 raise Interrupted
 
     def _begin(self) -> int:
-        """The number of steps that earlier attempts have saved."""
+        """Load the latest checkpoint, or initialize and validate a new model.
+
+        Return the number of steps already done.
+        """
         context = self.context
         if context.rank == 0:
             context.attempt.write("sharding", self.model.holders())
@@ -101,13 +104,14 @@ class _Training:
             if context.rank == 0:
                 files.write_json(self.baseline_file, baseline)
         context.resume_from(checkpoint.step if checkpoint else 0)
-        # A mere guess must leave a job most of its time.
+        # Cap the estimate, so that a guess cannot take most of a short job's time.
         longest = (self.spec.placement.minutes or 0) * 60 / 8
         context.expect_stop_to_take(min(table_bytes(self.dlrm) / _ASSUMED_BYTES_PER_SECOND, longest))
         context.stop_if_asked()
         return checkpoint.step if checkpoint else 0
 
     def _take_steps(self, steps: range, batches: Iterator[Any], *, warming_up: bool) -> None:
+        """Train these steps, and log each one's loss. They are timed together, unless they are the warm-up."""
         began, waited, on_device = time.perf_counter(), self.loader.seconds_waited, []
         for step in steps:
             self.model.set_learning_rate(learning_rate_at(step, self.dlrm))
@@ -136,7 +140,10 @@ class _Training:
 
     @torch.no_grad()
     def validate(self) -> dict[str, float]:
-        """On rank 0. AUROC needs both clicks and others among the records."""
+        """Return the validation loss and AUROC on rank 0, and nothing on the other ranks, which must call it too.
+
+        AUROC is left out unless the records have both labels.
+        """
         wanted = self.dlrm.validation_records
         count = math.ceil(wanted / self.dlrm.global_batch_size)
         batches = self.loader.batches(self.validation_records, range(count))
@@ -146,7 +153,7 @@ class _Training:
         parts = self.context.peers.gather(own)
         if self.context.rank != 0:
             return {}
-        # In the records' order, without those that only fill the last batch.
+        # Put the records back in order, and drop those that only fill up the last batch.
         logits, labels = torch.cat(parts, dim=2).transpose(0, 1).flatten(1)[:, :wanted].double()
         figures = {"eval_loss": torch.nn.functional.binary_cross_entropy_with_logits(logits, labels).item()}
         if labels.min() == labels.max():

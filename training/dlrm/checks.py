@@ -1,4 +1,4 @@
-"""What can be known about a DLRM run before it starts."""
+"""Checks of a DLRM run, made before it is submitted."""
 
 import importlib.util
 from collections.abc import Iterator
@@ -17,22 +17,24 @@ from batchyard.training.dlrm.settings import DlrmSpec
 
 # A weight and its Adagrad sum, both in FP32.
 _BYTES_PER_WEIGHT = 8
-# Of each GPU's memory, for the dense layers and their activations.
+# The share of each GPU's memory that is kept for the dense layers and their activations.
 RESERVED_SHARE = 0.15
 
 
 def table_bytes(dlrm: DlrmSpec) -> int:
+    """Return the size of all embedding tables with their optimizer state."""
     return sum(dlrm.table_rows) * dlrm.embedding_dim * _BYTES_PER_WEIGHT
 
 
 def locate(spec: Spec) -> keys.Tree:
+    """Make `dlrm.path` absolute, fingerprint its files for the run's id, and shorten a rehearsal."""
     dlrm = DlrmSpec.of(spec)
     if spec.rehearse:
         dlrm = dlrm.model_copy(update={"max_steps": min(dlrm.max_steps, 2 * dlrm.logging_steps)})
     if dlrm.path is None or not importlib.util.find_spec("numpy"):
         return {"dlrm": dlrm}
     path = str(absolute(dlrm.path))
-    # A damaged day is refused before the others are read.
+    # Refuse a damaged file now, before fingerprinting reads all of them.
     criteo.open_days(path)
     root = Root.locate(spec.root, project_root(spec.cluster))
     fingerprints = {"criteo": criteo.fingerprint(path, str(root.dir), remember=not spec.dry_run)}
@@ -77,7 +79,7 @@ def _check_shape(dlrm: DlrmSpec) -> Iterator[Problem]:
 def _check_memory(spec: PlannedSpec) -> Iterator[Problem]:
     placement, node, needed = spec.placement, spec.placement.node, table_bytes(DlrmSpec.of(spec)) / 2**30
     if placement.gpus_per_node:
-        each, where = node and node.gpu_memory_gb, "the GPUs' room for them"
+        each, where = node and node.gpu_memory_gb, "the GPU memory that they may use"
         available = each and each * placement.ranks * (1 - RESERVED_SHARE)
     elif spec.cluster.scheduler == "local":
         available, where = psutil.virtual_memory().total / 2**30, "this machine's memory"

@@ -1,4 +1,4 @@
-"""Criteo's click logs as TorchRec's scripts leave them: `day_N_{dense,sparse,labels}.npy`."""
+"""Read Criteo's click logs as TorchRec's preprocessing writes them: `day_N_{dense,sparse,labels}.npy`."""
 
 import re
 from pathlib import Path
@@ -16,12 +16,12 @@ _FILE = re.compile(r"day_(\d+)_(dense|sparse|labels)\.npy")
 _SAMPLED_RECORDS = 1024
 _FIX = "Prepare the days as docs/dlrm.md describes."
 
-# By part, an array that is read from disk as it is used.
+# One day's memory-mapped arrays, under the keys "dense", "sparse" and "labels".
 Day = dict[str, Any]
 
 
 def open_days(path: str) -> list[Day]:
-    """In order. The last is for validation."""
+    """Memory-map and check each day's files, and return the days in order. The last is for validation."""
     matches = (_FILE.fullmatch(name) for name in files.names_in(Path(path)))
     numbers = sorted({match[1] for match in matches if match}, key=int)
     if len(numbers) < 2:
@@ -65,6 +65,7 @@ def fingerprint(path: str, root: str, *, remember: bool) -> str:
 
 
 def find_change(spec: PlannedSpec, days: list[Day]) -> Problem | None:
+    """Return a problem if the files have changed since the run was submitted, and otherwise None."""
     path, submitted = str(DlrmSpec.of(spec).path), spec.fingerprints["criteo"]
     if format_1.is_sampled(submitted):
         found = format_1.sample_arrays(array for day in days for array in day.values())

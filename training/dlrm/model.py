@@ -1,4 +1,4 @@
-"""The model with its tables sharded over the ranks, and its optimizer."""
+"""The DLRM model, with its embedding tables sharded over the ranks, and its optimizer."""
 
 import logging
 from pathlib import Path
@@ -31,17 +31,23 @@ _ROWS_AT_A_TIME = 1 << 16
 
 class _Sharder(EmbeddingBagCollectionSharder):
     def sharding_types(self, compute_device_type: str) -> list[str]:
-        """No table is replicated: its optimizer state would be laid out otherwise, and not load on other ranks."""
+        """Allow every kind of sharding but replication.
+
+        A replicated table's optimizer state has another layout, and would not load on another number of ranks.
+        """
         return [kind for kind in super().sharding_types(compute_device_type) if kind != "data_parallel"]
 
     def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
-        """Left alone, the planner quietly keeps tables that fit no GPU in the host's memory, which is far slower."""
+        """Allow only the kernel that keeps tables in device memory.
+
+        Otherwise the planner silently puts a table that fits no GPU in the host's memory, which is far slower.
+        """
         return ["fused"]
 
 
 class ShardedDlrm:
     def __init__(self, spec: PlannedSpec, devices: list[torch.device]) -> None:
-        """`devices` holds each rank's."""
+        """Build and shard the model. `devices` lists every rank's device, in the order of the ranks."""
         dlrm = self._dlrm = DlrmSpec.of(spec)
         device = devices[dist.get_rank()]
         settings = {"lr": dlrm.learning_rate, "eps": _ADAGRAD_EPS}
@@ -66,7 +72,7 @@ class ShardedDlrm:
         return {name.split(".")[-2]: table for name, table in weights if ".embedding_bags." in name}
 
     def holders(self) -> dict[str, list[int]]:
-        """The ranks that hold a part of each table."""
+        """Return, for each table, the ranks that hold a shard of it."""
         return {
             name: sorted({shard.placement.rank() for shard in table.metadata().shards_metadata})
             for name, table in self._tables().items()
@@ -74,7 +80,7 @@ class ShardedDlrm:
 
     @torch.no_grad()
     def fill_tables(self) -> None:
-        """With TorchRec's distribution, but the same values however the tables are split."""
+        """Initialize the tables with TorchRec's distribution, and with the same values however they are sharded."""
         for name, table in self._tables().items():
             for shard in table.local_shards():
                 (top, left), part = shard.metadata.shard_offsets, shard.tensor
@@ -96,7 +102,7 @@ class ShardedDlrm:
         checkpoint.save(self._state(), checkpoint_id=folder)
 
     def load(self, folder: Path) -> None:
-        """Into the live tensors, from a checkpoint of any number of ranks."""
+        """Load the weights and the optimizer state in place, from a checkpoint saved on any number of ranks."""
         checkpoint.load(self._state(), checkpoint_id=folder)
 
 
@@ -119,10 +125,11 @@ def _unsharded(dlrm: DlrmSpec, device: torch.device) -> DLRMTrain:
 
 
 def _plan(whole: DLRMTrain, sharders: list[_Sharder], spec: PlannedSpec, devices: list[torch.device]) -> Any:
+    """Have TorchRec's planner assign the tables' shards to the ranks. Raises `RunError` if they do not fit."""
     ranks, device = len(devices), devices[dist.get_rank()]
-    # It warns that a topology which is made directly will fail, and none does.
+    # TorchRec warns that a `Topology` which is constructed directly will fail, but it works.
     logging.getLogger(Topology.__module__).setLevel(logging.ERROR)
-    # Left alone, the planner takes every GPU to have 32 GiB.
+    # By default the planner assumes that every GPU has 32 GiB.
     memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
     topology = Topology(ranks, device.type, hbm_cap=memory, local_world_size=spec.placement.ranks_per_node)
     planner = EmbeddingShardingPlanner(
@@ -135,7 +142,7 @@ def _plan(whole: DLRMTrain, sharders: list[_Sharder], spec: PlannedSpec, devices
     except PlannerError as error:
         print(error)
         raise RunError("out of memory: the tables do not fit. Use more GPUs, or fewer dlrm.table_rows.") from None
-    # It takes a node's ranks to have GPUs 0, 1, 2..., but under --gpus-per-task each has a GPU 0 of its own.
+    # The planner gives a node's ranks GPUs 0, 1, 2..., but under --gpus-per-task each rank sees its own as GPU 0.
     for tables in plan.plan.values():
         for table in tables.values():
             for shard in table.sharding_spec.shards:

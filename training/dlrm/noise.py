@@ -1,4 +1,4 @@
-"""Random numbers that are a function of their place, so that any rank on any device can make any part of them."""
+"""Counter-based random numbers. Each depends only on its position, so any rank or device can make any part of them."""
 
 import hashlib
 
@@ -16,7 +16,10 @@ def _scrambled(bits: torch.Tensor) -> torch.Tensor:
 
 
 def integers(stream: str, rows: torch.Tensor, columns: int | torch.Tensor) -> torch.Tensor:
-    """A matrix of 47-bit numbers. Each depends on the stream's name, its row's number and its column's."""
+    """Return a matrix of random 47-bit integers, each decided by the stream's name and its row and column numbers.
+
+    `columns` is the columns' numbers, or how many there are.
+    """
     if isinstance(columns, int):
         columns = torch.arange(columns, device=rows.device)
     key = int.from_bytes(hashlib.sha256(stream.encode()).digest()[:7])
@@ -24,5 +27,5 @@ def integers(stream: str, rows: torch.Tensor, columns: int | torch.Tensor) -> to
 
 
 def uniform(stream: str, rows: torch.Tensor, columns: int | torch.Tensor) -> torch.Tensor:
-    """From 0 up to 1."""
+    """Return a matrix of random floats in [0, 1), with the same arguments as `integers`."""
     return (integers(stream, rows, columns) >> 23).float() / 2**24

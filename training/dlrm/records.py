@@ -1,4 +1,4 @@
-"""Records by their number, so that a step holds the same ones on any number of ranks."""
+"""Make batches of synthetic or Criteo records by index, so that a step has the same records on any number of ranks."""
 
 import collections
 import time
@@ -17,8 +17,9 @@ from batchyard.training.dlrm.settings import DlrmSpec
 
 # Dense features, one id for each sparse feature, and labels.
 Records = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+# Returns the records with these indices.
 Source = Callable[[range], Records]
-_TELLING_TABLES = 3
+_PREDICTIVE_TABLES = 3
 
 
 def feature_names(dlrm: DlrmSpec) -> list[str]:
@@ -26,7 +27,7 @@ def feature_names(dlrm: DlrmSpec) -> list[str]:
 
 
 def sources(spec: PlannedSpec) -> tuple[Source, Source]:
-    """For training and for validation."""
+    """Return the training source and the validation source: Criteo's files under `dlrm.path`, or synthetic records."""
     dlrm = DlrmSpec.of(spec)
     if dlrm.path is None:
         return _synthetic(dlrm, "training"), _synthetic(dlrm, "validation")
@@ -37,14 +38,17 @@ def sources(spec: PlannedSpec) -> tuple[Source, Source]:
 
 
 def _synthetic(dlrm: DlrmSpec, split: str) -> Source:
-    """Uniform features. The odds of a click follow the ids in the smallest tables, which must be learned by heart."""
+    """Return a source of random records with uniform features.
+
+    The odds of a click depend on the ids in the smallest tables, so AUROC rises only if the model memorizes those ids.
+    """
     stream, table_rows = f"{dlrm.seed} {split}", torch.tensor(dlrm.table_rows)
-    telling = table_rows.argsort(stable=True)[:_TELLING_TABLES].tolist()
+    predictive = table_rows.argsort(stable=True)[:_PREDICTIVE_TABLES].tolist()
 
     def read(numbers: range) -> Records:
         rows = torch.arange(numbers.start, numbers.stop)
         ids = noise.integers(f"{stream} ids", rows, len(table_rows)) % table_rows
-        logits = sum(6 * noise.uniform(f"{dlrm.seed} effect {table}", ids[:, table], 1) - 3 for table in telling)
+        logits = sum(6 * noise.uniform(f"{dlrm.seed} effect {table}", ids[:, table], 1) - 3 for table in predictive)
         labels = noise.uniform(f"{stream} labels", rows, 1) < torch.sigmoid(logits)
         return noise.uniform(f"{stream} dense", rows, criteo.DENSE_FEATURES), ids, labels[:, 0].float()
 
@@ -52,15 +56,15 @@ def _synthetic(dlrm: DlrmSpec, split: str) -> Source:
 
 
 def _from_days(days: list[criteo.Day]) -> Source:
-    """In file order, and from the start again after the last day."""
+    """Return a source that reads these days' records in file order, and starts again after the last."""
     starts = np.cumsum([0] + [len(day["labels"]) for day in days])
 
     def read(numbers: range) -> Records:
         pieces, done = [], 0
         while done < len(numbers):
-            place = (numbers.start + done) % starts[-1]
-            day = int(np.searchsorted(starts, place, side="right")) - 1
-            first = place - starts[day]
+            position = (numbers.start + done) % starts[-1]
+            day = int(np.searchsorted(starts, position, side="right")) - 1
+            first = position - starts[day]
             pieces.append({part: array[first : first + len(numbers) - done] for part, array in days[day].items()})
             done += len(pieces[-1]["labels"])
         dense, ids, labels = (
@@ -73,7 +77,7 @@ def _from_days(days: list[criteo.Day]) -> Source:
 
 
 def batch_of(records: Records, dlrm: DlrmSpec) -> Batch:
-    """As in MLPerf's DLRM v2, each id brings the same further rows of its table with it every time."""
+    """Turn records into a multi-hot batch. As in MLPerf's DLRM v2, each id always expands to the same further rows."""
     dense, ids, labels = records
     bags = []
     for table, (rows, size) in enumerate(zip(dlrm.table_rows, dlrm.multi_hot, strict=True)):
@@ -90,12 +94,12 @@ def batch_of(records: Records, dlrm: DlrmSpec) -> Batch:
 
 
 class Loader:
-    """This rank's part of each global batch, made ahead by threads."""
+    """Prefetches this rank's part of each global batch in background threads."""
 
     def __init__(self, dlrm: DlrmSpec, rank: int, world_size: int, device: torch.device) -> None:
         self.dlrm, self.rank, self.device = dlrm, rank, device
         self.size = dlrm.global_batch_size // world_size
-        # On a CPU, the cores are the model's.
+        # On a CPU the model needs the cores, so one thread loads.
         self.threads = torch.get_num_threads() if device.type == "cuda" else 1
         self.seconds_waited = 0.0
 
@@ -104,7 +108,7 @@ class Loader:
         batch = batch_of(source(range(first, first + self.size)), self.dlrm)
         if self.device.type == "cpu":
             return batch
-        # A new thread starts on the first GPU, and would leave a context there.
+        # A new thread starts on the first GPU, and would create a CUDA context there.
         with torch.cuda.device(self.device):
             return batch.pin_memory()
 

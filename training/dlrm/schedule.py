@@ -6,7 +6,7 @@ _LEAST_RATE = 1e-7
 
 
 def learning_rate_at(step: int, dlrm: DlrmSpec) -> float:
-    """Steps count from 1."""
+    """Return the learning rate for a step, counting steps from 1."""
     if step < dlrm.warmup_steps:
         return dlrm.learning_rate * step / dlrm.warmup_steps
     if dlrm.decay_steps and step > dlrm.decay_start:

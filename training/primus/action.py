@@ -16,7 +16,7 @@ from batchyard.spec.spec import PlannedSpec
 from batchyard.training.primus import config, figures, launcher
 from batchyard.training.primus.settings import PrimusSpec
 
-_LOOK_EVERY_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 
 
 def train(spec: PlannedSpec, context: Context) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def train(spec: PlannedSpec, context: Context) -> dict[str, Any]:
 
 
 class _Steps:
-    """On rank 0, follows the logs of the first and the last node into `metrics.jsonl`."""
+    """Follows the logs of the first and the last node, and writes their steps to `metrics.jsonl`. Only rank 0 reads."""
 
     def __init__(self, spec: PlannedSpec, settings: keys.Tree, context: Context) -> None:
         self.context, self.gpus = context, spec.placement.nodes * spec.placement.gpus_per_node
@@ -62,9 +62,11 @@ class _Steps:
         self._last = 0
 
     def wait(self) -> None:
-        time.sleep(_LOOK_EVERY_SECONDS)
+        """Sleep briefly and record any new steps. Raises `Interrupted` if the run must stop."""
+        time.sleep(_POLL_SECONDS)
         self.record()
-        # Primus cannot be asked to save, so the time limit's warning leaves it its last minutes.
+        # Ignore the time limit's warning, SIGUSR2: Primus cannot be asked to save, so it may as well use the last
+        # minutes.
         if self.context.should_stop() and self.context.stop_signal != signal.SIGUSR2:
             raise Interrupted
 
@@ -74,6 +76,7 @@ class _Steps:
                 self._add(int(row.pop("step")), row)
 
     def _new_lines(self, log: Path) -> list[str]:
+        """Return the complete lines that have been added to a log since the last call."""
         try:
             with log.open("rb") as file:
                 file.seek(self._read_up_to[log])
@@ -87,14 +90,14 @@ class _Steps:
         if step <= self._last:
             return
         if self._began_after is None:
-            # Later than 0 where Primus went on from a checkpoint of its own.
+            # This is above 0 if Primus has resumed from a checkpoint of its own.
             self._began_after = step - 1 if self.context.run.metrics_file.exists() else 0
             self.context.resume_from(self._began_after)
         if not math.isfinite(row.get("loss", 0)):
             raise RunError(f"the loss is {row['loss']} at step {step}, so its speed would not be that of training.")
         self._last, finite = step, {name: value for name, value in row.items() if math.isfinite(value)}
         warm_up = step <= self._began_after + self.skipped
-        self.context.log(step, **figures.completed(finite, self.tokens_per_step, self.gpus), warm_up=warm_up)
+        self.context.log(step, **figures.with_throughput(finite, self.tokens_per_step, self.gpus), warm_up=warm_up)
         self.context.step_done(step, max(step, self.total))
         if step >= self.total:
             self.context.begin("finishing")

@@ -1,4 +1,4 @@
-"""What can be known about a Primus run before it starts."""
+"""Checks of a Primus run, made before it is submitted."""
 
 import os
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
     if has_error(unusable) or not primus.backend:
         return
     try:
-        known, settings = config.configured(spec), config.settings_of(spec)
+        known, settings = config.settings_before_options(spec), config.settings_of(spec)
     except Refused as refusal:
         yield from refusal.problems
         return
@@ -71,7 +71,7 @@ def _check_files(spec: PlannedSpec) -> Iterator[Problem]:
 
 
 def _check_options(options: keys.Tree, known: keys.Tree) -> Iterator[Problem]:
-    """Primus takes any name and any value, and ignores what no backend reads."""
+    """Refuse an option with an unknown name or the wrong type. Primus itself would accept either silently."""
     defaults = dict(keys.leaves(known))
     for key, value in keys.leaves(options):
         default, name = defaults.get(key), f"primus.options.{key}"

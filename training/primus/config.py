@@ -1,4 +1,4 @@
-"""Read Primus's configs by its own rules, without importing it. Nothing here writes to them."""
+"""Read Primus's configs by its own rules, without importing Primus or changing its files."""
 
 import functools
 import os
@@ -20,12 +20,13 @@ from batchyard.training.primus.settings import PrimusSpec
 BACKENDS = ("megatron", "torchtitan")
 STEPS_KEY = {"megatron": "train_iters", "torchtitan": "training.steps"}
 _REHEARSED_STEPS = 5
-_WORDS = {"true": True, "false": False, "null": None}
+_LITERALS = {"true": True, "false": False, "null": None}
 _TRAINER = "modules.pre_trainer"
 _VARIABLE = re.compile(r"\$\{([^:{}]+)(?::([^}]*))?\}")
 
 
 def locate(spec: Spec) -> keys.Tree:
+    """Read the config into the spec, take the backend from it, make the paths absolute, and shorten a rehearsal."""
     primus = PrimusSpec.of(spec)
     path = absolute(primus.path) if primus.path else None
     changes: keys.Tree = {"path": path and str(path)}
@@ -45,7 +46,7 @@ def _find(name: str, checkout: Path | None) -> Path | None:
 
 @remembered
 def read_config(file: Path, extending: tuple[Path, ...] = ()) -> keys.Tree:
-    """With the files that it `extends` merged in, and `${NAME:default}` left for Primus to fill in."""
+    """Read a config, and merge in the files that it `extends`. `${NAME:default}` is left for Primus to fill in."""
 
     def refusal(reason: str) -> Refused:
         return Refused(Problem("primus.config", None, f"{file} {reason}"))
@@ -69,12 +70,13 @@ def read_config(file: Path, extending: tuple[Path, ...] = ()) -> keys.Tree:
 
 
 def _filled_in(value: Any, variables: Mapping[str, str]) -> Any:
+    """Substitute `${NAME}` and `${NAME:default}` in a value or a tree, and convert the result's type as Primus does."""
     if isinstance(value, dict):
         return {name: _filled_in(item, variables) for name, item in value.items()}
     if not isinstance(value, str) or not _VARIABLE.search(value):
         return None if value == "null" else value
     text = _VARIABLE.sub(lambda match: variables.get(match[1], match[0] if match[2] is None else match[2]), value)
-    return int(text) if re.fullmatch(r"-?\d+", text) else _WORDS.get(text.lower(), text)
+    return int(text) if re.fullmatch(r"-?\d+", text) else _LITERALS.get(text.lower(), text)
 
 
 def total_steps(primus: PrimusSpec, settings: keys.Tree) -> int | None:
@@ -83,24 +85,28 @@ def total_steps(primus: PrimusSpec, settings: keys.Tree) -> int | None:
 
 
 def job_variables(spec: PlannedSpec) -> dict[str, str]:
-    """Those that the spec sets in the job."""
+    """Return the environment variables that the spec sets in the job: the site's, the queue's and its own."""
     queue = spec.placement.queue
     return spec.cluster.env | (queue.env if queue else {}) | spec.env
 
 
 def variables_named(primus: PrimusSpec) -> dict[str, bool]:
-    """The variables that the config reads, and whether it gives each a default."""
+    """Return each environment variable that the config reads, and whether every use of it has a default."""
     uses = list(_VARIABLE.finditer(str(with_options(primus))))
     return {use[1]: True for use in uses} | {use[1]: False for use in uses if use[2] is None}
 
 
 def trainer_of(primus: PrimusSpec) -> keys.Tree | None:
+    """Return the config's `modules.pre_trainer` section, or None if it has none."""
     trainer = keys.get(primus.content, _TRAINER)
     return trainer if isinstance(trainer, dict) else None
 
 
 def with_options(primus: PrimusSpec) -> keys.Tree:
-    """Options go into the file, since Primus's command line would leave 1e-4 as text."""
+    """Return the config with `primus.options` merged into its overrides.
+
+    They go into the file because Primus's command line would leave a number such as 1e-4 as text.
+    """
     return keys.with_value(primus.content, f"{_TRAINER}.overrides", _nested(primus.options))
 
 
@@ -108,8 +114,8 @@ def _nested(options: keys.Tree) -> keys.Tree:
     return functools.reduce(lambda tree, leaf: keys.with_value(tree, *leaf), keys.leaves(options), keys.Tree())
 
 
-def configured(spec: PlannedSpec) -> keys.Tree | None:
-    """The trainer's settings before `primus.options`, or None without a checkout and a config."""
+def settings_before_options(spec: PlannedSpec) -> keys.Tree | None:
+    """Return the trainer's settings from Primus's presets and the config, or None without a checkout and a config."""
     primus, variables = PrimusSpec.of(spec), {**os.environ, **job_variables(spec)}
     if not (primus.path and primus.backend and (trainer := _filled_in(trainer_of(primus), variables))):
         return None
@@ -131,6 +137,6 @@ def _preset(folder: Path, key: str, name: object) -> keys.Tree:
 
 
 def settings_of(spec: PlannedSpec) -> keys.Tree:
-    """What the backend will be given, as far as is known."""
+    """Return the settings that the backend will get, including `primus.options`, as far as they are known here."""
     variables = {**os.environ, **job_variables(spec)}
-    return keys.merged(configured(spec) or {}, _filled_in(_nested(PrimusSpec.of(spec).options), variables))
+    return keys.merged(settings_before_options(spec) or {}, _filled_in(_nested(PrimusSpec.of(spec).options), variables))

@@ -1,4 +1,4 @@
-"""What the settings of a Primus run add to the steps that it prints."""
+"""Work out from a Primus run's settings the figures that its log does not print."""
 
 import math
 
@@ -10,12 +10,16 @@ from batchyard.training.primus.settings import PrimusSpec
 
 
 def skipped_steps(primus: PrimusSpec, settings: keys.Tree) -> int:
+    """Return how many first steps count as warm-up, and are left out of the averages."""
     choices = (primus.skip_steps, settings.get("log_avg_skip_iterations"), WARM_UP_STEPS)
     return next(choice for choice in choices if isinstance(choice, int))
 
 
-def completed(row: Row, tokens_per_step: int, gpus: int) -> Row:
-    """Megatron's own lines hold no tokens/s, and TorchTitan's no time."""
+def with_throughput(row: Row, tokens_per_step: int, gpus: int) -> Row:
+    """Add tokens per second or the step time to a row that lacks it.
+
+    Megatron's own log lines have no tokens per second, and TorchTitan's have no step time.
+    """
     row, pair = dict(row), ("step_time_ms", "tokens_per_second_per_gpu")
     for missing, known in (pair, pair[::-1]):
         if tokens_per_step and row.get(known):
@@ -26,7 +30,7 @@ def completed(row: Row, tokens_per_step: int, gpus: int) -> Row:
 
 
 def with_mfu(rates: Row, spec: PlannedSpec) -> Row:
-    """Megatron prints none."""
+    """Add MFU to a row that lacks it, as Megatron's do, if the GPU's peak TFLOP/s is known."""
     node = spec.placement.node
     if "mfu" not in rates and "tflops_per_gpu" in rates and (peak := node and peak_tflops(node.gpu or "")):
         return rates | {"mfu": rates["tflops_per_gpu"] / peak, "peak_tflops": peak}
@@ -34,7 +38,7 @@ def with_mfu(rates: Row, spec: PlannedSpec) -> Row:
 
 
 def tokens_per_step(primus: PrimusSpec, settings: keys.Tree, gpus: int) -> int:
-    """0 where the settings do not tell."""
+    """Return the global batch size in tokens, or 0 if the settings do not give it."""
 
     def count(key: str) -> int:
         return value if isinstance(value := keys.get(settings, key), int) and value > 0 else 0

@@ -24,7 +24,7 @@ from batchyard.spec.spec import PlannedSpec
 from batchyard.training.primus import config
 from batchyard.training.primus.settings import PrimusSpec
 
-# Set for this worker, and wrong for Primus's processes.
+# These describe batchyard's worker, and would be wrong for the processes that Primus starts.
 _WORKER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "PYTHONSAFEPATH")
 _ALWAYS_PASSED = ("HF_TOKEN", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
@@ -34,25 +34,27 @@ def script(primus: PrimusSpec) -> Path:
 
 
 def container_runtime() -> str | None:
-    """The one that Primus will choose."""
+    """Return the path of the container runtime that Primus will use: Docker, or else Podman."""
     return shutil.which("docker") or shutil.which("podman")
 
 
 @contextlib.contextmanager
 def started(spec: PlannedSpec, context: Context) -> Iterator[Program]:
+    """Start Primus on this node with a copy of its config, and stop it and its container when the block ends."""
     primus = PrimusSpec.of(spec)
     folder = context.attempt.dir / f"primus-{context.rank}"
     folder.mkdir()
     workspace = {"workspace": str(context.run_dir / "primus")}
     copy = _write_yaml(folder / "config.yaml", config.with_options(primus) | workspace)
-    # Its output is in the rank's log, where secrets are left out.
-    words = [*["--numa"] * primus.numa_binding, "--log_file", os.devnull, "--", "train", "pretrain", "--config", copy]
+    # Primus writes no log file of its own: its output goes to the rank's log, where secrets are removed.
+    arguments = ["--numa"] if primus.numa_binding else []
+    arguments += ["--log_file", os.devnull, "--", "train", "pretrain", "--config", copy]
     id_file = folder / "container-id"
     if primus.image:
-        words = ["--config", _write_container_config(spec, context, id_file), "container", "--", *words]
+        arguments = ["--config", _write_container_config(spec, context, id_file), "container", "--", *arguments]
     else:
-        words = ["direct", *words]
-    command = ["bash", str(script(primus)), *words]
+        arguments = ["direct", *arguments]
+    command = ["bash", str(script(primus)), *arguments]
     print(f"Starting {shlex.join(command)}")
     with Program("Primus", command, _environment(spec, context), script(primus).parents[1]) as program:
         try:
@@ -62,7 +64,7 @@ def started(spec: PlannedSpec, context: Context) -> Iterator[Program]:
 
 
 def _remove_container(id_file: Path) -> None:
-    """A container outlives the client that started it, and its shell ignores SIGTERM."""
+    """Remove Primus's container by force. It outlives the client that started it, and its shell ignores SIGTERM."""
     if id_file.exists() and (runtime := container_runtime()):
         remove = [runtime, "rm", "--force", id_file.read_text().strip()]
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -70,7 +72,7 @@ def _remove_container(id_file: Path) -> None:
 
 
 def _write_yaml(path: Path, content: Any) -> str:
-    # The launcher reads YAML line by line.
+    # Primus's launcher parses YAML line by line, so no value may be wrapped.
     files.write_text(path, yaml.safe_dump(content, sort_keys=False, allow_unicode=True, width=math.inf))
     return str(path)
 
@@ -89,9 +91,9 @@ def _environment(spec: PlannedSpec, context: Context) -> dict[str, str]:
 
 
 def _write_container_config(spec: PlannedSpec, context: Context, id_file: Path) -> str:
-    """The launcher's own settings, except that secrets enter the container by name.
+    """Write a copy of the launcher's config that passes secrets to the container by name, and return its path.
 
-    It would put the value of each variable under `env` on a command line, and print that.
+    The launcher would put the value of each variable under `env` on a command line, and print that.
     """
     own = Path.home() / ".primus.yaml"
     settings = config.read_config(own if own.exists() else script(PrimusSpec.of(spec)).with_name(".primus.yaml"))
@@ -115,11 +117,11 @@ def _write_container_config(spec: PlannedSpec, context: Context, id_file: Path) 
 
 
 def _is_secret(entry: str) -> bool:
-    """Whether NAME=VALUE, or a NAME that takes its value from this process, is a credential."""
+    """Return whether NAME=VALUE, or a NAME that takes its value from this process, is a credential."""
     name, has_value, value = entry.partition("=")
     return is_credential(name, value if has_value else os.environ.get(name))
 
 
 def _mount(volume: str) -> str:
-    """A folder that is given alone keeps its path in the container."""
+    """Return a volume as HOST:CONTAINER. A folder that is given alone keeps its path in the container."""
     return volume if ":" in volume else ":".join([str(absolute(volume))] * 2)

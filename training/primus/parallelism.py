@@ -1,6 +1,6 @@
-"""Do the degrees of parallelism, the batch sizes and the pipeline fit the GPUs and each other?
+"""Check that the degrees of parallelism, the batch sizes and the pipeline fit the GPUs and each other.
 
-These are the rules on which Megatron-LM, TorchTitan and Primus would stop, minutes into a job.
+Megatron-LM, TorchTitan and Primus enforce the same rules, but only minutes into a job.
 """
 
 import math
@@ -19,7 +19,7 @@ _UNEVEN_SPLITS = (
     "decoder_pipeline_manual_split_list",
     "hybrid_override_pattern",
 )
-# The stages on each GPU that a schedule of Primus's own needs.
+# How many virtual stages on each GPU each of Primus's own schedules needs. None means any number.
 _SCHEDULES = {
     "1f1b-interleaved": None,
     **dict.fromkeys(("1f1b", "zero-bubble", "zero-bubble-heuristic"), 1),
@@ -45,14 +45,18 @@ class _Settings:
     def problem(self, key: str, reason: str, fix: str = "") -> Problem:
         return Problem(f"primus.options.{key}", self.get(key), reason, fix, "parallelism")
 
-    def multiple(self, key: str, factor: int, of: str) -> Iterator[Problem]:
-        """A key that is not known passes."""
+    def check_multiple(self, key: str, factor: int, of: str) -> Iterator[Problem]:
+        """Yield a problem unless the key's value is a multiple of `factor`, which `of` explains.
+
+        An unset key passes.
+        """
         if (value := self.count(key, 0)) % factor:
             fix = f"Try {value + -value % factor}."
             yield self.problem(key, f"is no multiple of {factor}, which is {of}", fix)
 
 
 def _uneven(gpus: int, **degrees: int) -> Problem:
+    """Return the problem that the GPUs cannot be divided by these degrees of parallelism."""
     product = " × ".join(f"{name.replace('_', ' ')} {degree}" for name, degree in degrees.items())
     fix = "Change a degree, resources.nodes or resources.gpus_per_node."
     return Problem("primus.options", None, f"{gpus} GPUs do not divide into {product}", fix, "parallelism")
@@ -79,7 +83,7 @@ def _check_megatron(settings: _Settings, gpus: int) -> Iterator[Problem]:
     elif expert > 1 and not experts and settings.get("num_layers"):
         yield settings.problem("expert_model_parallel_size", "the model has no experts", "Set it to 1.")
     if context > 1:
-        yield from settings.multiple("seq_length", 2 * context, "twice the context degree")
+        yield from settings.check_multiple("seq_length", 2 * context, "twice the context degree")
     if settings.count("seq_length", 0) > (positions := settings.count("max_position_embeddings", 0)) > 0:
         yield settings.problem("seq_length", f"exceeds max_position_embeddings, which is {positions}", "Raise that.")
     if pipeline > 1 and settings.get("use_torch_fsdp2"):
@@ -94,11 +98,11 @@ def _check_megatron(settings: _Settings, gpus: int) -> Iterator[Problem]:
         yield from _check_schedule(settings, virtual)
     elif virtual > 1 and not (settings.get("patch_zero_bubble") or settings.get("microbatch_group_size_per_vp_stage")):
         factor, of = factor * pipeline, f"{of} × {pipeline} interleaved pipeline ranks"
-    yield from settings.multiple("global_batch_size", factor, of)
+    yield from settings.check_multiple("global_batch_size", factor, of)
 
 
 def _virtual_stages(settings: _Settings, pipeline: int) -> int:
-    """How many stages each GPU holds."""
+    """Return how many pipeline stages each GPU holds. Raises `Refused` if the layers cannot be split that way."""
     given = [key for key in (_LAYOUT, _VIRTUAL, _LAYERS_PER_VIRTUAL) if settings.get(key) is not None]
     if len(given) > 1:
         raise Refused(settings.problem(given[1], f"cannot be given beside {given[0]}", "Set one of them to null."))
@@ -115,7 +119,10 @@ def _virtual_stages(settings: _Settings, pipeline: int) -> int:
 
 
 def _stages_of_layout(settings: _Settings, pipeline: int, layers: int) -> int:
-    """In a layout, E is the embedding, t a layer, m a multi-token layer, L the loss, and | ends a stage."""
+    """Check a `pipeline_model_parallel_layout`, and return its number of stages.
+
+    In a layout, E is the embedding, t a layer, m a multi-token layer, L the loss, and | ends a stage.
+    """
     text = str(settings.get(_LAYOUT)).replace(",", "")
     for repetition in (r"\(([^()]+)\)\*(\d{1,3})", r"([EtmL|])\*(\d{1,3})"):
         text = re.sub(repetition, lambda match: match[1] * int(match[2]), text)
@@ -161,13 +168,15 @@ def _check_torchtitan(settings: _Settings, gpus: int) -> Iterator[Problem]:
             gpus, replicate=degrees["replicate"], pipeline=pipeline, expert=expert, expert_tensor=expert_tensor
         )
     if context > 1:
-        yield from settings.multiple("training.seq_len", 2 * context * tensor, "2 × the context × the tensor degree")
+        yield from settings.check_multiple(
+            "training.seq_len", 2 * context * tensor, "2 × the context × the tensor degree"
+        )
     else:
-        yield from settings.multiple("training.seq_len", tensor, "the tensor degree")
+        yield from settings.check_multiple("training.seq_len", tensor, "the tensor degree")
     if pipeline > 1:
         micro = settings.count("parallelism.pipeline_parallel_microbatch_size")
-        yield from settings.multiple("training.local_batch_size", micro, "the pipeline's micro-batch")
+        yield from settings.check_multiple("training.local_batch_size", micro, "the pipeline's micro-batch")
     if settings.get("training.global_batch_size") != -1:
         data, local = shard * degrees["replicate"], settings.count("training.local_batch_size")
         of = f"the local batch {local} × {data} data-parallel ranks"
-        yield from settings.multiple("training.global_batch_size", local * data, of)
+        yield from settings.check_multiple("training.global_batch_size", local * data, of)

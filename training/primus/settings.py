@@ -1,11 +1,11 @@
-"""A Primus checkout, one of its experiment configs, and what to change in it."""
+"""The `primus` section of a spec: a Primus checkout, one of its experiment configs, and what to change in it."""
 
 from typing import Any, Literal
 
 from batchyard.spec.section import Text, Whole
 from batchyard.spec.settings import Settings
 
-# Primus writes its data, logs and builds into other folders of its checkout.
+# The folders and file endings that hold Primus's code. It writes data, logs and builds into the other folders.
 _CODE: dict[str, tuple[str, ...]] = {
     "primus": (".py", ".sh", ".yaml"), "runner": (".py", ".sh", "primus-cli"), "examples": (".py", ".sh"),
     "third_party": (".py",),
@@ -19,22 +19,22 @@ class PrimusSpec(Settings):
     path: Text | None = None
     """A checkout of Primus with its submodules, which the nodes can reach."""
     backend: Literal["megatron", "torchtitan"] | None = None
-    """Unset, the config's."""
+    """The training backend. By default, the one that the config names."""
     config: Text | None = None
-    """One of its experiment files, from the working folder or from the checkout."""
+    """A Primus experiment file, relative to the working folder or to the checkout."""
     content: dict[str, Any] | None = None
-    """That file, read when the run is planned."""
+    """The content of `config`. It is filled in when the run is planned."""
     options: dict[str, Any] = {}
-    """Overrides, by Primus's names."""
+    """Settings that override the config's, under Primus's own names."""
     image: Text | None = None
     """Run Primus in this image, under Docker or Podman."""
     volumes: list[Text] = []
-    """Folders for that container, besides the checkout and the run's."""
+    """Folders to mount in that container, besides the checkout and the run's folder."""
     numa_binding: bool = False
-    """Primus's `--numa`."""
+    """Pass `--numa` to Primus's launcher, for NUMA binding."""
     skip_steps: Whole | None = None
-    """Left out of the averages. Unset, the config's `log_avg_skip_iterations`, or 2."""
+    """How many first steps the averages leave out. By default, the config's `log_avg_skip_iterations`, or 2."""
 
     def source_tree(self) -> tuple[str, dict[str, tuple[str, ...]]] | None:
-        """Primus picks its modules by its configs, so all of them count."""
+        """Return the checkout and all its code files. Primus's configs choose its modules, so any of them may run."""
         return (self.path, _CODE) if self.path else None
