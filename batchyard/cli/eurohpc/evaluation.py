@@ -1,32 +1,31 @@
-"""An evaluation experiment as batchyard's settings."""
+"""Convert a eurohpc-llm-bench evaluation experiment into batchyard's settings."""
 
 from pathlib import Path
-from typing import Any
 
-from batchyard.cli.eurohpc.experiment import Experiment
+from batchyard.cli.eurohpc.experiment import DATA_KEYS, Experiment, Settings
 from batchyard.cli.eurohpc.project import Project
 from batchyard.spec.errors import Problem, Refused, nearest
 
-Settings = dict[str, Any]
 _QUANTIZATION = {"fp4": "4bit", "np4": "4bit", "nf4": "4bit", "fp8": "8bit"}
 _SAMPLING = ("temperature", "top_k", "top_p")
 
 
-def settings(experiment: Experiment, project: Project, own: set[str]) -> Settings:
+def settings(experiment: Experiment, project: Project, overridden: set[str]) -> Settings:
+    """Return the experiment's values under batchyard's keys. `overridden` has the keys that the user has typed."""
     if metrics := [name.lower() for name in experiment.take_list("metrics")]:
         experiment.note("metrics", "the original scores characters as words, so its figures are not comparable")
     return {
         "action": "evaluation",
-        **_model(experiment, project, own),
-        **_data(experiment, project, own),
+        **_model(experiment, project, overridden),
+        **_data(experiment, project, overridden),
         **_prompt(experiment, project),
         **_generation(experiment),
         "metrics": metrics or None,
     }
 
 
-def _model(experiment: Experiment, project: Project, own: set[str]) -> Settings:
-    model = project.model(experiment.take("model") if "model.name" in own else experiment.require("model"))
+def _model(experiment: Experiment, project: Project, overridden: set[str]) -> Settings:
+    model = project.model(experiment.take("model") if "model.name" in overridden else experiment.require("model"))
     tokenizer, quantization = project.model(experiment.take("tokenizer")), experiment.take("quantization")
     if quantization and (quantization := str(quantization)) not in _QUANTIZATION:
         raise Refused(Problem("quantization", quantization, "not a choice", nearest(quantization, _QUANTIZATION)))
@@ -39,7 +38,7 @@ def _model(experiment: Experiment, project: Project, own: set[str]) -> Settings:
     }
 
 
-def _data(experiment: Experiment, project: Project, own: set[str]) -> Settings:
+def _data(experiment: Experiment, project: Project, overridden: set[str]) -> Settings:
     most, split = experiment.take("max_examples", 0), experiment.take("split", "validation")
     found = {
         "data.task": "translation",
@@ -49,17 +48,17 @@ def _data(experiment: Experiment, project: Project, own: set[str]) -> Settings:
         "data.max_examples": None if most in (0, -1) else most,
     }
     labels = experiment.take_list("datasets")
-    if own & {"data", "data.path", "data.source", "data.sources"}:
+    if overridden & DATA_KEYS:
         return found
     experiment.require("datasets")
     sources = [{"name": Path(label).name, "path": project.dataset(label)} for label in labels]
-    # The original's default split is for its saved datasets, and a file has none.
+    # The original's default split applies to its saved datasets. A plain file has no splits.
     splits = [None if Path(source["path"]).is_file() else split for source in sources]
     if len(sources) == 1:
         return {"data.path": sources[0]["path"], "data.split": splits[0], **found}
     if all(splits):
         return {"data.sources": sources, "data.split": split, **found}
-    sources = [source | ({"split": own} if own else {}) for source, own in zip(sources, splits, strict=True)]
+    sources = [source | ({"split": name} if name else {}) for source, name in zip(sources, splits, strict=True)]
     return {"data.sources": sources, **found}
 
 

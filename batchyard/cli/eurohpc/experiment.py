@@ -1,4 +1,4 @@
-"""An experiment's keys. Each is taken once it has found its equivalent, and those that are left are named."""
+"""Read a eurohpc-llm-bench experiment, and keep track of which of its keys have been converted."""
 
 from typing import Any
 
@@ -7,6 +7,10 @@ from batchyard.spec import keys
 from batchyard.spec.errors import Problem, Refused, nearest
 from batchyard.spec.yaml_files import read_yaml
 
+# Values by batchyard's dotted keys. None leaves a key at its default.
+Settings = dict[str, Any]
+# An override of any of these replaces the experiment's data.
+DATA_KEYS = {"data", "data.path", "data.source", "data.sources"}
 _SUFFIXES = (".yml", ".yaml")
 _NOT_NEEDED = {
     "model_label output_dir_tag logging_dir_tag MODEL_TRAINING_OUTPUT": "a run's folder is named by its id, under root",
@@ -19,13 +23,18 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 
 
 class Experiment:
+    """An experiment's values. The `take` methods mark a key as converted, and `unmatched` reports the others."""
+
     def __init__(self, values: dict[str, Any], typed: set[str]) -> None:
         self._values, self._typed, self._taken = values, typed, set[str]()
         self._notes: list[Problem] = []
 
     @classmethod
     def read(cls, given: dict[str, Any], project: Project) -> "Experiment":
-        """The command line wins over the file. Only an action that is given there brings in its default file."""
+        """Read the experiment file, and apply the command line's values over it.
+
+        As in the original, the action's default experiment is read too only if `--action` is on the command line.
+        """
         paths = [project.require("--experiment", given.pop("experiment"), "EXPERIMENTS_DIR", *_SUFFIXES)]
         if name := project.settings.get(f"DEFAULT_{str(given.get('action')).upper()}_EXPERIMENT"):
             paths[:0] = filter(None, [project.find(name, "EXPERIMENTS_DIR", *_SUFFIXES)])
@@ -57,16 +66,16 @@ class Experiment:
         return value
 
     def is_on(self, key: str) -> bool:
-        if (word := str(value := self.take(key)).lower()) not in _BOOLEANS:
+        if (text := str(value := self.take(key)).lower()) not in _BOOLEANS:
             raise Refused(Problem(key, value, "must be true or false"))
-        return _BOOLEANS[word]
+        return _BOOLEANS[text]
 
     def note(self, key: str, reason: str) -> None:
-        """Say that a key is followed only in part."""
+        """Add a warning that batchyard follows this key only in part."""
         self._notes.append(Problem(key, None, reason, level="warning"))
 
     def unmatched(self) -> list[Problem]:
-        """The notes, and each key that was not taken. On the command line, an unknown key is a mistake."""
+        """Return the warnings, with one for each key that was never taken. Raises `Refused` if such a key was typed."""
         left = [key for key in self._values if key not in self._taken]
         for names, reason in _NOT_NEEDED.items():
             if found := [key for key in left if key in names.split()]:

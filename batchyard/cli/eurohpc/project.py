@@ -1,4 +1,4 @@
-"""Where a eurohpc-llm-bench project, in the current folder, keeps its files."""
+"""Find the files of the eurohpc-llm-bench project in the current folder, by its `settings.py`."""
 
 import ast
 import os
@@ -26,7 +26,10 @@ class Project:
         self.settings = _DEFAULTS | _read_settings(Path("settings.py"))
 
     def find(self, name: str, folder: str, *suffixes: str) -> Path | None:
-        """As given, or in the folder that a setting names."""
+        """Look for `name` as given, and then in the folder that the setting `folder` names.
+
+        With `suffixes` it must be a file, and may lack its suffix. Without them it must be a folder.
+        """
         places = (Path(parent, name + end) for parent in (".", self.settings[folder]) for end in ("", *suffixes))
         return next((place for place in places if (os.path.isfile if suffixes else os.path.isdir)(place)), None)
 
@@ -37,10 +40,11 @@ class Project:
         raise Refused(Problem(key, name, f"no such file, here or in {self.settings[folder]}/", fix))
 
     def model(self, name: object) -> str | None:
+        """Return the model's folder if the project has one of this name, and otherwise the name itself."""
         return None if name is None else str(self.find(str(name), "MODELS_DIR") or name)
 
     def dataset(self, label: str) -> str:
-        """The folder behind a known label. Any other label is a path."""
+        """Return the folder of one of the original's dataset labels. Any other label is returned as a path."""
         settings, folder = self.settings, Path(self.settings["DATASETS_DIR"])
         known = {
             "macocu": settings["MACOCU_DATASET_V1"],
@@ -52,7 +56,7 @@ class Project:
 
 
 def _read_settings(path: Path) -> dict[str, str]:
-    """Its plain strings. It is not run, and its token is not taken."""
+    """Read the string constants that we need from `settings.py`, without running it. Its Hub token is not read."""
     try:
         statements = ast.parse(path.read_bytes()).body
     except FileNotFoundError:

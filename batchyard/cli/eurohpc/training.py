@@ -1,17 +1,15 @@
-"""A training experiment as batchyard's settings."""
+"""Convert a eurohpc-llm-bench training experiment into batchyard's settings."""
 
 import json
 from pathlib import Path
-from typing import Any
 
-from batchyard.cli.eurohpc.experiment import Experiment
+from batchyard.cli.eurohpc.experiment import DATA_KEYS, Experiment, Settings
 from batchyard.cli.eurohpc.project import Project
 from batchyard.runs import files
 from batchyard.spec.errors import Problem, Refused
 
-# Stands for trainer.global_batch_size until the number of ranks is known.
+# A temporary key, which becomes trainer.global_batch_size once the number of ranks is known.
 BATCH_PER_RANK = "batch per rank"
-Settings = dict[str, Any]
 _SAME_NAME = (
     "num_train_epochs", "per_device_eval_batch_size", "logging_steps", "save_steps", "save_total_limit",
     "learning_rate", "weight_decay", "max_grad_norm",
@@ -26,23 +24,24 @@ _QLORA = {
 _MACOCU_PAIRS = 100_000
 
 
-def settings(experiment: Experiment, project: Project, own: set[str]) -> Settings:
+def settings(experiment: Experiment, project: Project, overridden: set[str]) -> Settings:
+    """Return the experiment's values under batchyard's keys. `overridden` has the keys that the user has typed."""
     # Tokens are always cached.
     experiment.take("cached_tokenization")
-    model = project.model(experiment.take("model_id") if "model.name" in own else experiment.require("model_id"))
+    model = project.model(experiment.take("model_id") if "model.name" in overridden else experiment.require("model_id"))
     trainer = _trainer(experiment)
     validates = trainer["trainer.eval_strategy"] is not None
-    inputs = {"model.name": model, **_data(experiment, project, own, validates=validates)}
+    inputs = {"model.name": model, **_data(experiment, project, overridden, validates=validates)}
     rest = {**_precision(experiment), **_adapter(experiment), **_deepspeed(experiment, project), **trainer}
     if experiment.is_on("tokenize_only"):
         return {"action": "prepare", **inputs}
     return {"action": "training", **inputs, **rest}
 
 
-def _data(experiment: Experiment, project: Project, own: set[str], *, validates: bool) -> Settings:
+def _data(experiment: Experiment, project: Project, overridden: set[str], *, validates: bool) -> Settings:
     found: Settings = {"data.max_length": experiment.take("max_seq_length", 512)}
     found["data.validation"] = None if validates else 0
-    if own & {"data", "data.path", "data.source", "data.sources"}:
+    if overridden & DATA_KEYS:
         experiment.take("dataset_label")
         return found
     label = str(experiment.require("dataset_label"))
@@ -106,7 +105,7 @@ def _adapter(experiment: Experiment) -> Settings:
 
 
 def _deepspeed(experiment: Experiment, project: Project) -> Settings:
-    """A file, or the JSON itself."""
+    """Convert the `deepspeed` key, whose value is a file's name or the JSON config itself."""
     given = experiment.take("deepspeed")
     if isinstance(given, str) and given.lstrip().startswith("{"):
         try:

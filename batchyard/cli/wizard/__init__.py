@@ -1,1 +1,1 @@
-"""The guided run: questions that end in an ordinary command line."""
+"""The `wizard` command: ask questions, and build an ordinary command line from the answers."""

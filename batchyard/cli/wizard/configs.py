@@ -1,4 +1,4 @@
-"""The configs on offer: Primus's, or batchyard's experiments. Each can be viewed, and edited as a copy."""
+"""List the configs that the wizard offers, Primus's or batchyard's, and let the user edit a copy of one."""
 
 import itertools
 import os
@@ -26,20 +26,21 @@ class Config:
         return self.path.read_text(encoding="utf-8-sig", errors="replace")
 
     def about(self) -> str:
-        """The comment that the file starts with."""
+        """Return the first sentence of the comment that the file starts with, or ""."""
         lines = (line for line in self.text().splitlines() if not line.startswith("# @package"))
         first = next(lines, "")
         return first.lstrip("# ").partition(". ")[0].rstrip(".") if first.startswith("#") else ""
 
 
 def experiments() -> list[Config]:
+    """List the shipped experiments and the user's, which replace shipped ones of the same name."""
     folders = [sources.SHIPPED_DIR, *reversed(sources.user_folders())]
     found = {path.stem: path for folder in folders for path in (folder / "experiment").glob("*.yaml")}
     return [Config(found[name]) for name in sorted(found)]
 
 
 def primus_configs(checkout: Path, backend: str) -> dict[str, list[Config]]:
-    """By device."""
+    """Return a backend's example configs in a Primus checkout, by the GPU that they are for."""
     found: dict[str, list[Config]] = {}
     for path in sorted((checkout / "examples" / backend / "configs").glob("*/*.yaml")):
         found.setdefault(path.parent.name, []).append(Config(path))
@@ -49,7 +50,7 @@ def primus_configs(checkout: Path, backend: str) -> dict[str, list[Config]]:
 def edit_experiment(config: Config) -> Config:
     folder = Path("conf")
     if folder.is_dir() and folder.samefile(sources.SHIPPED_DIR):
-        # In a checkout, ./conf is batchyard's own.
+        # In a checkout of batchyard, ./conf holds the shipped configs, so the copy goes among the user's own.
         folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "batchyard"
     return _edit_copy(config, config.text(), folder / "experiment")
 
@@ -59,7 +60,10 @@ def edit_primus_config(config: Config) -> Config:
 
 
 def _with_parents_located(config: Config) -> str:
-    """Primus looks for the files under `extends` beside the config, where a copy would not find them."""
+    """Return a Primus config's text with absolute paths under `extends`.
+
+    Primus looks for those files beside the config, where a copy would not find them.
+    """
     text, tree = config.text(), read_yaml(config.path)
     parents = (tree.get("extends") or []) if isinstance(tree, dict) else []
     before, key, after = text.partition("extends:")
@@ -69,6 +73,7 @@ def _with_parents_located(config: Config) -> str:
 
 
 def _edit_copy(config: Config, text: str, folder: Path) -> Config:
+    """Write `text` to a new file in `folder`, and open it in the user's editor until it is valid YAML."""
     names = (f"{config.name}-edit{number}.yaml" for number in itertools.count(1))
     copy = next(folder / name for name in names if not (folder / name).exists())
     editor = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"

@@ -1,4 +1,4 @@
-"""Ask, check, show the plan, and carry it out."""
+"""The wizard's main loop: ask the questions, check the answers, show the plan, and launch it."""
 
 from batchyard.cli.launch import launch
 from batchyard.cli.wizard import interview
@@ -12,28 +12,30 @@ from batchyard.spec.errors import Refused
 
 
 def guide(given: list[str]) -> int:
+    """Run the wizard, starting from the overrides on its command line, and return the exit status."""
     what = interview.ask_what_to_run()
     for_primus = "action=primus" in what
-    where = [] if any(word.startswith("cluster=") for word in given) else interview.ask_where()
-    words = [*what, *where, *given, *interview.ask_overrides(for_primus=for_primus), *interview.ask_variables()]
+    where = [] if any(override.startswith("cluster=") for override in given) else interview.ask_where()
+    overrides = [*what, *where, *given, *interview.ask_overrides(for_primus=for_primus), *interview.ask_variables()]
     typed_token = interview.ask_token()
 
-    while not _show_plan(words):
+    while not _show_plan(overrides):
         if not (more := interview.ask_overrides(for_primus=for_primus, after_refusal=True)):
             return 2
-        words = _amended(words, more)
+        overrides = _amended(overrides, more)
     try:
-        return launch(words) if confirm("\nStart?", default=True) else 0
+        return launch(overrides) if confirm("\nStart?", default=True) else 0
     finally:
-        print(f"\nTo do the same without questions{', export HF_TOKEN and run' * typed_token}:\n{command_line(*words)}")
+        first = ", export HF_TOKEN and run" if typed_token else ""
+        print(f"\nTo do the same without questions{first}:\n{command_line(*overrides)}")
 
 
-def _show_plan(words: list[str]) -> bool:
-    """Whether it passes the checks."""
-    planner, dry = Planner(), [*words, "dry_run=true"]
-    print("\nSummary", *(f"  {word}" for word in words), sep="\n", flush=True)
+def _show_plan(overrides: list[str]) -> bool:
+    """Print the overrides and a dry run of them, and return whether they pass the checks."""
+    planner, dry = Planner(), [*overrides, "dry_run=true"]
+    print("\nSummary", *(f"  {override}" for override in overrides), sep="\n", flush=True)
     try:
-        if has_host(words, planner.composer):
+        if has_host(overrides, planner.composer):
             return launch(dry) == 0
         carry_out(checked_submission(planner.plan(dry)), scripts=False)
     except Refused as refusal:
@@ -42,7 +44,8 @@ def _show_plan(words: list[str]) -> bool:
     return True
 
 
-def _amended(words: list[str], more: list[str]) -> list[str]:
-    """A new word replaces the one with its key, and ~KEY only takes that away."""
-    keys = {word.partition("=")[0].lstrip("~") for word in more}
-    return [word for word in words if word.partition("=")[0] not in keys] + [word for word in more if word[0] != "~"]
+def _amended(overrides: list[str], more: list[str]) -> list[str]:
+    """Apply more overrides. Each replaces an earlier one with the same key, and ~KEY only removes that one."""
+    keys = {override.partition("=")[0].lstrip("~") for override in more}
+    kept = [override for override in overrides if override.partition("=")[0] not in keys]
+    return kept + [override for override in more if override[0] != "~"]

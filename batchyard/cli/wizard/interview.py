@@ -1,4 +1,4 @@
-"""The wizard's questions, each of which gives words of the command line."""
+"""The wizard's questions. The answers are returned as KEY=VALUE overrides."""
 
 import getpass
 import os
@@ -13,6 +13,7 @@ from batchyard.cli.wizard.device import detect_device
 from batchyard.launch.compose.composer import Composer
 from batchyard.launch.compose.overrides import parse_word
 from batchyard.spec.errors import Refused
+from batchyard.spec.quoting import quoted
 from batchyard.spec.secrets import is_credential
 
 _BACKENDS = ("Megatron (Primus)", "TorchTitan (Primus)", "batchyard (its experiments, and yours)")
@@ -27,7 +28,7 @@ def ask_what_to_run() -> list[str]:
     backend = _BACKENDS[choose_one("What is to run?", _BACKENDS)].split()[0].lower()
     if backend == "batchyard":
         chosen = _choose_configs("Experiments", configs.experiments(), configs.edit_experiment)
-        return [word_for("experiment", [config.name for config in chosen])]
+        return [override_for("experiment", [config.name for config in chosen])]
 
     def read_checkout(text: str) -> Path:
         if not configs.primus_configs(checkout := Path(os.path.expanduser(text)), backend):  # noqa: PTH111
@@ -43,34 +44,32 @@ def ask_what_to_run() -> list[str]:
     else:
         device = devices[choose_one("rocminfo finds none of these GPUs here. Which is it for?", devices)]
     chosen = _choose_configs(f"Configs for {device}", by_device[device], configs.edit_primus_config)
-    # A config in the checkout is found by its place there.
+    # A config in the checkout is named relative to it. An edited copy's path is relative already.
     paths = [config.path.relative_to(checkout) if config.path.is_absolute() else config.path for config in chosen]
     return [
         "action=primus",
-        word_for("primus.path", [str(checkout)]),
+        override_for("primus.path", [str(checkout)]),
         f"primus.backend={backend}",
-        word_for("primus.config", [str(path) for path in paths]),
+        override_for("primus.config", [str(path) for path in paths]),
     ]
 
 
 def _choose_configs(title: str, offered: Sequence[Config], edit: Callable[[Config], Config]) -> list[Config]:
     show_menu(title, [(config.name, config.about()) for config in offered])
-    chosen = [offered[place] for place in choose_some("Run which?", len(offered))]
+    chosen = [offered[index] for index in choose_some("Run which?", len(offered))]
     show_menu("Chosen", [(config.name,) for config in chosen])
-    for place in choose_some("View which?", len(chosen), may_be_none=True):
-        print(f"\n--- {chosen[place].path}\n{chosen[place].text()}")
-    for place in choose_some("Edit a copy of which?", len(chosen), may_be_none=True):
-        chosen[place] = edit(chosen[place])
+    for index in choose_some("View which?", len(chosen), may_be_none=True):
+        print(f"\n--- {chosen[index].path}\n{chosen[index].text()}")
+    for index in choose_some("Edit a copy of which?", len(chosen), may_be_none=True):
+        chosen[index] = edit(chosen[index])
     return chosen
 
 
-def word_for(key: str, values: Sequence[str]) -> str:
-    """Each value stays one, whatever it holds."""
+def override_for(key: str, values: Sequence[str]) -> str:
+    """Write KEY=VALUE, or a sweep over several values, with quotes if Hydra would split or change one."""
     if all(re.fullmatch(r"[\w./:+-]*", value) and value != "null" for value in values):
         return f"{key}={','.join(values)}"
-    # In Hydra's quotes, only the backslashes before a quote are doubled.
-    escaped = (re.sub(r"(\\*)('|$)", lambda match: 2 * match[1] + "\\'" * bool(match[2]), value) for value in values)
-    return f"{key}=" + ",".join(f"'{value}'" for value in escaped)
+    return f"{key}={','.join(map(quoted, values))}"
 
 
 def ask_where() -> list[str]:
@@ -79,7 +78,7 @@ def ask_where() -> list[str]:
     if cluster == "local":
         return []
     account = ask("Account, unless the site's profile has one", str)
-    return [f"cluster={cluster}", *([word_for("cluster.account", [account])] if account else [])]
+    return [f"cluster={cluster}", *([override_for("cluster.account", [account])] if account else [])]
 
 
 def ask_overrides(*, for_primus: bool, after_refusal: bool = False) -> list[str]:
@@ -94,12 +93,12 @@ def ask_overrides(*, for_primus: bool, after_refusal: bool = False) -> list[str]
         key = f"primus.options.{key}" if for_primus and key.partition(".")[0] not in _OWN_KEYS else key
         if takes_back:
             return f"~{key}"
-        word = f"{key}={value}"
+        override = f"{key}={value}"
         try:
-            parse_word(word, groups)
+            parse_word(override, groups)
         except Refused as refusal:
             raise ValueError(str(refusal)) from None
-        return word
+        return override
 
     if after_refusal:
         return ask_lines("Put it right with key=value, or take an override back with ~key. None gives up.", read)
@@ -113,13 +112,16 @@ def ask_variables() -> list[str]:
             raise ValueError("Write it as NAME=value. The value may be empty.")
         if is_credential(match[1], match[2]):
             raise ValueError("A secret would be written to the run's spec. Export it in your shell instead.")
-        return word_for(f"env.{match[1]}", [match[2]])
+        return override_for(f"env.{match[1]}", [match[2]])
 
     return ask_lines("Environment variables, such as HSA_NO_SCRATCH_RECLAIM=1.", read)
 
 
 def ask_token() -> bool:
-    """Whether one was typed. It goes only into the environment, which runs inherit."""
+    """Ask for a Hugging Face token unless one is set, and return whether the user typed one.
+
+    It is stored only in this process's environment, which the runs inherit.
+    """
     if os.environ.get("HF_TOKEN"):
         print("\nThe Hugging Face token is taken from $HF_TOKEN.")
         return False
