@@ -38,7 +38,10 @@ def run(spec: PlannedSpec, context: Context) -> dict[str, Any]:
 
 
 def _write_report(workspace: Workspace, context: Context) -> None:
-    """Run every check, whatever the others found, and keep the file current in case the job's time runs out."""
+    """Run every check, even after one has failed, and write the report.
+
+    The file is rewritten after each finding, in case the job's time runs out.
+    """
     device, began = workspace.device, time.monotonic()
     precision = devices.resolve_precision("auto", device)
     report: dict[str, Any] = {
@@ -65,6 +68,7 @@ def _write_report(workspace: Workspace, context: Context) -> None:
 
 
 def _or_its_failure(topic: str, check: Callable[[], Iterator[Finding]]) -> Iterator[Finding]:
+    """Yield a check's findings, and turn an exception in it into an error finding."""
     try:
         yield from check()
     except RunError as error:

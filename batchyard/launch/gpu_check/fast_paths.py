@@ -1,6 +1,7 @@
-"""Hold packed rows, fused layers and greedy decoding to Transformers' padded computation in fp32.
+"""Compare padding-free training, fused layers and greedy decoding with Transformers' padded computation in fp32.
 
-16 bits cannot equal it, so a fast path may be as far from it as Transformers itself is in that precision, twice over.
+No 16-bit result can equal fp32, so a fast path passes if its error is at most twice Transformers' own in that
+precision.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ from batchyard.models.fusing import fuse
 from batchyard.models.kernels import drop_wrong_sdpa_kernels
 from batchyard.models.likelihood import Likelihood
 
-# The shipped models' families, with heads as wide as theirs: a kernel is compiled for each width.
+# The shipped models' families with their real head sizes, since a kernel is compiled for each size.
 _HEAD_WIDTHS = {"llama": 64, "mistral": 128, "qwen3": 128, "cohere": 128, "gemma2": 256}
 _TIMES_PLAIN_ERROR, _FP32_ERROR = 2, 1e-4
 _NEW_TOKENS = 24
@@ -35,15 +36,16 @@ def check_fast_paths(device: torch.device, dtype: torch.dtype) -> Iterator[Findi
         lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
         adapted = peft.get_peft_model(copy.deepcopy(model), lora)
         adapted.activation_checkpointing_enable()
-        # A fast path that gives way says so, and the slower one is what is then checked.
-        with contextlib.redirect_stdout(io.StringIO()) as said:
+        # A fast path that falls back to a slower one prints a line, which becomes a warning. The fallback is then
+        # checked.
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
             drop_wrong_sdpa_kernels(model.config, device, dtype)
             errors = {
                 "training": _training_errors(model, examples, dtype),
                 "LoRA": _training_errors(adapted, examples, dtype),
                 "decoding": _decoding_errors(model, examples, dtype),
             }
-        yield from (Finding("fast paths", "warning", f"{family}: {line}") for line in said.getvalue().splitlines())
+        yield from (Finding("fast paths", "warning", f"{family}: {line}") for line in printed.getvalue().splitlines())
         # Written so that a NaN fails.
         wrong = [name for name, (ours, plain) in errors.items() if not ours <= _TIMES_PLAIN_ERROR * plain + _FP32_ERROR]
         listed = ", ".join(f"{name} {ours:.1e} ({plain:.1e})" for name, (ours, plain) in errors.items())
@@ -62,7 +64,10 @@ def _examples() -> list[Tokenized]:
 
 
 def _training_errors(model: Any, examples: Sequence[Tokenized], dtype: torch.dtype) -> tuple[float, float]:
-    """Give our relative error and Transformers', in the tokens' losses or the gradients, whichever is larger."""
+    """Return the relative error against fp32 of our training step, and that of Transformers'.
+
+    Each is the error of the token losses or of the gradients, whichever is larger.
+    """
     exact = _losses_and_gradients(model, examples, torch.float32, fast=False)
 
     def error(*, fast: bool) -> float:
@@ -96,9 +101,11 @@ def _losses_and_gradients(
 
 @torch.no_grad()
 def _decoding_errors(model: Any, examples: Sequence[Tokenized], dtype: torch.dtype) -> tuple[float, float]:
-    """Give how far in fp32 a token that we chose lies below the best, and the largest error in Transformers' logits.
+    """Return our decoder's error and Transformers', both measured in logits against fp32.
 
-    The tokens themselves cannot be compared: rounding decides between near ties, and all later ones follow from that.
+    Ours is the furthest that a token which we chose lies below the best token. Theirs is the largest error in any
+    logit. The tokens themselves cannot be compared: rounding decides between near ties, and all later tokens follow
+    from that.
     """
     prompts = {index: [0, 7, 8, 9, *example.ids.tolist()] for index, example in enumerate(examples)}
     plain = copy.deepcopy(model).to(dtype).eval()

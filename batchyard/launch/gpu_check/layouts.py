@@ -32,7 +32,7 @@ def check_layouts(workspace: Workspace, precision: str) -> Iterator[Finding]:
         workspace.train("resumed", saving, stop_after=_STOP_AFTER)
         return workspace.train("resumed", saving)
 
-    # Importing takes most of each run's time, so they go side by side.
+    # Importing takes most of each run's time, so they run in parallel.
     with ThreadPoolExecutor(usable_cores()) as pool:
         resumed = pool.submit(stop_and_resume)
         exact = pool.submit(workspace.train, "fp32", [*job, "model.precision=fp32"])
@@ -64,6 +64,7 @@ def check_layouts(workspace: Workspace, precision: str) -> Iterator[Finding]:
 
 
 def _largest_gap(*runs: Run) -> float:
+    """Return the largest difference between two runs' losses at the same step."""
     one, other = ([row["loss"] for row in files.read_json_lines(run.metrics_file)] for run in runs)
     if not len(one) == len(other) == _STEPS:
         raise RunError(f"{len(one)} and {len(other)} steps were recorded, of {_STEPS}")

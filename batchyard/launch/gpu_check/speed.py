@@ -1,4 +1,4 @@
-"""Time random models on blocks of random tokens beside TRL, and compare their peak memory with the estimate."""
+"""Time training on random models and tokens against TRL, and compare the peak memory with our estimate."""
 
 import dataclasses
 import statistics
@@ -23,12 +23,14 @@ from batchyard.training.memory_checks import memory_settings
 
 # The first step warms up, and is not timed.
 _STEPS = 5
-# The estimate as a share of the peak. Too low costs a job, and too high only some speed.
+# The accepted ratio of the estimate to the peak. Too low an estimate costs a job, and too high only some speed.
 _ESTIMATE_RANGE = (0.95, 1.1)
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A training job to time: a sample model, its batch size and length, and the GPU memory that it needs."""
+
     model: str
     lora: bool
     batch: int
@@ -65,8 +67,8 @@ def check_speed(workspace: Workspace, workload: Workload) -> Iterator[Finding]:
     mfu = f", MFU {metrics['mfu']:.1%}" if "mfu" in metrics else ""
     rates = f"{metrics['tokens_per_second']:,.0f} tokens/s, {metrics['tflops_per_gpu']:.3g} TFLOP/s{mfu}"
     yield Finding("speed", "ok", f"{workload}: {rates}.")
-    yield _judge_estimate(run, workload, device)
-    yield _beside_trl(workspace, workload, metrics["tokens_per_second"])
+    yield _check_estimate(run, workload, device)
+    yield _compare_with_trl(workspace, workload, metrics["tokens_per_second"])
 
 
 def _blocks(workload: Workload) -> RandomExamples:
@@ -75,7 +77,8 @@ def _blocks(workload: Workload) -> RandomExamples:
     return RandomExamples(workload.batch, workload.length, shape.vocabulary)
 
 
-def _judge_estimate(run: Run, workload: Workload, device: torch.device) -> Finding:
+def _check_estimate(run: Run, workload: Workload, device: torch.device) -> Finding:
+    """Compare the run's peak memory with the estimate for the micro-batch that it chose."""
     spec, choice = load_spec(run.spec_file), files.read_json(run.dir / "micro_batch.json")["choice"]
     shape, blocks, limit = model_shape(spec), list(_blocks(workload)), batching.MicroBatch(choice["tokens"])
     passes = batching.into_passes(blocks, limit, batching.count_passes(blocks, limit))
@@ -90,13 +93,14 @@ def _judge_estimate(run: Run, workload: Workload, device: torch.device) -> Findi
     return Finding("memory", "ok" if _ESTIMATE_RANGE[0] <= estimate / peak <= _ESTIMATE_RANGE[1] else "warning", text)
 
 
-def _beside_trl(workspace: Workspace, workload: Workload, our_rate: float) -> Finding:
+def _compare_with_trl(workspace: Workspace, workload: Workload, our_rate: float) -> Finding:
+    """Time TRL on the same workload with several settings, and report our speed relative to its best."""
     if missing := [package for package in ("trl", "pandas", "pyarrow") if not is_installed(package)]:
         return Finding("TRL", "unchecked", f"This Python lacks {', '.join(missing)}, which the benchmarks extra has.")
     tries: dict[str, dict[str, Any]] = {f"micro-batch {size}": {"micro_batch": size} for size in workload.micro_batches}
     tries["activation checkpointing"] = {"micro_batch": workload.micro_batches[-1], "activation_checkpointing": True}
     if workspace.device.type == "cuda" and is_installed("liger-kernel"):
-        # Last, since Liger patches Transformers for good.
+        # These come last, since Liger's patches to Transformers cannot be undone.
         tries |= {f"Liger, {name}": settings | {"use_liger_kernel": True} for name, settings in tries.items()}
     rows = [{"input_ids": block.ids.tolist()} for block in _blocks(workload)]
     job = {

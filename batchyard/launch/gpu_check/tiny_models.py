@@ -1,4 +1,4 @@
-"""Tiny random models of real architectures."""
+"""Build tiny models of real architectures, with random weights."""
 
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 import transformers
 
 VOCABULARY = 512
-# Caps low enough to bite.
+# Settings that make each architecture's special features matter, such as soft caps low enough to change the logits.
 _OWN_SETTINGS: dict[str, dict[str, Any]] = {
     "gemma2": {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0, "query_pre_attn_scalar": 8},
     "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"]},
@@ -34,7 +34,7 @@ def tiny(model_type: str, hidden: int = 32) -> Any:
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    # Norms start at one, which would hide a missing product.
+    # Norm weights start at one, which would hide a kernel that forgets to multiply by them.
     for name, weight in model.named_parameters():
         if "norm" in name:
             weight.data += 0.1 * torch.randn_like(weight)
@@ -42,7 +42,7 @@ def tiny(model_type: str, hidden: int = 32) -> Any:
 
 
 def save_tiny_llama(folder: Path, hidden: int) -> None:
-    """Write a model that a run can name, with a tokenizer that makes a token of each byte."""
+    """Save a tiny Llama that a run can use as `model.name`, with a tokenizer that has one token for each byte."""
     tiny("llama", hidden).save_pretrained(folder)
     pieces = ["<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({piece: index for index, piece in enumerate(pieces)}, []))

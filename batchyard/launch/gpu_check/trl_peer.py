@@ -1,4 +1,4 @@
-"""TRL's SFTTrainer on ready-made tokens: the peer that `doctor --gpu` and benchmarks/speed.py time.
+"""Time TRL's SFTTrainer on tokenized examples, as the baseline of `doctor --gpu` and benchmarks/speed.py.
 
 Run the module with a JSON file that lists settings. Each gets a row in the `results` file that it names.
 """
@@ -23,6 +23,8 @@ from batchyard.models.loading import with_random_weights
 
 
 class Clock(transformers.TrainerCallback):
+    """Times each epoch and the first step. With `takes_turns`, the process pauses after each epoch until SIGCONT."""
+
     def __init__(self, takes_turns: bool) -> None:
         self.takes_turns, self.epochs, self.first_step = takes_turns, list[float](), 0.0
 
@@ -41,6 +43,7 @@ class Clock(transformers.TrainerCallback):
 
 
 def train(job: dict[str, Any], micro_batch: int, attention: str = "sdpa", **settings: Any) -> dict[str, Any]:
+    """Train with one setting, and return the epochs' times, the time to the first step, peak memory and padding."""
     rows, on_gpu = job["examples"], job["on_gpu"]
     per_step = job["batch"]
     if settings.get("packing"):
@@ -82,7 +85,7 @@ def train(job: dict[str, Any], micro_batch: int, attention: str = "sdpa", **sett
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: computed.append(inputs[0].numel()))
     trainer.train()
     padding = 1 - job["epochs"] * sum(len(row["input_ids"]) for row in rows) / sum(computed)
-    # Grouping leaves almost no padding in a large corpus, so the padding that it leaves among these few is not charged.
+    # In a large corpus, grouping by length leaves almost no padding, so the time spent on it here is not counted.
     charged = 1 - padding if settings.get("train_sampling_strategy") == "group_by_length" else 1
     return {
         "epochs": [seconds * charged for seconds in clock.epochs],

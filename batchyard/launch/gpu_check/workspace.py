@@ -1,4 +1,4 @@
-"""Start runs from inside the check's own, as a user on this node would."""
+"""Start training runs from inside the GPU check's job, as a user on this node would."""
 
 import contextlib
 import importlib.metadata
@@ -17,14 +17,17 @@ import batchyard
 from batchyard.runs.folder import Root, Run
 from batchyard.spec.errors import RunError
 
-# These would make a child take itself for a rank of the job around it.
+# Prefixes of the variables that would make a child process act as a rank of the enclosing job.
 _JOB_VARIABLES = ("BATCHYARD_", "SLURM_", "SUBMITIT_", "PMI", "OMPI_", "MASTER_", "RANK", "LOCAL_", "WORLD_SIZE")
 _MAIN = "import sys; from batchyard.cli import main; sys.exit(main())"
 _HUNG_AFTER_SECONDS = 240
 
 
 def is_installed(package: str) -> bool:
-    """Ask the package's metadata, since the worker hides from imports what its own run does not use."""
+    """Return whether a package is installed.
+
+    It reads the metadata, since the worker hides from imports the packages that its own run does not use.
+    """
     return any(importlib.metadata.distributions(name=package))
 
 
@@ -40,19 +43,22 @@ class Workspace:
         return self.dir / "tiny"
 
     def train(self, name: str, overrides: Sequence[str], *, ranks: int = 1, stop_after: int = 0) -> Run:
-        """Train to the end, or press Ctrl-C once that step is saved. Raises `RunError` if the run fails."""
+        """Train to the end, or send Ctrl-C once step `stop_after` is saved. Raises `RunError` if the run fails."""
         root, gpus = Root(self.dir / name), ranks if self.device.type == "cuda" else 0
-        place = [
+        placement = [
             "cluster=local",
             f"root={name}",
             f"resources.gpus_per_node={gpus}",
             f"resources.ranks_per_node={ranks}",
         ]
-        self.python(name, "-c", _MAIN, *overrides, *place, stop_after=stop_after)
+        self.python(name, "-c", _MAIN, *overrides, *placement, stop_after=stop_after)
         return root.run(root.run_ids()[0])
 
     def python(self, name: str, *arguments: str, stop_after: int = 0) -> None:
-        """Run this Python on this code. Raises `RunError` with the last error in its output."""
+        """Run Python with these arguments and this copy of batchyard.
+
+        Raises `RunError` with its last error if it fails.
+        """
         env = {variable: value for variable, value in os.environ.items() if not variable.startswith(_JOB_VARIABLES)}
         paths = [str(Path(batchyard.__file__).parents[1]), env.get("PYTHONPATH")]
         env |= {"PYTHONPATH": os.pathsep.join(filter(None, paths)), "HF_HUB_OFFLINE": "1"}
