@@ -32,9 +32,22 @@ class MicroBatch:
 
 def steps_of_epoch(examples: int, global_batch_size: int, seed: int, epoch: int) -> list[np.ndarray]:
     """Indices of each step's examples. A short last step is kept."""
-    # RandomState, because NumPy keeps its stream the same in every release.
-    order = np.random.RandomState([seed, epoch]).permutation(examples)
+    order = _order(examples, seed, epoch)
     return [order[start : start + global_batch_size] for start in range(0, examples, global_batch_size)]
+
+
+def steps_for_tokens(dataset: TokenizedDataset, global_batch_size: int, seed: int, tokens: int) -> int:
+    """Count the steps up to the one with which so many tokens have been trained on."""
+    lengths = dataset.lengths(np.arange(len(dataset)))
+    epochs, left = divmod(tokens - 1, int(lengths.sum()))
+    so_far = np.cumsum(lengths[_order(len(dataset), seed, epochs)])
+    last_example = int(np.searchsorted(so_far, left + 1))
+    return epochs * math.ceil(len(dataset) / global_batch_size) + last_example // global_batch_size + 1
+
+
+def _order(examples: int, seed: int, epoch: int) -> np.ndarray:
+    # RandomState, because NumPy keeps its stream the same in every release.
+    return np.random.RandomState([seed, epoch]).permutation(examples)
 
 
 def share_of_step(

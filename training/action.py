@@ -27,6 +27,7 @@ from batchyard.spec.errors import RunError
 from batchyard.spec.spec import PlannedSpec
 from batchyard.training import resharding, trackers
 from batchyard.training.arguments import training_arguments
+from batchyard.training.cooldown import parent_checkpoint
 from batchyard.training.micro_batch import settle_micro_batch
 from batchyard.training.model import stop_where_replies_end, trainable_model
 from batchyard.training.run_trainer import RunTrainer
@@ -56,6 +57,8 @@ def train(spec: PlannedSpec, context: Context) -> dict[str, Any]:
     checkpoints = Checkpoints(context, keep=spec.trainer.save_total_limit, stays=spec.trainer.keeps)
     checkpoint = checkpoints.latest_whole()
     context.resume_from(checkpoint.step if checkpoint else 0)
+    if checkpoint is None and spec.first_step:
+        checkpoint = checkpoints.of_another_run(parent_checkpoint(spec))
     with resharding.readable_here(checkpoint, spec, context) as (resume_dir, universal):
         # Before the model: under ZeRO-3 the arguments make `from_pretrained` partition the weights as they load.
         arguments = training_arguments(

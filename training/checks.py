@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from batchyard.console.messages import counted
 from batchyard.data_tools.checks import Summary, check_data, describe_sources
@@ -18,9 +19,14 @@ from batchyard.models.trial import check_tokenizer
 from batchyard.spec.errors import Problem, nearest
 from batchyard.spec.memo import remembered
 from batchyard.spec.spec import PlannedSpec
+from batchyard.training.cooldown import check_cooldown
 from batchyard.training.deepspeed_checks import check_deepspeed
 from batchyard.training.memory_checks import check_memory
 
+# Beyond this many, a budget was probably meant for a larger corpus.
+_MOST_USEFUL_EPOCHS = 5
+_DECAYS = ("linear", "cosine", "1-sqrt")
+_WSD_KEYS = ("num_decay_steps", "num_stable_steps", "warmup_type", "decay_type", "min_lr_ratio", "num_cycles")
 _TRACKERS = ("tensorboard", "mlflow", "wandb")
 
 
@@ -43,7 +49,9 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
     yield from check_validation_overlap(spec) if summary else ()
     yield from _check_batch(spec)
     yield from _check_schedule(spec)
-    yield from _check_kept_steps(spec, None if lengths.has_blocks else summary)
+    yield from _check_budget(spec, lengths)
+    yield from _check_kept_steps(spec, lengths, summary)
+    yield from check_cooldown(spec)
     yield from _check_validation(spec, summary)
     yield from check_deepspeed(spec)
     adapter_problems = list(_check_adapter(spec))
@@ -57,8 +65,30 @@ def _describe_steps(spec: PlannedSpec, lengths: Lengths) -> Iterator[Problem]:
         trainer, about = spec.trainer, "" if counts.is_exact else "about "
         an_epoch = math.ceil(counts.examples / trainer.global_batch_size)
         steps = trainer.max_steps if trainer.max_steps > 0 else math.ceil(trainer.num_train_epochs * an_epoch)
-        reason = f"{about * (trainer.max_steps < 0)}{counted(steps, 'step')} of {trainer.global_batch_size:,} examples"
-        yield Problem("", None, f"It trains for {reason}; an epoch has {about}{an_epoch:,}", level="note")
+        length = about * (trainer.max_steps < 0) + counted(steps - spec.first_step, "step")
+        if in_budget := _steps_in_budget(spec, lengths):
+            length = f"{trainer.max_tokens:,} tokens, in about {counted(in_budget, 'step')}"
+        reason = f"It trains for {length} of {trainer.global_batch_size:,} examples; an epoch has {about}{an_epoch:,}"
+        yield Problem("", None, reason, level="note")
+
+
+def _steps_in_budget(spec: PlannedSpec, lengths: Lengths) -> int | None:
+    """Estimate the steps that `trainer.max_tokens` comes to, where the data's tokens can be counted."""
+    tokens, size = spec.trainer.max_tokens, spec.trainer.global_batch_size
+    if tokens and (counts := lengths.counts) and counts.examples:
+        epochs, share = divmod(tokens / counts.tokens, 1)
+        return int(epochs) * math.ceil(counts.examples / size) + math.ceil(share * counts.examples / size)
+    return math.ceil(tokens / (size * spec.data.block_length)) if tokens and lengths.is_blocks else None
+
+
+def _check_budget(spec: PlannedSpec, lengths: Lengths) -> Iterator[Problem]:
+    trainer, tokens = spec.trainer, spec.trainer.max_tokens
+    if tokens and trainer.max_steps > 0:
+        reason = f"and trainer.max_steps={trainer.max_steps} both say when the run ends"
+        yield Problem("trainer.max_tokens", tokens, reason, "Leave one out, or set trainer.max_steps=-1.")
+    elif tokens and (counts := lengths.counts) and 0 < counts.tokens < tokens / _MOST_USEFUL_EPOCHS:
+        reason = f"takes {tokens / counts.tokens:,.0f} passes over the data, which has {counts.tokens:,} tokens"
+        yield Problem("trainer.max_tokens", tokens, reason, "Lower it, or add data.", "repeats", "warning")
 
 
 def _check_batch(spec: PlannedSpec) -> Iterator[Problem]:
@@ -80,7 +110,7 @@ def _check_batch(spec: PlannedSpec) -> Iterator[Problem]:
 
 def _check_schedule(spec: PlannedSpec) -> Iterator[Problem]:
     trainer = spec.trainer
-    for name in ("logging_steps", "eval_steps", "save_steps", "warmup_steps"):
+    for name in ("logging_steps", "eval_steps", "save_steps", "warmup_steps", "cooldown_steps"):
         if (value := getattr(trainer, name) or 0) > 1 and value != int(value):
             yield Problem(f"trainer.{name}", value, "must be a whole number of steps, or a share below 1")
     if 0 < trainer.max_steps < trainer.warmup_steps:
@@ -90,6 +120,8 @@ def _check_schedule(spec: PlannedSpec) -> Iterator[Problem]:
     if needs_floor and not {"min_lr", "min_lr_rate"} & set(trainer.lr_scheduler_kwargs or {}):
         fix = "Set trainer.lr_scheduler_kwargs.min_lr_rate=0.1, for example."
         yield Problem("trainer.lr_scheduler_type", trainer.lr_scheduler_type, "needs a lowest rate", fix)
+    if trainer.lr_scheduler_type == "warmup_stable_decay":
+        yield from _check_decay(trainer.lr_scheduler_kwargs or {})
     if spec.data.max_length == 1:
         yield Problem("data.max_length", spec.data.max_length, "leaves no token to predict", "Raise it.")
     if spec.model.precision == "fp16" and spec.resources.gpus_per_node == 0:
@@ -103,10 +135,29 @@ def _check_schedule(spec: PlannedSpec) -> Iterator[Problem]:
             yield Problem("trainer.report_to", tracker, "not a tracker", nearest(tracker, _TRACKERS), "tracker")
 
 
-def _check_kept_steps(spec: PlannedSpec, summary: Summary | None) -> Iterator[Problem]:
+def _check_decay(options: dict[str, Any]) -> Iterator[Problem]:
+    key = "trainer.lr_scheduler_kwargs"
+    if "num_decay_steps" not in options:
+        fix = f"Set {key}.num_decay_steps."
+        yield Problem("trainer.lr_scheduler_type", "warmup_stable_decay", "needs the length of its decay", fix)
+    for name, value in options.items():
+        if name not in _WSD_KEYS:
+            yield Problem(f"{key}.{name}", value, "this schedule has no such option", nearest(name, _WSD_KEYS))
+        elif name.endswith("_type") and value not in _DECAYS:
+            yield Problem(f"{key}.{name}", value, "no such shape", nearest(str(value), _DECAYS))
+        elif not name.endswith("_type") and not (isinstance(value, int | float) and value >= 0):
+            yield Problem(f"{key}.{name}", value, "must be a number, and not negative")
+        elif name.endswith("_steps") and value != int(value):
+            yield Problem(f"{key}.{name}", value, "must be a whole number of steps")
+
+
+def _check_kept_steps(spec: PlannedSpec, lengths: Lengths, summary: Summary | None) -> Iterator[Problem]:
     trainer, kept = spec.trainer, spec.trainer.keep_steps
     last = trainer.max_steps
-    if last < 0 and summary:
+    if kept and trainer.max_tokens:
+        # With room for the estimate's error.
+        last = math.ceil(1.05 * (_steps_in_budget(spec, lengths) or 0))
+    elif last < 0 and summary and not lengths.has_blocks:
         last = math.ceil(trainer.num_train_epochs * math.ceil(summary.examples / trainer.global_batch_size))
     if kept and 0 < last < (step := kept if isinstance(kept, int) else max(kept)):
         reason = f"step {step:,} is never reached, as the run ends by step {last:,}"
@@ -144,6 +195,9 @@ def _check_adapter(spec: PlannedSpec) -> Iterator[Problem]:
         reason = "is an adapter, which cannot be merged into quantized or partitioned weights"
         fix = "Go on training it with action=finetuning, or merge it first with action=prepare prepare.merge=true."
         yield Problem("model.name", spec.model.name, reason, fix)
+    if spec.first_step:
+        # A cooldown has the settings that its adapter was made with.
+        return
     if changed and (peft.method == "none" or source.base):
         reason, fix = "has no effect without LoRA", "Add peft=lora or action=finetuning."
         if peft.method != "none":

@@ -39,7 +39,7 @@ class Recorder:
     def end_step(self, step: int, **values: Any) -> dict[str, Any]:
         """The row, to which more can be added until it is written."""
         row = values | {"tokens": self._trainer.step_tokens, "tflop": self._trainer.step_operations / 1e12}
-        if step == 1:
+        if step == self._trainer.spec.first_step + 1:
             row["time_to_first_step_s"] = devices.seconds_since_start(self._device)
         self._unwritten.append((step, row, (self._step_began, self._now())))
         return row
@@ -86,7 +86,7 @@ class Recorder:
         if not rows:
             return {}
         ranks, (parameters, trained) = self._context.world_size, self._parameters
-        steady = [row for row in steps_on(self._context.run, ranks) if row["step"] > 1]
+        steady = [row for row in steps_on(self._context.run, ranks) if row["step"] > rows[0]["step"]]
         summary = {
             "loss": rows[-1]["loss"],
             "parameters": parameters,

@@ -24,7 +24,7 @@ def readable_here(
     if checkpoint is None or checkpoint.world_size == context.world_size or spec.deepspeed.stage == 0:
         yield str(checkpoint.dir) if checkpoint else None, False
         return
-    converted = checkpoint.dir.with_name("resharded")
+    converted = context.run.checkpoints_dir / "resharded"
     if context.rank == 0:
         print(f"Converting {checkpoint.dir.name} from {checkpoint.world_size} ranks to {context.world_size}.")
         _convert(checkpoint.dir, converted)
@@ -38,7 +38,7 @@ def readable_here(
 
 def _convert(source: Path, target: Path) -> None:
     files.remove_folder(target)
-    target.mkdir()
+    target.mkdir(parents=True)
     for path in source.iterdir():
         if path.is_file():
             (target / path.name).symlink_to(path)

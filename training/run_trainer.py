@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
+from batchyard.data_tools.batching import steps_for_tokens
 from batchyard.hpc_tech import devices
 from batchyard.models.loading import keep_published_settings
 from batchyard.runs import files
@@ -14,9 +15,10 @@ from batchyard.runs.checkpoints import Checkpoints
 from batchyard.runs.context import Context
 from batchyard.spec.spec import PlannedSpec
 from batchyard.training import resharding
+from batchyard.training.cooldown import steps_before_data
 from batchyard.training.recording import Recorder
 from batchyard.training.recovery import Recovery
-from batchyard.training.trainer import StepTrainer
+from batchyard.training.trainer import StepLoader, StepTrainer
 from batchyard.training.validation import Validator
 
 
@@ -45,6 +47,18 @@ class RunTrainer(StepTrainer):
         self._weight_decays = [group["weight_decay"] for group in groups if group["params"]]
         return optimizer
 
+    def set_initial_training_values(self, args: Any, loader: StepLoader) -> Any:
+        if tokens := self.spec.trainer.max_tokens:
+            args.max_steps = steps_for_tokens(loader.dataset, loader.global_batch_size, loader.seed, tokens)
+        return super().set_initial_training_values(args, loader)
+
+    def _init_training_state(self, max_steps: int, steps_in_epoch: int, *args: Any) -> tuple[int, int]:
+        """Load the state, and give the place in the data: whole epochs, and steps of the next."""
+        super()._init_training_state(max_steps, steps_in_epoch, *args)
+        # Trainer would keep the checkpoint's intervals for logging, validating and saving.
+        self.state.compute_steps(self.args, max_steps)
+        return divmod(self.state.global_step - steps_before_data(self.spec), steps_in_epoch)
+
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         """Runs once the checkpoint is loaded and ZeRO has taken the weights, before the first step."""
         prepared = super()._prepare_for_training(*args, **kwargs)
@@ -56,7 +70,11 @@ class RunTrainer(StepTrainer):
                 # Without ZeRO, DeepSpeed sets its optimizer up by a step on zero gradients, which Adam would count.
                 self.model_wrapped.optimizer.optimizer.state.clear()
                 self.model_wrapped.optimizer.refresh_fp32_params()
-        if self.eval_dataset and self.state.global_step == 0:
+        is_at_start = self.state.global_step == self.spec.first_step
+        if is_at_start and self.spec.first_step:
+            # A cooldown begins at the rate that the checkpoint had got to. Its own checkpoints keep this.
+            self.lr_scheduler.base_lrs = list(self.lr_scheduler.get_last_lr())
+        if is_at_start and self.eval_dataset:
             self.validator.record_baseline()
         devices.forget_peak_memory(self.args.device)
         return prepared

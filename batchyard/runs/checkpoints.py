@@ -125,6 +125,13 @@ class Checkpoints:
         self._refuse_to_start_over(list(damaged.values()))
         return None
 
+    def of_another_run(self, folder: Path) -> Checkpoint:
+        """Verify a checkpoint that this run branches from."""
+        manifest = files.read_json(folder / _MANIFEST)
+        if damage := self._find_damage(folder, manifest and manifest["files"]):
+            raise RunError(f"{folder} is damaged: {damage}. Restore it, or name another step.")
+        return Checkpoint(folder, manifest["step"], manifest["world_size"])
+
     def _find_damage(self, folder: Path, checksums: dict[str, list[int]] | None) -> str:
         found = [] if checksums else [f"{_MANIFEST} is missing or unreadable"]
         for name in sorted(checksums or {})[self.context.rank :: self.context.world_size]:

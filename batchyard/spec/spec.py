@@ -145,6 +145,11 @@ class Spec(Section):
         return next(filter(None, (section.shell_line() for section in self.own_sections)), None)
 
     @property
+    def first_step(self) -> int:
+        """Give the step that training goes on from: 0, but for a cooldown."""
+        return (self.model.step or 0) if self.trainer.cooldown_steps else 0
+
+    @property
     def used_metrics(self) -> list[str]:
         """Give `metrics`, unless nothing is scored by them."""
         used = self.action.used_keys(translates=bool(self.trainer.eval_translations))

@@ -35,6 +35,11 @@ class TrainerSpec(Section):
     gradient_accumulation_steps: Count | None = None
     num_train_epochs: Positive = 1
     max_steps: Count | Literal[-1] = -1
+    max_tokens: Count | None = None
+    """A budget such as `2e9`, in place of steps or epochs. The run ends with the step that reaches it."""
+    cooldown_steps: Positive | None = None
+    """Go on from `model.name=RUN@STEP` with its optimizer state, and lower the rate to zero in so many steps. A value
+    below 1 is a share of all steps."""
     seed: Seed = 42
     data_seed: Seed | None = None
 
@@ -108,7 +113,10 @@ class TrainerSpec(Section):
 
 
 # The keys that Transformers does not have.
-OWN = {"global_batch_size", "micro_batch_tokens", "eval_translations", "keep_steps", "peak_tflops"}
+OWN = {
+    "global_batch_size", "micro_batch_tokens", "max_tokens", "cooldown_steps", "eval_translations", "keep_steps",
+    "peak_tflops",
+}  # fmt: skip
 
 RENAMED = {
     "evaluation_strategy": "eval_strategy",

@@ -25,11 +25,12 @@ def rehearsal_of(spec: Spec) -> Spec:
     batch = max(1, trainer.global_batch_size * nodes // resources.nodes)
     seconds = min(map(to_seconds, filter(None, (_TIME, resources.time, *(queue.max_time for queue in queues)))))
     examples = spec.generation.batch_size * 2 if spec.action.ignores("trainer") else max(batch * _STEPS * 2, 256)
+    trainer = _with(trainer, max_steps=spec.first_step + _STEPS, max_tokens=None)
     return _with(
         spec,
         cluster=cluster,
         resources=_with(resources, nodes=nodes, time=to_text(seconds)),
-        trainer=_with(trainer, max_steps=_STEPS, global_batch_size=batch, warmup_steps=0, save_strategy="steps"),
+        trainer=_with(trainer, global_batch_size=batch, warmup_steps=0, save_strategy="steps"),
         data=_with(spec.data, max_examples=min(examples, spec.data.max_examples or examples)),
         recovery=_with(spec.recovery, max_requeues=0, max_retries=0),
     )

@@ -8,6 +8,7 @@ from batchyard.hpc_tech.placement import place
 from batchyard.launch.compose.composer import Composer, Point
 from batchyard.launch.own_code.finding import with_code
 from batchyard.launch.plan import inputs
+from batchyard.launch.plan.cooldown import branch_off
 from batchyard.launch.plan.inheritance import inherit
 from batchyard.launch.plan.rehearsal import rehearsal_of
 from batchyard.runs.folder import Root
@@ -47,7 +48,9 @@ class SpecPlanner:
         # A config may be a copy of an older run's spec.
         if (spec := self._validated(tree | {"format_version": FORMAT_VERSION}, problems)) is None:
             return None
-        if spec.inherit:
+        if spec.trainer.cooldown_steps and not spec.action.ignores("trainer"):
+            spec = branch_off(spec, point, earlier)
+        elif spec.inherit:
             is_default = spec.model.name == keys.get(self.composer.base({}), "model.name")
             is_default = is_default and not point.keys() & {"model", "model.name"}
             spec = inherit(spec, point, earlier, has_default_model=is_default)
