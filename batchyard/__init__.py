@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from batchyard.spec.spec import PlannedSpec
     from batchyard.training.scripts.entry import train
 
+__version__ = "0.1.0"
 __all__ = [
     "Context", "Cost", "Interrupted", "PlannedSpec", "Problem", "Refused", "RunError", "RunInfo", "RunPlan",
     "Settings", "connect", "data_path", "find_runs", "model_path", "plan", "submit", "train",

@@ -96,7 +96,7 @@ def submit(*words: str) -> list[RunInfo]:
 
 @remembering()
 def find_runs(name: str | None = None, *, root: str | os.PathLike[str] | None = None) -> list[RunInfo]:
-    """By an id, a unique prefix, a sweep's id or a job id, or else all, oldest first. Raises `Refused`."""
+    """Find runs by a name, an id, a sweep's id or a job id, or else all, oldest first. Raises `Refused`."""
     found = statuses(select_runs(Root.locate(None if root is None else os.fspath(root)), name))
     return _described(sorted(found, key=lambda status: status.submitted))
 
@@ -110,7 +110,7 @@ def plans_of(submission: Submission) -> list[RunPlan]:
         amount, most = (job.cost / len(job.runs), job.cost_with_requeues / len(job.runs)) if job else (0, 0)
         cost = Cost(round(amount, 6), run.spec.cluster.billing.unit, round(most, 6))
         script = (job.script or None) if job else None
-        placed, links = (where.qos, where.partition, where.nodes), (run.spec.name, list(run.after))
+        placed, links = (where.qos, where.partition, where.nodes), (run.spec.label, list(run.after))
         plans.append(RunPlan(run.id, *placed, cost, script, run.point, not job, run.spec, *links))
     return plans
 

@@ -14,6 +14,7 @@ from batchyard.slurm.commands import SlurmError, call
 JobKey = tuple[str, int]
 # Otherwise an array's indices are cut off at 64 characters.
 _WHOLE_LISTS = {"SLURM_BITSTR_LEN": "0"}
+EPOCH_TIMES = {"SLURM_TIME_FORMAT": "%s"}
 _RECORD = re.compile(
     r"^(\d+)(?:_(\d+|\[[^|]*\]))?\|([A-Z_]+)[^|\n]*\|([^|\n]*)\|(.*?)\n(?=\d[^|\n]*\||\Z)", re.M | re.S
 )
@@ -24,6 +25,8 @@ class JobState:
     id: str
     state: str
     reason: str
+    # When Slurm expects a pending job to start, in seconds since the epoch.
+    start: int | None = None
 
     @property
     def is_running(self) -> bool:
@@ -44,17 +47,19 @@ def parse_jobs(text: str) -> dict[JobKey, JobState]:
     jobs: dict[JobKey, JobState] = {}
     # By id, so that a follow-on job replaces the one before it.
     for job, indices, state, reason, folder in sorted(_RECORD.findall(text), key=lambda record: int(record[0])):
+        start, reason = found.groups() if (found := re.fullmatch(r"start=(\S*) (.*)", reason)) else ("", reason)
+        reason, start = "" if reason == "None" else reason, int(start) if start.isdigit() else None
         for index in _indices(indices or "0"):
             job_id = f"{job}_{index}" if indices else job
-            jobs[job_key(folder, index)] = JobState(job_id, state, "" if reason == "None" else reason)
+            jobs[job_key(folder, index)] = JobState(job_id, state, reason, start)
     return jobs
 
 
 def queued_jobs(users: Collection[str], cluster: str | None = None) -> dict[JobKey, JobState]:
     """Jobs that are pending or running. This is the truth; sacct lags, and shows a requeued job's past."""
     # Not --array, which leaves out the last task of a range such as 0-20:2.
-    command = ["squeue", "--noheader", "--all", f"--user={','.join(sorted(users))}", "--format=%i|%T|%r|%Z"]
-    return parse_jobs(call(*command, variables=_WHOLE_LISTS, cluster=cluster))
+    command = ["squeue", "--noheader", "--all", f"--user={','.join(sorted(users))}", "--format=%i|%T|start=%S %r|%Z"]
+    return parse_jobs(call(*command, variables=_WHOLE_LISTS | EPOCH_TIMES, cluster=cluster))
 
 
 def waiting_jobs(user: str, field: str = "%E") -> dict[JobKey, JobState]:

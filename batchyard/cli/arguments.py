@@ -3,11 +3,13 @@
 import argparse
 from typing import Any
 
-_RUN_HELP = "an id, a unique prefix, a sweep's id or a job id"
+_RUN_HELP = "a name, an id, a unique prefix, a sweep's id or a job id"
 _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
     "root": ("--root", {"metavar": "DIR", "help": "where the runs are (default: $BATCHYARD_ROOT, else ./outputs)"}),
     "run": ("run", {"metavar": "RUN", "help": _RUN_HELP}),
     "any_run": ("run", {"metavar": "RUN", "nargs": "?", "help": _RUN_HELP}),
+    "runs": ("runs", {"metavar": "RUN", "nargs": "+", "help": _RUN_HELP}),
+    "any_runs": ("runs", {"metavar": "RUN", "nargs": "*", "help": f"{_RUN_HELP} (default: all runs)"}),
     "words": ("words", {"metavar": "KEY=VALUE", "nargs": "*", "help": "settings, as for a run"}),
     "json": ("--json", {"action": "store_true", "help": "print JSON alone"}),
 }

@@ -22,6 +22,7 @@ Train, fine-tune and evaluate language models, here or on a Slurm cluster.
 Options:
   --cfg job                 print the spec as planned
   --json                    print the plan or the runs' states as JSON
+  --version                 print the version
   -sc install=bash          print the script for tab completion (also zsh and fish)
 """
 

@@ -6,6 +6,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+import batchyard
 from batchyard.api import RunPlan, plans_of
 from batchyard.cli.arguments import settings_of
 from batchyard.console.json_output import stdout_to_stderr
@@ -28,6 +29,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("-c", "--cfg", choices=["job"])
     parser.add_argument("-sc", "--shell-completion", action="store_true")
     parser.add_argument("--root")
+    parser.add_argument("--version", action="version", version=f"batchyard {batchyard.__version__}")
     # Accepted and not needed: Hydra's, and the one that the deepspeed launcher adds.
     parser.add_argument("-m", "--multirun", "--resolve", action="store_true")
     parser.add_argument("--local_rank", "--local-rank")

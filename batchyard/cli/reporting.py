@@ -1,12 +1,10 @@
 """Join runs' states, which the launcher knows, to the report on them."""
 
 import importlib.util
-import math
-import shutil
-import sys
 from collections.abc import Sequence
 from typing import Any
 
+from batchyard.console.tables import terminal_width
 from batchyard.launch.status import Status
 from batchyard.report.entries import Entry, read_run
 from batchyard.report.tables import Table, tabulate
@@ -15,7 +13,10 @@ from batchyard.spec.metrics import METRICS
 
 
 def entries_of(found: Sequence[Status], skip: int | None = None) -> list[Entry]:
-    return [read_run(status.run, status.state, status.reason, skip) for status in found]
+    entries = [read_run(status.run, status.state, status.reason, skip) for status in found]
+    for entry, status in zip(entries, found, strict=True):
+        entry.notes = [*status.warnings, *entry.notes]
+    return entries
 
 
 def resample(
@@ -31,8 +32,7 @@ def resample(
 
 
 def print_tables(tables: Sequence[Table], *, tests_anew: bool = False) -> None:
-    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else math.inf
-    print(as_text(tables, width, tests_anew=tests_anew))
+    print(as_text(tables, terminal_width(), tests_anew=tests_anew))
 
 
 def print_report(found: Sequence[Status]) -> None:

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from batchyard.console.messages import print_table
+from batchyard.console.tables import print_table
 from batchyard.evaluation.checks import check_metrics_installed
 from batchyard.evaluation.judges import OutsideRuns
 from batchyard.hpc_tech.side_environments import is_ready

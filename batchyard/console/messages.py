@@ -4,13 +4,15 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 from batchyard.spec.errors import Problem, Refused, has_error
 
 _LABELS = {"error": ("error", 31), "warning": ("warning", 33), "unchecked": ("not checked", 2), "note": ("note", 2)}
-_CONTROLS = re.compile(r"(?P<drawing>\x1b\[[0-9;]*m|\r)|[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_CONTROLS = re.compile(
+    r"(?P<drawing>\x1b\[[0-9;]*m|\r)|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]"
+)
 _MOST_PER_KEY, _MOST_NOTES = 4, 20
 SITE_VARIABLE = "BATCHYARD_SITE_WORDS"
 STOPPING = "\nStopping after this step, with its work saved. Press Ctrl-C again to stop at once."
@@ -51,12 +53,6 @@ def print_or_refuse(problems: Iterable[Problem]) -> None:
     if has_error(problems := list(problems)):
         raise Refused(*problems)
     print_problems(problems)
-
-
-def print_table(rows: Sequence[Sequence[object]]) -> None:
-    cells = [["" if cell is None else as_text(" ".join(str(cell).splitlines())) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
 
 
 def command_line(*words: str) -> str:

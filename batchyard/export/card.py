@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from batchyard.console.tables import Column
 from batchyard.data_tools import inputs
 from batchyard.data_tools.mixture import Mixture
 from batchyard.export.command import command_of
@@ -16,7 +17,7 @@ from batchyard.launch.control.select import in_order_of_submission
 from batchyard.models import locate
 from batchyard.report import columns, cost
 from batchyard.report.entries import Entry, read_run
-from batchyard.report.grids import Column, Grid
+from batchyard.report.grids import Grid
 from batchyard.report.scores import scores_grid
 from batchyard.report.tables import tabulate
 from batchyard.report.text import markdown_grid, markdown_text

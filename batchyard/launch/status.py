@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from batchyard.runs import files, processes
+from batchyard.runs import files, processes, rates
 from batchyard.runs.folder import Attempt, Claim, JobRecord, Progress, Run, excluded_nodes
 from batchyard.runs.outcome import Outcome, first_cause
 from batchyard.slurm import limits, states
@@ -41,6 +41,13 @@ class Status:
     after: Sequence[str] = ()
     # What the user should know, whatever the state.
     warnings: Sequence[str] = ()
+    total: int | None = None
+    loss: float | None = None
+    # Of a running run: until its last step, at the pace so far.
+    seconds_left: float | None = None
+    # Of a pending run: Slurm's forecast, in seconds since the epoch.
+    expected_start: float | None = None
+    shell_line: str | None = None
 
     @property
     def id(self) -> str:
@@ -60,10 +67,16 @@ class Status:
             "name": self.name,
             "after": list(self.after),
             "warnings": list(self.warnings),
+            "total": self.total,
+            "loss": rates.finite(self.loss),
+            "seconds_left": self.seconds_left and round(self.seconds_left),
+            "expected_start": self.expected_start and time.strftime("%FT%T%z", time.localtime(self.expected_start)),
         }
 
     def become(self, state: State, reason: str | None = None) -> None:
         self.state, self.reason = state, reason or None
+        if state != "pending":
+            self.expected_start = None
 
 
 @dataclass
@@ -143,12 +156,16 @@ def _read_folder(status: Status) -> _Open | None:
     # The submitter may have written it and ended in between.
     job = job or attempt.job()
     status.attempt, status.point, status.submitted = attempt.number, claim["point"], claim["time"]
-    status.name, status.after = claim.get("name"), claim["after"]
+    status.name, status.after, status.shell_line = status.run.name(claim), claim["after"], claim.get("shell_line")
     status.job_id, status.slurm_cluster = job["id"] if job else None, claim.get("slurm_cluster")
     progress = attempt.progress()
     status.step, status.warnings = progress.get("step"), _warnings(attempt, claim, progress)
     if status.step is None and attempt.number > 1:
-        status.step = max(earlier.progress().get("saved_step", 0) for earlier in status.run.attempts()) or None
+        progress = max(
+            reversed(list(map(Attempt.progress, status.run.attempts()))), key=lambda one: one.get("saved_step", 0)
+        )
+        status.step = progress.get("saved_step") or None
+    status.total, status.loss = progress.get("total"), progress.get("loss")
     return None if _has_ended(status, attempt) else _Open(status, attempt, claim, job, submitting)
 
 
@@ -180,8 +197,10 @@ def _has_ended(status: Status, attempt: Attempt) -> bool:
 def _alive(entry: _Open, *, running: bool, why_waiting: str = "") -> None:
     outcome = entry.attempt.outcome()
     if running and not outcome and entry.attempt.has_started():
-        cancelling = entry.attempt.cancel_requested()
-        entry.status.become("running", "being cancelled" if cancelling else entry.attempt.progress().get("phase"))
+        cancelling, progress = entry.attempt.cancel_requested(), entry.attempt.progress()
+        entry.status.become("running", "being cancelled" if cancelling else progress.get("phase"))
+        if pace := progress.get("mean_step_seconds"):
+            entry.status.seconds_left = max(0, progress["total"] - progress["step"]) * pace
     elif outcome:
         entry.status.become("pending", f"{outcome.describe()}; it will go on" + f" ({why_waiting})" * bool(why_waiting))
     else:
@@ -241,7 +260,7 @@ def _ask_slurm(entries: list[_Open], cluster: str | None) -> None:
     ended = states.ended_jobs(job_ids, cluster) if job_ids else {}
     for entry in entries:
         if job := queued.get(entry.key):
-            entry.status.job_id = job.id
+            entry.status.job_id, entry.status.expected_start = job.id, None if job.is_running else job.start
             _alive(entry, running=job.is_running, why_waiting=job.reason)
         elif entry.job is None and entry.claim.get("relayed") and _has_queued_job(entry, queued):
             _alive(entry, running=False, why_waiting="waiting for a place in the queue")

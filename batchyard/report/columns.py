@@ -2,10 +2,11 @@
 
 import json
 import math
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from batchyard.console.messages import as_text
+from batchyard.console.tables import number_format
 from batchyard.spec.metrics import CAVEATS, METRICS, Metric, metric_of
 
 
@@ -64,7 +65,6 @@ SPEEDS = (
     "memory_share", "gpu_use_percent",
 )  # fmt: skip
 _SHARES = ("efficiency", "mfu", "memory_share", "trainable_share", "data_wait_share")
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
 
 def heading(name: str) -> str:
@@ -74,7 +74,7 @@ def heading(name: str) -> str:
 def plain(value: Any) -> str:
     """A value as it would be typed, with nothing in it that a terminal would obey."""
     text = "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+    return as_text(text)
 
 
 def rounded(value: float, digits: int = 4) -> str:
@@ -93,20 +93,30 @@ def in_words(count: float) -> str:
     return f"{count / size:.4g}{letter}"
 
 
-def cell(name: str, metrics: dict[str, Any]) -> str:
-    value = metrics.get(name)
-    if name in CAVEATS and name in metrics and value is None:
-        return "unknown"
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        return plain(value)
-    if name in _SHARES:
-        spread = metrics.get(f"{name}_std")
-        return f"{rounded(100.0 * value, 3)}%" + (f" ± {rounded(100.0 * spread, 2)}" if spread else "")
+def cells(name: str, rows: Sequence[dict[str, Any]]) -> list[str]:
+    """Write a metric's value in each row, with its interval or deviation. All get the same number of decimals."""
+    scale, digits = (100.0, 3) if name in _SHARES else (1, 4)
+
+    def numbers(key: str) -> list[Any]:
+        return [scale * row[key] if type(row.get(key)) in (int, float) else None for row in rows]
+
+    values, lows, highs, spreads = (numbers(name + end) for end in ("", "_low", "_high", "_std"))
+    style = number_format((value for value in values if value is not None), digits)
+    spread_style = number_format((spread for spread in spreads if spread is not None), 2)
     if name in HEADLINES and name.endswith(("_difference", "_p")):
-        digits = metric_of(name.removesuffix("_difference")).digits
-        return f"{value:.3f}" if name.endswith("_p") else f"{value:+.{digits}f}"
-    low, high = metrics.get(f"{name}_low"), metrics.get(f"{name}_high")
-    if isinstance(low, int | float) and isinstance(high, int | float):
-        return f"{rounded(value)} ({rounded(low)} to {rounded(high)})"
-    spread = metrics.get(f"{name}_std")
-    return rounded(value) + (f" ± {rounded(spread, 2)}" if isinstance(spread, int | float) else "")
+        lows, spreads = [None] * len(rows), [None] * len(rows)
+        style = ".3f" if name.endswith("_p") else f"+.{metric_of(name.removesuffix('_difference')).digits}f"
+    texts = []
+    for row, value, low, high, spread in zip(rows, values, lows, highs, spreads, strict=True):
+        if value is None:
+            texts.append("unknown" if name in CAVEATS and name in row and row[name] is None else plain(row.get(name)))
+        elif low is not None and high is not None:
+            texts.append(f"{value:{style}} ({low:{style}} to {high:{style}})")
+        else:
+            sign = "%" * (name in _SHARES)
+            texts.append(f"{value:{style}}{sign}" + ("" if spread is None else f" ± {spread:{spread_style}}"))
+    return texts
+
+
+def cell(name: str, metrics: dict[str, Any]) -> str:
+    return cells(name, [metrics])[0]

@@ -98,7 +98,7 @@ def read_run(run: Run, state: str, reason: str | None = None, skip: int | None =
         reason,
         kind=(table and table.name) or spec.action.name,
         table=table,
-        settings=settings_of(spec),
+        settings=settings_of(spec, run),
         metrics=usage.metrics | cost.spent(run, spec) | own,
         steps=files.JsonLines(run.metrics_file),
         sets=[part for part in sets if isinstance(part, dict) and "name" in part],

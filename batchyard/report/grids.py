@@ -4,19 +4,10 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from batchyard.console.tables import Column
+
 # After a score that is significantly better, or worse, than the baseline's.
 BETTER, WORSE = "†", "‡"
-
-
-@dataclass(frozen=True)
-class Column:
-    heading: str
-    cells: list[str]
-    is_number: bool = False
-    # A heading above this column and its neighbours.
-    group: str = ""
-    # The rows that hold the best value.
-    best: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
+from batchyard.console.tables import Column, settings_column
 from batchyard.report.columns import plain
-from batchyard.report.grids import Column
 from batchyard.report.settings import RUN_IN_TEXT, TEMPLATES, Settings, differing
 
 _LONGEST_TEXT, _LONGEST_LIST = 80, 40
@@ -60,7 +60,7 @@ class Labels:
         return plain(last if is_clear else key)
 
     def key_columns(self) -> list[Column]:
-        return [Column(self.heading(key), cells) for key, cells in self._cells.items()]
+        return [settings_column(self.heading(key), cells) for key, cells in self._cells.items()]
 
     def columns(self, heading: str = "name") -> list[Column]:
         """Give the names and the keys, and the ids too where those are not enough."""

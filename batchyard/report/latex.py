@@ -4,7 +4,8 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 
-from batchyard.report.grids import BETTER, WORSE, Column, Grid, grouped, split_mark
+from batchyard.console.tables import Column
+from batchyard.report.grids import BETTER, WORSE, Grid, grouped, split_mark
 
 # In characters: what fits a page in a small font, and one of two columns.
 _PAGE, _HALF_A_PAGE = 106, 50

@@ -31,7 +31,7 @@ def averaged(entries: Sequence[Entry], keys: Sequence[str]) -> list[Entry]:
             spec = load_spec(run.spec_file)
         except Refused:
             return run.id
-        settings = {key: value for key, value in settings_of(spec).items() if key not in (*keys, "name")}
+        settings = {key: value for key, value in settings_of(spec, run).items() if key not in (*keys, "name")}
 
         def of_named(found: re.Match[str]) -> str:
             return found[0] if found[0] == run.id else recipe(run.root.run(found[0]))

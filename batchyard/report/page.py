@@ -8,8 +8,9 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
 from batchyard.console.messages import counted
+from batchyard.console.tables import Column
 from batchyard.report import columns, figures
-from batchyard.report.grids import Column, Grid, grouped, split_mark
+from batchyard.report.grids import Grid, grouped, split_mark
 from batchyard.report.labels import short_path
 from batchyard.report.plots import Plot, Styles
 from batchyard.report.proposal import COSTS, cost_grid, scaling_grids

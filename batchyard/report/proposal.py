@@ -3,10 +3,11 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+from batchyard.console.tables import Column
 from batchyard.data_tools.inputs import SAMPLE_PREFIX
 from batchyard.report import columns
 from batchyard.report.entries import Entry
-from batchyard.report.grids import Column, Grid
+from batchyard.report.grids import Grid
 from batchyard.report.labels import Labels, short_path
 from batchyard.report.scaling import Study, rate_name
 from batchyard.report.tables import Table

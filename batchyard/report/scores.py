@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from batchyard.console.tables import Column
 from batchyard.report.columns import plain
-from batchyard.report.grids import BETTER, WORSE, Column, Grid
+from batchyard.report.grids import BETTER, WORSE, Grid
 from batchyard.report.scored_on import Scored
 from batchyard.report.significance import LEVEL, Test, paired_test
 from batchyard.report.systems import Comparison, System

@@ -4,8 +4,9 @@ import importlib.util
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from batchyard.console.tables import Column
 from batchyard.report.columns import plain
-from batchyard.report.grids import Column, Grid
+from batchyard.report.grids import Grid
 from batchyard.report.scored_on import aligned
 from batchyard.report.systems import Comparison, System
 from batchyard.spec.metrics import metric_of

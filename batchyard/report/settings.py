@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from batchyard.models.locate import as_trained, source_run
-from batchyard.runs.folder import Root
+from batchyard.runs.folder import Root, Run
 from batchyard.spec import keys
 from batchyard.spec.errors import Refused
 from batchyard.spec.model import DeepSpeedSpec, split_step
@@ -30,7 +30,7 @@ _GROUPS = ("deepspeed", "peft")
 _OF_TRAINING = ("trainer", "trained", *_GROUPS)
 
 
-def settings_of(spec: PlannedSpec) -> Settings:
+def settings_of(spec: PlannedSpec, run: Run | None = None) -> Settings:
     placement = spec.placement
     settings = {
         "experiment": spec.experiment,
@@ -60,6 +60,7 @@ def settings_of(spec: PlannedSpec) -> Settings:
             del source[key]
     implied = {"peft.method", *(f"deepspeed.config.zero_optimization.{key}" for key in _IN_STRATEGY)}
     settings |= {key: value for key, value in keys.leaves(tree) if value is not None and key not in implied}
+    settings |= {"name": (run and run.name()) or spec.label, "trainer.run_name": None}
     return {key: value for key, value in settings.items() if value is not None}
 
 
@@ -71,7 +72,8 @@ def with_training(settings: Settings, root: Root) -> Settings:
         own.setdefault("model.quantization", "4bit")
     with contextlib.suppress(Refused):
         if (name := own.get("model.name")) and (run := source_run(name, root)):
-            theirs = settings_of(as_trained(run.id, load_spec(run.spec_file), root)[1])
+            trained_id, trained = as_trained(run.id, load_spec(run.spec_file), root)
+            theirs = settings_of(trained, root.run(trained_id))
             theirs |= {f"trained.{key}": theirs[key] for key in ("name", "model.name", "data.path") if key in theirs}
             if (step := split_step(name)[1]) is not None:
                 own["model.step"] = step
@@ -87,7 +89,7 @@ def name_of_model(name: str, root: Root) -> str:
     """Give the `name` of the run that made a model, and where there is none, the model's own."""
     with contextlib.suppress(Refused):
         if run := source_run(name, root):
-            return name.replace(run.id, load_spec(run.spec_file).name or run.id)
+            return name.replace(run.id, run.name() or load_spec(run.spec_file).label or run.id)
     return name
 
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from batchyard.console.messages import counted
+from batchyard.console.tables import Column
 from batchyard.report import columns, systems
 from batchyard.report.entries import Entry
-from batchyard.report.grids import Column, Grid
+from batchyard.report.grids import Grid
 from batchyard.report.labels import Labels
 from batchyard.report.means import averaged
 from batchyard.report.scaling import Study, add_scaling
@@ -79,7 +80,7 @@ class Table:
         return [self._column(name, lines) for name in names if any(name in entry.metrics for entry in entries)]
 
     def _column(self, name: str, lines: Sequence[tuple[Entry | None, dict[str, Any]]]) -> Column:
-        heading, cells = self.heading(name), [columns.cell(name, metrics) for _, metrics in lines]
+        heading, cells = self.heading(name), columns.cells(name, [metrics for _, metrics in lines])
         units = {entry.cost_unit for entry in self.entries if entry.cost_unit}
         if name in ("cost", "projected_cost") and len(units) == 1:
             heading = f"{heading} ({min(units)})"

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from batchyard.report.grids import Column, Grid, grouped, split_mark
+from batchyard.console.tables import GAP, Column, padded, shortened, text_width, wrapped
+from batchyard.report.grids import Grid, grouped, split_mark
 from batchyard.report.scores import scores_grid
 from batchyard.report.tables import Table
 
-_GAP = "  "
 _MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>|&~$#!@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 
 
@@ -22,18 +22,25 @@ def _grids(tables: Sequence[Table], tests_anew: bool) -> Iterator[Grid]:
 def as_text(tables: Sequence[Table], width: float, *, tests_anew: bool = False) -> str:
     parts = []
     for grid in _grids(tables, tests_anew):
-        parts += ["\n".join(_lines(block)) for block in grid.blocks(lambda one: len(_padded(one)[0] + _GAP), width)]
-        parts.append("\n".join(map(_one_line, grid.caption)))
+        # A long name or value must leave room for the figures.
+        lead, figures = ([_narrowed(column, width / 3) for column in own] for own in (grid.lead, grid.figures))
+        blocks = Grid(grid.title, lead, figures).blocks(lambda one: text_width(_padded(one)[0] + GAP), width + len(GAP))
+        parts += ["\n".join(_lines(block)) for block in blocks]
+        parts.append("\n".join(wrapped(_one_line(note), width) for note in grid.caption))
     return "\n\n".join(filter(None, parts))
+
+
+def _narrowed(column: Column, width: float) -> Column:
+    return column if column.is_number or column.heading == "id" else shortened(column, width)
 
 
 def _lines(block: Sequence[Column]) -> Iterator[str]:
     groups = {}
     for place, group in enumerate(grouped(block)):
-        rows = [_GAP.join(row) for row in zip(*map(_padded, group), strict=True)]
+        rows = [GAP.join(row) for row in zip(*map(_padded, group), strict=True)]
         title = _one_line(group[0].group)
         groups[place] = [row.rjust(len(title)) for row in (title.center(len(rows[0])), *rows)]
-    lines = (_GAP.join(row).rstrip() for row in zip(*groups.values(), strict=True))
+    lines = (GAP.join(row).rstrip() for row in zip(*groups.values(), strict=True))
     yield from filter(None, [next(lines)])
     yield from lines
 
@@ -46,8 +53,8 @@ def _padded(column: Column) -> list[str]:
     cells = [_one_line(cell) for cell in (column.heading, *column.cells)]
     if column.is_number and any(split_mark(cell)[1] for cell in cells):
         cells = [cell if split_mark(cell)[1] else f"{cell} " for cell in cells]
-    width = max(map(len, cells))
-    return [cell.rjust(width) if column.is_number else cell.ljust(width) for cell in cells]
+    width = max(map(text_width, cells))
+    return [padded(cell, width, to_the_right=column.is_number) for cell in cells]
 
 
 def markdown_text(text: str) -> str:

@@ -69,6 +69,8 @@ class Context:
     _published_at: float = -math.inf
     _asked_at: float = -math.inf
     _step_began: float | None = None
+    # The first step that this attempt finished, and when.
+    _first_step: tuple[int, float] | None = None
 
     @property
     def run(self) -> Run:
@@ -141,6 +143,9 @@ class Context:
         now = time.monotonic()
         if self._step_began is not None:
             self._progress["step_seconds"] = max(self._progress.get("step_seconds", 0), now - self._step_began)
+        first_step, since = self._first_step = self._first_step or (step, now)
+        if step > first_step:
+            self._progress["mean_step_seconds"] = (now - since) / (step - first_step)
         first, self._step_began = self._step_began is None, now
         self._publish({"step": step, "total": total, "phase": ""}, throttled=not first and step < total)
 

@@ -32,6 +32,8 @@ class Claim(TypedDict):
     point: str  # the values that tell this run from the rest of its sweep
     follows: NotRequired[str | None]  # the one of `after` whose job it shares
     name: NotRequired[str | None]
+    in_pipeline: NotRequired[bool]  # its name is that of a pipeline's entry
+    shell_line: NotRequired[str | None]
     relayed: NotRequired[bool]  # its job is queued by the one before it
     cluster: NotRequired[str | None]  # Slurm's name for it: several clusters may share a file system
     slurm_cluster: NotRequired[str | None]  # what Slurm's commands need after -M to reach the job
@@ -50,6 +52,8 @@ class Progress(TypedDict, total=False):
     saved_step: int
     step_seconds: float
     stop_seconds: float  # how long stopping cleanly is expected to take
+    time: float  # when this was written
+    mean_step_seconds: float  # with the validating and saving between the steps
     slow_nodes: list[str]  # those that the other nodes keep waiting for
 
 
@@ -224,6 +228,20 @@ class Run:
         attempt = self.latest_attempt()
         return attempt.claim() if attempt else None
 
+    def name(self, claim: Claim | None = None) -> str | None:
+        """Return the run's label, from `rename` or else from its submission. A known latest `claim` saves a read."""
+        claim = claim or self.latest_claim()
+        return self.new_name() or (claim.get("name") if claim else None)
+
+    def is_in_pipeline(self) -> bool:
+        return bool((claim := self.latest_claim()) and claim.get("in_pipeline"))
+
+    def new_name(self) -> str | None:
+        return files.read_json(f"{self.dir}/name.json")
+
+    def rename(self, name: str) -> None:
+        files.write_json(self.dir / "name.json", name)
+
     def waits_for(self) -> list["Run"]:
         claim = self.latest_claim()
         return list(map(self.root.run, claim["after"])) if claim else []
@@ -277,6 +295,11 @@ class Root:
 
     def name_of_sweep(self, sweep_id: str) -> str | None:
         return (files.read_json(self.sweeps_dir / sweep_id / "sweep.json") or {}).get("name")
+
+    def rename_sweep(self, sweep_id: str, name: str) -> None:
+        files.write_json(
+            self.sweeps_dir / sweep_id / "sweep.json", {"runs": self.runs_of_sweep(sweep_id), "name": name}
+        )
 
     def run(self, run_id: str) -> Run:
         return Run(self.dir / f"runs/{run_id}")

@@ -22,3 +22,13 @@ def to_text(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     parts = zip((*divmod(minutes, 60), rest), "hms", strict=True)
     return "".join(f"{count}{unit}" for count, unit in parts if count) or "0s"
+
+
+def to_rough_text(seconds: float) -> str:
+    """Write an estimate without false precision, such as `3 h 10 min`."""
+    if seconds < 90:
+        return f"{round(seconds)} s"
+    minutes = seconds / 60
+    unit = 1 if minutes < 120 else 10 if minutes < 600 else 60
+    parts = zip(divmod(round(minutes / unit) * unit, 60), ("h", "min"), strict=True)
+    return " ".join(f"{count} {name}" for count, name in parts if count)

@@ -141,6 +141,11 @@ class Spec(Section):
         return self.model_copy(update={name: kind(**stored[name].model_dump()) for name, kind in kinds.items()})
 
     @property
+    def label(self) -> str | None:
+        """Return `name`, or else the name that the run has in trackers."""
+        return self.name or self.trainer.run_name
+
+    @property
     def shell_line(self) -> str | None:
         return next(filter(None, (section.shell_line() for section in self.own_sections)), None)
 

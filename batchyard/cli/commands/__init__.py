@@ -9,7 +9,7 @@ from batchyard.spec.errors import Problem, Refused, nearest
 
 COMMANDS = sorted(module.name for module in pkgutil.iter_modules(__path__))
 # With cluster=NAME, these act on the runs at that site.
-_ABOUT_RUNS = ("status", "logs", "cancel", "resume", "report", "compare", "clean")
+_ABOUT_RUNS = ("status", "logs", "cancel", "resume", "report", "compare", "clean", "usage", "rename", "remove")
 
 
 def _module(name: str) -> ModuleType:

@@ -4,7 +4,8 @@ import argparse
 import json
 
 from batchyard.cli.arguments import add_shared
-from batchyard.console.messages import command_line, counted, print_table, site_words, warn
+from batchyard.console.messages import command_line, counted, site_words, warn
+from batchyard.console.tables import print_table
 from batchyard.launch.control.cleanup import Cleaner
 from batchyard.launch.control.leftover import sizes
 from batchyard.launch.control.select import select_runs

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from batchyard.cli.arguments import add_shared, settings_of
 from batchyard.console.json_output import stdout_to_stderr
-from batchyard.console.messages import print_table
+from batchyard.console.tables import print_table
 
 if TYPE_CHECKING:
     from batchyard.launch.plan.planner import Planner

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from batchyard.cli.arguments import add_shared
-from batchyard.console.messages import print_table
+from batchyard.console.tables import print_table
 from batchyard.runs.folder import Root
 from batchyard.spec.errors import Problem, Refused, nearest
 from batchyard.spec.metrics import CAVEATS, METRICS, is_function

@@ -141,10 +141,7 @@ def _write_plots(folder: Path, tables: list[Table]) -> None:
 
 
 def _one_run(root: Root, name: str) -> str:
-    """Find a run by its id, or by its name in a pipeline."""
-    runs = reversed(in_order_of_submission(root))
-    named = next(([run] for run in runs if (claim := run.latest_claim()) and claim.get("name") == name), None)
-    found = named or select_runs(root, name)
+    found = select_runs(root, name)
     if len(found) > 1:
         raise Refused(Problem("--baseline", name, f"holds {len(found)} runs", "Name one evaluation."))
     return found[0].id

@@ -11,15 +11,19 @@ from batchyard.launch.control.select import chain_to_resume, select_runs
 from batchyard.launch.control.summary import working_in
 from batchyard.launch.plan.resumption import folder_to_resume_in, plan_resumption
 from batchyard.runs.folder import Root
+from batchyard.spec.errors import Problem, Refused
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_shared(parser, "root", "run", "words", "json")
+    add_shared(parser, "root", "runs", "words", "json")
 
 
 def run(options: argparse.Namespace) -> int:
-    runs = chain_to_resume(select_runs(Root.locate(options.root), options.run))
-    # The configs that the words name are the caller's.
-    plan = plan_resumption(runs, options.words)
+    root, names = Root.locate(options.root), [word for word in options.runs if "=" not in word]
+    if not names:
+        raise Refused(Problem("", None, "resume needs a run", "Give its name or id before the settings."))
+    runs = list(dict.fromkeys(run for name in names for run in chain_to_resume(select_runs(root, name))))
+    # The configs that the overrides name are the caller's.
+    plan = plan_resumption(runs, [word for word in (*options.runs, *options.words) if "=" in word])
     with working_in(folder_to_resume_in(runs)):
         return run_plan(plan, as_json=options.json)

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from batchyard.cli.arguments import add_shared, settings_of
+from batchyard.runs.folder import Root
+from batchyard.runs.names import runs_named
 from batchyard.spec.errors import Problem, Refused, RunError, has_error
 from batchyard.spec.quoting import quoted
 
@@ -41,13 +43,16 @@ def run(options: argparse.Namespace) -> int:
     if word := next((word for word in words if _NOT_FOR_IT.match(word.lstrip("+~"))), None):
         reason = "translate gives one line for each line of FILE, from MODEL and on this machine"
         raise Refused(Problem(word, None, reason, "For more, submit action=generation."))
+    model = options.model
+    if not Path(model).is_dir() and runs_named(Root.locate(options.root), model.partition("@")[0]):
+        model = f"run:{model}"
     with tempfile.TemporaryDirectory() as folder:
         lines = _read(options.file, words, Path(folder))
         # The checks then see the lines as they are, whatever the file is called.
         rows = [{"source": line} for line in lines if line] or [{"source": "."}]
         files.write_text(data := Path(folder, "lines.jsonl"), files.as_json_lines(rows))
         with stdout_to_stderr():
-            spec = _checked_spec([f"model.name={quoted(options.model)}", f"data.path={quoted(str(data))}", *words])
+            spec = _checked_spec([f"model.name={quoted(model)}", f"data.path={quoted(str(data))}", *words])
     try:
         for line in _translated(lines, spec):
             print(_CONTROLS.sub(" ", line), file=out, flush=True)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from batchyard.console.messages import print_table
+from batchyard.console.tables import print_table
 
 Answer = TypeVar("Answer")
 

@@ -25,6 +25,7 @@ def carry_out(
         summary.show_plan(submission, scripts=scripts)
         return None
     _restore_models(submission)
+    submit.rename_earlier_runs(submission)
     is_local = spec.cluster.scheduler == "local"
     waits = is_local if spec.wait is None else spec.wait
     sweep_id, jobs = submit.claim(submission) if submission.jobs else ("", [])

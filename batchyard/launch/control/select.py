@@ -1,33 +1,41 @@
 """Find the runs that a user means."""
 
+import re
 from collections.abc import Sequence
 
 from batchyard.runs.folder import RUN_ID, Root, Run
+from batchyard.runs.names import runs_named
 from batchyard.spec.errors import Problem, Refused, nearest
+
+JOB_ID = re.compile(r"(local-)?\d+(_\d+)?")
 
 
 def select_runs(root: Root, name: str | None) -> list[Run]:
-    """By an id, a unique prefix, a sweep's id or name, or a job id; all runs for None."""
+    """Find runs by a name, an id, a unique prefix, a sweep's id or a job id. None means all runs."""
     if name is None:
         return [root.run(run_id) for run_id in root.run_ids()]
-    if name.replace("_", "").removeprefix("local-").isdigit() and (held := _runs_of_job(root, name)):
+    if JOB_ID.fullmatch(name) and (held := _runs_of_job(root, name)):
         return held
-    named = [] if RUN_ID.fullmatch(name) else _latest_called(root, name)
-    found = [] if named else root.matching(name)
-    sweeps = named if found or named or not name else [sweep for sweep in root.sweep_ids() if sweep.startswith(name)]
+    if not (RUN_ID.fullmatch(name) and root.run(name).dir.exists()) and (named := runs_named(root, name)):
+        return named
+    found = root.matching(name)
+    sweeps = [] if found or not name else [sweep for sweep in root.sweep_ids() if sweep.startswith(name)]
     if len(candidates := found or sweeps) > 1:
         listed = ", ".join(sorted(candidates)[:5]) + (", ..." if len(candidates) > 5 else "")
         raise Refused(Problem("", None, f"{name} fits {len(candidates)} ids: {listed}", "Give more of it."))
     if sweeps:
         found = [run_id for run_id in root.runs_of_sweep(sweeps[0]) if root.run(run_id).dir.exists()]
     if not found:
-        fix = nearest(name, root.run_ids()) or "If it lies elsewhere, add --root DIR."
+        known = [*root.run_ids(), *filter(None, (run.name() for run in select_runs(root, None)))]
+        fix = nearest(name, dict.fromkeys(known)) or "If it lies elsewhere, add --root DIR."
         raise Refused(Problem("", None, f"No run, sweep or job is called {name} in {root.dir}", fix))
     return [root.run(run_id) for run_id in found]
 
 
-def _latest_called(root: Root, name: str) -> list[str]:
-    return next(([sweep] for sweep in reversed(root.sweep_ids()) if root.name_of_sweep(sweep) == name), [])
+def select_several(root: Root, names: Sequence[str]) -> list[Run]:
+    """Find the runs that any of these names mean, each once. No names mean all runs."""
+    found = [run for name in names for run in select_runs(root, name)]
+    return list(dict.fromkeys(found)) if names else select_runs(root, None)
 
 
 def with_those_after(runs: Sequence[Run]) -> list[Run]:

@@ -69,6 +69,14 @@ def claim(submission: Submission) -> tuple[str, list[ClaimedJob]]:
     return sweep_dir.name, [job for job in jobs if any(job.attempts)]
 
 
+def rename_earlier_runs(submission: Submission) -> None:
+    """Give the runs that exist already the `name` that they are submitted with. A pipeline renames no named run."""
+    for run in submission.runs:
+        earlier, name = submission.earlier.get(run.id), run.spec.label
+        if earlier and name and name != earlier.name and not (run.entry and earlier.name):
+            run.run.rename(name)
+
+
 def _end_orphans(submission: Submission) -> None:
     """A local attempt that was killed may have left its programs running, and the next would run beside them."""
     again = (submission.earlier.get(run.id) for job in submission.jobs for run in job.runs)
@@ -113,7 +121,9 @@ def _claim_job(job: Job, folder: Path, next_job: str | None, submission: Submiss
                 "after": list(run.after),
                 "follows": run.follows,
                 "point": run.point,
-                "name": run.spec.name,
+                "name": run.spec.label or (earlier.name if earlier else None),
+                "in_pipeline": bool(run.entry),
+                "shell_line": run.spec.shell_line,
             }
             if lost.isdisjoint(run.after) and (attempt := _claim_run(run, number, own, folder)):
                 attempts[lane].append(attempt)

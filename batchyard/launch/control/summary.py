@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 
-from batchyard.console.messages import as_text, command_line, counted, print_table, site_words
+from batchyard.console.messages import as_text, command_line, counted, site_words
+from batchyard.console.tables import print_table
 from batchyard.launch.control.headlines import in_brief, in_words
 from batchyard.launch.control.submit import ClaimedJob
 from batchyard.launch.control.tree import as_tree
@@ -44,12 +45,27 @@ def show_plan(submission: Submission, *, scripts: bool) -> None:
     for job in submission.jobs:
         print(f"Would run {counted(len(job.runs), 'run')} {_request(job)}:")
         _list(_rows(job.runs))
-        if scripts and job.script:
+        if scripts and job.script and job is not submission.jobs[0]:
+            _show_differences(submission.jobs[0].script, job.script)
+        elif scripts and job.script:
             print(f"\n{job.script}")
     if len(submission.jobs) > 1 and any(run.after for run in submission.runs):
         print("In this order:")
         _list(_rows(submission.runs))
     _show_cost(submission.jobs)
+
+
+def _show_differences(first: str, script: str) -> None:
+    """Print the lines in which a job's script differs from the first job's, but for the job's name."""
+    before, after = (
+        dict.fromkeys(line.strip() for line in text.splitlines() if not line.startswith("#SBATCH --job-name="))
+        for text in (first, script)
+    )
+    added = [line for line in after if line not in before]
+    replaced = {line.partition("=")[0] for line in added}
+    gone = [f"without {line}" for line in before if line not in after and line.partition("=")[0] not in replaced]
+    print("  Its script differs from the first in:" if added or gone else "  Its script is like the first.")
+    print("".join(f"    {as_text(line)}\n" for line in added + gone))
 
 
 def _request(job: Job) -> str:
@@ -70,12 +86,14 @@ def _request(job: Job) -> str:
 
 
 def _rows(runs: Sequence[PlannedRun]) -> list[tuple[str, ...]]:
-    """Give each run's id and point, as a tree where runs wait for each other."""
-    by_id, has_names = {run.id: run for run in runs}, any(run.entry for run in runs)
-    return [
-        (branch + (run := by_id[run_id]).id, *[run.entry or ""] * has_names, f"{run.point} {_best(run)}".strip())
-        for run_id, branch in as_tree({run.id: run.after for run in runs}).items()
-    ]
+    """Return each run's name, id and swept values, as a tree where runs wait for each other."""
+    by_id, has_names = {run.id: run for run in runs}, any(run.entry or run.spec.label for run in runs)
+    rows = []
+    for run_id, branch in as_tree({run.id: run.after for run in runs}).items():
+        run = by_id[run_id]
+        first, *rest = (run.entry or run.spec.label or "", run.id) if has_names else (run.id,)
+        rows.append((branch + first, *rest, f"{run.point} {_best(run)}".strip()))
+    return rows
 
 
 def _best(run: PlannedRun) -> str:
@@ -147,7 +165,7 @@ def show_queued(jobs: Sequence[ClaimedJob], job_ids: Sequence[str | None], handl
     for job, job_id in zip(jobs, job_ids, strict=True):
         title = f"Job {job_id}" if job_id else "Once that has ended and the queue has room"
         print(f"{title}: {counted(len(rows := _claimed_rows([job])), 'run')} {_request(job.job)}")
-        if rows[0][0] != handle:
+        if handle not in rows[0]:
             _list(rows)
     _show_cost([job.job for job in jobs])
     print(f"Follow it with: {_about('status', handle, jobs[0].job.runs[0].run.root)}", flush=True)

@@ -65,6 +65,7 @@ def _identity(spec: PlannedSpec) -> keys.Tree:
     values = spec.model_dump(mode="json", include=_as_tree(*_ALWAYS, *counted), exclude_defaults=True)
     # A checkpoint counts by its fingerprint.
     values.pop("metric_models", None)
+    values = keys.without(values, "trainer.run_name")
     values["action"]["run"] = action.run.partition(":")[2] if action.is_shipped else action.run
     if "data" in spec.fingerprints and not spec.data.random_examples:
         # Each format splits the data, and limits its examples and translations, in its own way.

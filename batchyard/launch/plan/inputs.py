@@ -18,6 +18,7 @@ from batchyard.models import locate as model_files
 from batchyard.models.metric_inputs import locate_checkpoints
 from batchyard.models.pinning import pin
 from batchyard.runs.folder import ENDS_LIKE_A_RUN, Root, Run
+from batchyard.runs.names import runs_named
 from batchyard.spec import keys
 from batchyard.spec.data import DataSpec
 from batchyard.spec.errors import Problem, Refused, nearest
@@ -93,13 +94,21 @@ def _not_downloaded(data: DataSpec) -> str | None:
 
 
 def find_run(name: str, root: Root, key: str = "model.name") -> str | None:
-    """Only what ends like an id's hash is taken for a run, so a Hub id is never mistaken for the start of one."""
-    if "/" in name or not ENDS_LIKE_A_RUN.search(name):
+    """Return the id of the run that a model's name means, if it means one.
+
+    That is `run:NAME`, or what ends like an id's hash. So a Hub id is never mistaken for a run's name or id.
+    """
+    if (label := name.removeprefix(data_inputs.RUN_PREFIX)) != name:
+        found = [run.id for run in runs_named(root, label) if run.model_dir.is_dir() or run.checkpoints_dir.is_dir()]
+        if not (found := found or root.matching(label)):
+            raise Refused(Problem(key, name, f"no run of this name has a model in {root.dir}", "See `status`."))
+    elif "/" in name or not ENDS_LIKE_A_RUN.search(name):
         return None
-    found = [name] if model_files.source_run(name, root) else root.matching(name)
+    else:
+        found = [name] if model_files.source_run(name, root) else root.matching(name)
     if len(found) > 1:
         reason = f"fits {len(found)} runs: {', '.join(found[:5])}"
-        raise Refused(Problem(key, name, reason, "Give more of the id."))
+        raise Refused(Problem(key, name, reason, "Give the id of one."))
     if not found and re.search(r"-[0-9a-f]{8,10}(-\d+)?$", name):
         fix = nearest(name, root.run_ids()) or "Give its root with root=DIR."
         raise Refused(Problem(key, name, f"no such run in {root.dir}", fix))

@@ -40,18 +40,17 @@ def plan_resumption(runs: Sequence[Run], words: Sequence[str]) -> Plan:
     all_changes, names = _read_changes(words, composer), set[str | None]()
     for run in runs:
         stored, claim = chosen_spec(run), run.latest_claim()
-        names.add(stored.name)
-        own = {
-            within_run(key): value for key, value in all_changes.items() if key.startswith(f"pipeline.{stored.name}.")
-        }
+        names.add(name := run.name(claim) or stored.name)
+        own = {within_run(key): value for key, value in all_changes.items() if key.startswith(f"pipeline.{name}.")}
         changes = {key: value for key, value in all_changes.items() if within_run(key) == key} | own
-        groups = {name: changes.pop(name) for name in list(changes) if name in composer.groups}
-        tree = stored.model_dump(exclude=set(_PER_SUBMISSION)) | {"action": _todays_action(stored, composer)}
+        groups = {key: changes.pop(key) for key in list(changes) if key in composer.groups}
+        tree = stored.model_dump(exclude=set(_PER_SUBMISSION))
+        tree |= {"action": _todays_action(stored, composer), "name": name}
         if stored.prompt.templates:
             tree["prompt"]["language_names"] = language_names(stored.prompt, stored.data)
         if Path(stored.root) != run.root.dir:
             tree = _moved(tree, stored.root, run.root.dir) | {"root": str(run.root.dir)}
-        tree |= {name: composer.compose(groups).get(name) for name in groups}
+        tree |= {key: composer.compose(groups).get(key) for key in groups}
         after = tuple(claim["after"]) if claim else ()
         earlier = {key: spec for one in after if one in planned for key, spec in up_to(planned[one]).items()}
         spec = planner.spec_of(apply_values(tree, changes), plan.problems, earlier)
@@ -62,11 +61,11 @@ def plan_resumption(runs: Sequence[Run], words: Sequence[str]) -> Plan:
             plan.problems.append(Problem("data", None, f"has changed since {run.id} was submitted", fix))
         spec = spec.model_copy(update={"fingerprints": stored.fingerprints})
         point, follows = (claim["point"], claim.get("follows")) if claim else ("", None)
-        planned[run.id] = PlannedRun(run.id, spec, point, after, follows)
+        planned[run.id] = PlannedRun(run.id, spec, point, after, follows, entry=name if run.is_in_pipeline() else None)
     for key in all_changes:
-        if within_run(key) != key and (name := key.split(".")[1]) not in names:
+        if within_run(key) != key and (entry := key.split(".")[1]) not in names:
             plan.problems.append(
-                Problem(key, None, "none of these runs has that name", nearest(name, filter(None, names)))
+                Problem(key, None, "none of these runs has that name", nearest(entry, filter(None, names)))
             )
     plan.runs = list(planned.values())
     return plan

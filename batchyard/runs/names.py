@@ -1,0 +1,20 @@
+"""Find runs by the names that their user gave them."""
+
+from batchyard.runs.folder import Root, Run
+
+
+def runs_named(root: Root, name: str) -> list[Run]:
+    """Return the runs that have a name, or those of the latest pipeline that has it.
+
+    Pipelines reuse names such as `tune`, so of runs that were named by a pipeline, only the latest one's count.
+    """
+    runs = {run_id: root.run(run_id) for run_id in root.run_ids()}
+    named = dict.fromkeys(run for run in runs.values() if run.name() == name)
+    own = [run for run in named if run.new_name() or not run.is_in_pipeline()]
+    for sweep_id in reversed(root.sweep_ids()):
+        submitted = [runs[run_id] for run_id in root.runs_of_sweep(sweep_id) if run_id in runs]
+        if root.name_of_sweep(sweep_id) == name and any(map(Run.is_in_pipeline, submitted)):
+            return submitted
+        if found := [run for run in submitted if run in named]:
+            return list(dict.fromkeys(found + own))
+    return list(named)
