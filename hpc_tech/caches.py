@@ -1,4 +1,4 @@
-"""Where compilers keep their caches, so that ranks and jobs do not fight over them."""
+"""Give each rank its own compiler caches, so that ranks and jobs do not block each other."""
 
 import atexit
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from batchyard.spec.cluster import ClusterSpec
 
-# These say where the Hugging Face cache is, and whether to look beyond it.
+# These variables say where the Hugging Face cache is, and whether the Hub may be contacted.
 HUB_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "HF_HUB_OFFLINE", "XDG_CACHE_HOME")
 _COMPILER_VARIABLES = (
     "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR",
@@ -18,7 +18,10 @@ _placed: list[Path] = []
 
 
 def place_caches(cluster: ClusterSpec) -> None:
-    """In a new folder on the node's own disk: the lock that a killed build leaves in a shared one hangs the next."""
+    """Point the cache variables that are unset at a new temporary folder on the node.
+
+    In a shared folder, the lock that a killed build leaves behind would hang the next build.
+    """
     compilers = _COMPILER_VARIABLES if cluster.scheduler == "slurm" else ()
     if names := {*compilers, *cluster.job_scratch_env} - os.environ.keys():
         _placed.append(folder := Path(tempfile.mkdtemp(prefix="batchyard-caches-")))

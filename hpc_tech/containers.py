@@ -1,4 +1,4 @@
-"""The words that start one rank in a container, with its GPUs, mounts and variables."""
+"""Build the command that starts one rank in a container, with its GPUs, mounts and variables."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -17,13 +17,13 @@ _RANK_VARIABLES = (
     "BATCHYARD_ATTEMPT", "BATCHYARD_LAUNCHER", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES",
     "HOME", "USER",
 )  # fmt: skip
-# Each rank has its own of the first, and the host's search paths would hide the image's programs.
+# Rank variables differ from rank to rank, and the host's search paths would hide the image's programs.
 _NOT_OVERRIDDEN = (*_RANK_VARIABLES, "PATH", "LD_LIBRARY_PATH")
 _AMD_DEVICES = ["--device=/dev/kfd", "--device=/dev/dri", "--security-opt=seccomp=unconfined"]
 
 
 def _outermost(folders: Iterable[Path]) -> list[Path]:
-    """Mounting a folder mounts all that is in it."""
+    """Drop each folder that lies inside another, since mounting the outer one mounts it too."""
     distinct = set(folders)
     return sorted(folder for folder in distinct if not distinct & set(folder.parents))
 
@@ -31,7 +31,10 @@ def _outermost(folders: Iterable[Path]) -> list[Path]:
 def container_words(
     container: Container, folders: Iterable[Path], *, vendor: str | None = None, variables: Iterable[str] = ()
 ) -> list[list[str]]:
-    """In the lines that they are shown on. `vendor` is that of the GPUs, if there are any. Pyxis's belong to srun."""
+    """Return the arguments that start a rank in the container, grouped into the lines of a job script.
+
+    `vendor` is the GPUs' vendor, or None without GPUs. For Pyxis, the arguments are options of srun.
+    """
     assert container.image
     # Libraries keep their caches in the home folder, which only Apptainer mounts unasked.
     home = [] if container.runtime in LIKE_APPTAINER else [Path.home()]
@@ -58,21 +61,24 @@ def container_words(
 
 
 def overriding_copies(container: Container, variables: Mapping[str, str]) -> dict[str, str]:
-    """Under Apptainer, an image's own variables win over the job's, unless these have a prefix."""
+    """Return `APPTAINERENV_` and `SINGULARITYENV_` copies of the variables.
+
+    Under Apptainer, an image's own variables win over the job's unless the job's have such a prefix.
+    """
     if not container.image or container.runtime not in LIKE_APPTAINER:
         return {}
     copies: dict[str, str] = {}
     for name, value in variables.items():
         names = [f"{runtime.upper()}ENV_{name}" for runtime in LIKE_APPTAINER]
         is_reserved = name in _NOT_OVERRIDDEN or name.startswith(("APPTAINER", "SINGULARITY"))
-        # A shell evaluates a copy, and versions differ in how they quote it.
+        # Apptainer evaluates such a value in a shell, and its versions quote it differently.
         if not is_reserved and not set(value) & set('$`"\\') and not variables.keys() & names:
             copies |= dict.fromkeys(names, value)
     return copies
 
 
 def _access(container: Container, vendor: str | None) -> list[str]:
-    """As the user, so that the run's files are the user's, and with the GPUs."""
+    """Return Docker's or Podman's options to see the GPUs and to run as the user, who then owns the run's files."""
     if container.runtime == "podman":
         gpus = {"nvidia": ["--device=nvidia.com/gpu=all"], "amd": _AMD_DEVICES}.get(vendor or "", [])
         return ["--userns=keep-id", "--group-add=keep-groups", "--security-opt=label=disable", *gpus]

@@ -1,4 +1,4 @@
-"""Take this rank's device and connect it to the other ranks. Only workers import this."""
+"""Select this rank's device and connect it to the other ranks. Only workers import this."""
 
 import ctypes
 import functools
@@ -28,7 +28,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class _ConnectedPeers(Peers):
-    """Talks over gloo beside NCCL, so that agreeing on a flag never waits for a GPU."""
+    """Communication between ranks over Gloo, so that agreeing on a flag never waits for a GPU as NCCL would."""
 
     def __init__(self, timeout: timedelta) -> None:
         self._timeout, self._group = timeout, dist.new_group(backend="gloo", timeout=timeout)
@@ -58,20 +58,23 @@ class _ConnectedPeers(Peers):
 
 @functools.cache
 def rendezvous(rank: int, world_size: int) -> Any:
-    """The store through which ranks find each other, at MASTER_ADDR and MASTER_PORT."""
+    """Return the TCP store through which the ranks find each other, at MASTER_ADDR and MASTER_PORT."""
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    # Left alone, the store listens on every interface, even for ranks that share a laptop.
+    # By default the store listens on every interface, even when all ranks are on one laptop.
     listener = socket.create_server((address, port)).detach() if serves and address.startswith("127.") else None
     return dist.TCPStore(address, port, world_size, serves, timedelta(minutes=30), master_listen_fd=listener)
 
 
 def connect(spec: PlannedSpec, context: Context) -> torch.device:
-    """Call this on every rank before anything else touches torch.distributed."""
+    """Select this rank's device, join the process group, and return the device.
+
+    Call it on every rank before anything else uses torch.distributed.
+    """
     if not torch.version.hip:
-        # Rows differ in length from one pass to the next, which would break fixed segments into pieces.
+        # Sequence lengths vary from batch to batch, which would fragment fixed-size memory segments.
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
-    # An H100 prefers cuDNN's attention, which takes half a second to plan each new shape. Ours change at every pass.
+    # An H100 prefers cuDNN's attention, which takes half a second to plan each new shape. Ours change with each batch.
     torch.backends.cuda.enable_cudnn_sdp(False)
     device = _take_device(spec, context)
     if device.type == "cpu":
@@ -85,7 +88,7 @@ def connect(spec: PlannedSpec, context: Context) -> torch.device:
 
 
 def device_for_one(spec: PlannedSpec) -> torch.device:
-    """Take a device for a command that is no run."""
+    """Select the device for a single-process command that is not a run."""
     torch.backends.cuda.enable_cudnn_sdp(False)
     return (
         torch.device("cuda", 0)
@@ -103,12 +106,12 @@ def _join_ranks(spec: PlannedSpec, context: Context, device: torch.device) -> No
     backend = "nccl" if device.type == "cuda" else "gloo"
     # Ranks wait for each other through slow phases; the watchdog decides what is a hang.
     timeout = timedelta(seconds=to_seconds(spec.recovery.slow_phase_limit))
-    # DeepSpeed makes groups of its own, which would get NCCL's ten minutes.
+    # DeepSpeed makes its own process groups, which would get NCCL's default timeout of ten minutes.
     dist.distributed_c10d.default_pg_nccl_timeout = timeout
     roll_call = RollCall(context.attempt)
     roll_call.answer(context.rank, Stage.CONNECTING)
     if context.rank == 0:
-        # Its store returns only once all the others have reached it.
+        # Rank 0 answers early, because its store is ready only once all the other ranks have reached it.
         roll_call.answer(context.rank, Stage.REACHED_FIRST_RANK)
     store = rendezvous(context.rank, context.world_size)
     roll_call.answer(context.rank, Stage.REACHED_FIRST_RANK)
@@ -131,7 +134,7 @@ def _join_ranks(spec: PlannedSpec, context: Context, device: torch.device) -> No
 
 
 def peers_of_this_world(spec: PlannedSpec) -> Peers:
-    """Connect the processes that torch.distributed has joined, whoever started it. They all call this together."""
+    """Return a `Peers` for the current process group, whoever initialized it. All ranks must call this together."""
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return Peers()
     return _ConnectedPeers(timedelta(seconds=to_seconds(spec.recovery.slow_phase_limit)))
@@ -140,7 +143,7 @@ def peers_of_this_world(spec: PlannedSpec) -> Peers:
 def _take_device(spec: PlannedSpec, context: Context) -> torch.device:
     count = torch.cuda.device_count() if spec.resources.gpus_per_node != 0 else 0
     ranks_here = spec.placement.ranks_per_node
-    # Under --gpus-per-task every rank sees its own GPUs alone.
+    # Under --gpus-per-task each rank sees only its own GPUs.
     bound = spec.cluster.scheduler == "slurm" and 0 < count <= spec.placement.gpus_per_node // ranks_here
     if count >= ranks_here or bound:
         index = 0 if bound else context.local_rank
@@ -151,7 +154,7 @@ def _take_device(spec: PlannedSpec, context: Context) -> torch.device:
         return torch.device("cuda", index)
     is_billed = spec.cluster.scheduler == "slurm"
     if spec.placement.gpus_per_node and (not has_stand_ins() if is_billed else has_driver()):
-        # With none, the cause is more often torch's build than the node.
+        # If torch sees no GPU at all, the cause is more often its build than the node.
         raise (MachineFault if count and is_billed else RunError)(
             f"{spec.placement.gpus_per_node} GPUs a node were asked for, and torch {torch.__version__} sees {count}. "
             "Install the torch build for this machine's GPUs, or ask for fewer."
@@ -163,7 +166,10 @@ def _take_device(spec: PlannedSpec, context: Context) -> torch.device:
 
 
 def _refuse_older_than_build(index: int) -> None:
-    """Torch would only warn, and then fail in its first kernel. ROCm's builds list no `sm_`."""
+    """Refuse a GPU that is older than any that this torch was built for.
+
+    Torch would only warn, and then fail in its first kernel. ROCm builds list no `sm_`, and so pass.
+    """
     built_for = [int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
     major, minor = torch.cuda.get_device_capability(index)
     if built_for and 10 * major + minor < min(built_for):
@@ -174,7 +180,10 @@ def _refuse_older_than_build(index: int) -> None:
 
 
 def _keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the kernel, which must then clear its pages again for the next."""
+    """Tell glibc to keep freed memory for reuse.
+
+    By default it returns each large tensor to the kernel, which must clear the pages again for the next one.
+    """
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
         trim_threshold, mmap_threshold = -1, -3
         for setting in (trim_threshold, mmap_threshold):
@@ -187,14 +196,14 @@ def forget_peak_memory(device: torch.device) -> None:
 
 
 def peak_memory(device: torch.device) -> int:
-    """Bytes of tensors on a GPU; on the CPU, all that the process has held at once."""
+    """Return the peak memory in bytes: of the tensors on a GPU, or of the whole process on the CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
 
 
 def seconds_since_start(device: torch.device) -> float:
-    """From this process's start until the device has done all that it was given."""
+    """Return the seconds since this process started, after waiting for the device to finish its work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     # Linux gives the boot time in whole seconds only, so the start is compared on a clock that counts from there.
@@ -203,12 +212,12 @@ def seconds_since_start(device: torch.device) -> float:
 
 
 def _import_deepspeed(device: torch.device) -> Any:
-    # Its autotuner would import MLflow, which takes a second.
+    # DeepSpeed's autotuner would import MLflow, which takes a second.
     with hidden("mlflow"):
         import deepspeed
     if device.type == "cpu":
-        # Its shared-memory collectives take a minute to compile, and a killed build hangs every later start.
-        # Only they consult this table, and filling it would run the compiler for every op.
+        # DeepSpeed's shared-memory collectives take a minute to compile, and a killed build hangs every later start.
+        # Only they read this table, and filling it would run the compiler for every op.
         deepspeed.ops.__compatible_ops__ = {}
     return deepspeed
 

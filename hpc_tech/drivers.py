@@ -1,4 +1,4 @@
-"""Whether this machine has GPUs, told without importing torch."""
+"""Tell whether this machine has GPUs, without importing torch."""
 
 import os
 import socket
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from batchyard.spec.errors import MachineFault
 
-# A cluster for trying things out sets this in its jobs, to say that its GPUs are only names.
+# A test cluster sets this in its jobs, to say that the GPUs which Slurm lists do not exist.
 STAND_IN_VARIABLE = "BATCHYARD_STAND_IN_GPUS"
 
 
@@ -19,8 +19,8 @@ def has_stand_ins() -> bool:
 
 
 def require_driver(gpus_per_node: int) -> None:
-    """Fail a job that pays for GPUs and could not use them."""
-    # Those of Intel's GPUs and of Windows's Linux, which a user's own program may run on.
+    """Raise `MachineFault` if the job pays for GPUs and this node has no GPU driver."""
+    # The device files of WSL and of Intel's GPUs, which a user's own program may run on.
     has_another = Path("/dev/dxg").exists() or any(Path("/dev/dri").glob("renderD*"))
     if not (has_driver() or has_another or has_stand_ins()):
         raise MachineFault(

@@ -1,4 +1,4 @@
-"""The host memory that a rank may still take."""
+"""Measure how much more host memory a rank may use."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from batchyard.spec.cluster import Placement
 
 
 def spare_bytes(placement: Placement) -> float:
-    """Give this rank's share of what the node has free, within the limits of its job or container."""
+    """Return this rank's share of the node's free memory, within the limits of its job or container."""
     ranks, held = placement.ranks_per_node, psutil.Process().memory_info().rss
     limits = [*cgroup_limits(), *([placement.memory_gb * 2**30] if placement.memory_gb else [])]
     return min([psutil.virtual_memory().available / ranks, *(limit / ranks - held for limit in limits)])

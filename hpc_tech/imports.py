@@ -11,7 +11,7 @@ _Result = TypeVar("_Result")
 
 @contextlib.contextmanager
 def hidden(*packages: str) -> Iterator[None]:
-    """Meanwhile, those that are not yet imported look as if they were not installed."""
+    """Make these packages look uninstalled inside the `with` block, unless they are already imported."""
     absent = [name for name in packages if name not in sys.modules]
     sys.modules.update(dict.fromkeys(absent))  # type: ignore[arg-type]
     try:
@@ -22,13 +22,13 @@ def hidden(*packages: str) -> Iterator[None]:
 
 
 def call_without_torch(function: Callable[..., _Result], *arguments: Any) -> _Result:
-    """Call a function that imports Transformers, and spare it the import of torch."""
+    """Call a function that imports Transformers, without the slow import of torch that this would cause."""
     import multiprocessing
     from concurrent.futures import ProcessPoolExecutor
 
     if "transformers" in sys.modules:
         return function(*arguments)
-    # In a process of its own: Transformers would not find torch later, once it has been imported without.
+    # In a child process, because a Transformers that was imported without torch never finds it later.
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
         return process.submit(_with_torch_hidden, function, *arguments).result()
 

@@ -1,4 +1,4 @@
-"""The network between a job's nodes, as one rank finds it."""
+"""Choose the network interface between a job's nodes, and check that InfiniBand can be used."""
 
 import ctypes
 import os
@@ -11,14 +11,14 @@ import psutil
 
 _ADAPTERS = Path("/sys/class/infiniband")
 _VERBS = "libibverbs.so.1"
-# What NCCL takes when it is told nothing: InfiniBand, or else what is not local to the node.
+# NCCL's default choice: InfiniBand, or else any interface that is not local to the node.
 _USUAL_INTERFACES = ("ib", "^lo,docker,virbr")
 
 
 def set_gloo_interface(first_node: str) -> None:
     """Point Gloo, which ranks use beside NCCL, at the interface that the site names for NCCL.
 
-    Gloo takes no prefixes. Left alone, it listens where the node's own name leads, which may be loopback.
+    Gloo takes no name prefixes. By default it listens on the address of the node's host name, which may be loopback.
     """
     if "GLOO_SOCKET_IFNAME" in os.environ:
         return
@@ -34,7 +34,7 @@ def set_gloo_interface(first_node: str) -> None:
 
 
 def _connected_interfaces() -> list[str]:
-    """Those that are up and have an address that other nodes can use, in the same order on every node."""
+    """List the interfaces that are up and that other nodes can reach, in the same order on every node."""
     up = {name for name, state in psutil.net_if_stats().items() if state.isup}
     return sorted(
         name
@@ -46,7 +46,10 @@ def _connected_interfaces() -> list[str]:
 
 
 def _matching(wanted: str, names: Sequence[str]) -> list[str]:
-    """Read NCCL's list of prefixes. A leading ^ excludes them, and = makes them whole names."""
+    """Return the names that match a value of NCCL_SOCKET_IFNAME.
+
+    That is a list of prefixes. A leading ^ excludes them, and = makes them whole names.
+    """
     listed = [entry.partition(":")[0] for entry in wanted.lstrip("^=").split(",") if entry]
     is_exact = wanted.removeprefix("^").startswith("=")
     found = [name for entry in listed for name in names if (name == entry if is_exact else name.startswith(entry))]
@@ -62,7 +65,7 @@ def _own_name_leads_outside() -> bool:
 
 
 def why_infiniband_is_unused() -> str | None:
-    """Say so if this node has InfiniBand and NCCL cannot reach it, as in an image without its library."""
+    """Return a warning if this node has InfiniBand and NCCL cannot use it, as in an image without its library."""
     if not any(_ADAPTERS.glob("*")):
         return None
     try:

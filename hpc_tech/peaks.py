@@ -1,4 +1,4 @@
-"""Accelerators' dense 16-bit peaks in TFLOP/s, from their makers' data sheets, by the name that the driver gives."""
+"""Each GPU model's peak dense 16-bit TFLOP/s, from its maker's data sheet, by the name that the driver gives."""
 
 import re
 

@@ -14,10 +14,13 @@ LIMIT_CHECKS = ("max-nodes", "min-nodes", "max-time", "max-node-hours", "gpus", 
 def place(
     resources: ResourcesSpec, cluster: ClusterSpec, *, debug: bool = False, once_a_node: bool = False
 ) -> Placement:
-    """The first queue that fits with the fewest GPUs idle, or else the nearest miss, whose limit the checks name."""
+    """Fill in the request and choose its queue: the first that fits with the fewest idle GPUs.
+
+    If none fits, this gives the closest, and the checks then name the limit that it breaks.
+    """
     queues = candidate_queues(cluster, debug=debug)
     with_gpus = [queue for queue in queues if (node := node_of(cluster, queue)) and node.gpus]
-    # Unless the request says whether it wants GPUs, the first queue does.
+    # If the request does not say whether it wants GPUs, the site's first queue decides.
     if with_gpus and (with_gpus[0] is queues[0] if resources.gpus_per_node is None else resources.gpus_per_node):
         queues = with_gpus
     options = [_on_queue(resources, cluster, queue, once_a_node) for queue in queues]
@@ -26,7 +29,7 @@ def place(
 
 
 def _idle_gpus(placement: Placement) -> int:
-    """GPUs a node that would be paid for and not used."""
+    """Count the GPUs on each node that would be paid for and not used."""
     return (
         max(0, placement.node.gpus - placement.gpus_per_node) if placement.node and takes_whole_nodes(placement) else 0
     )
@@ -53,7 +56,7 @@ def node_of(cluster: ClusterSpec, queue: Queue | None) -> Node | None:
 
 
 def gpu_type_of(cluster: ClusterSpec, queue: Queue | None) -> str | None:
-    """Slurm's name for a queue's GPUs, if the profile gives one."""
+    """Return Slurm's name for a queue's GPUs, if the profile gives one."""
     node = node_of(cluster, queue)
     return node.gpu_type if node else None
 
@@ -91,13 +94,16 @@ def _on_queue(resources: ResourcesSpec, cluster: ClusterSpec, queue: Queue | Non
 
 
 def _excess(placement: Placement) -> Iterator[float]:
-    """A score for each broken limit: lower for one that is only just broken, and for time, which requeues make up."""
+    """Yield a penalty for each broken limit.
+
+    It is lower for a limit that is only just broken, and for the time limit, which requeueing makes up for.
+    """
     for problem, ratio in broken_limits(placement):
         yield (1 if problem.key == "resources.time" else 10) + 1 - 1 / ratio
 
 
 def broken_limits(placement: Placement) -> Iterator[tuple[Problem, float]]:
-    """Each limit of the queue and its nodes that the request breaks, with the factor by which it does."""
+    """Yield each limit of the queue or its nodes that the request breaks, with the factor by which it does."""
     queue, node, nodes = placement.queue or Queue(), placement.node or Node(), placement.nodes
     name = " with QOS ".join(filter(None, (queue.partition, queue.qos))) or "this site"
     seconds, gpus = (placement.minutes or 0) * 60, placement.gpus_per_node
@@ -134,6 +140,6 @@ def takes_whole_nodes(placement: Placement) -> bool:
 
 
 def shared_node(placement: Placement, runs: int) -> Placement:
-    """What a job asks for to hold several one-GPU runs side by side."""
+    """Return the request of a job that holds several one-GPU runs side by side on one node."""
     memory_gb = placement.memory_gb and placement.memory_gb * runs
     return placement.model_copy(update={"gpus_per_node": runs, "ranks_per_node": runs, "memory_gb": memory_gb})

@@ -1,4 +1,4 @@
-"""Which rank this process is, by the word of whatever started it."""
+"""Find this process's rank from its launcher's variables, and choose the GPUs that it sees."""
 
 import os
 import socket
@@ -41,7 +41,10 @@ class Rank:
 
 
 def node_of_first(attempt: Attempt, rank: Rank) -> str:
-    """Rank 0 tells the others, since Slurm may order ranks by the network's layout, and not start at the batch node."""
+    """Return the name of rank 0's node, which rank 0 writes down for the others.
+
+    It need not be the batch node, since Slurm may order ranks by the network's topology.
+    """
     if rank.index == 0:
         attempt.write("first_node", os.environ["SLURMD_NODENAME"])
     # NFS would remember for a minute that a name was missing, unless its folder is listed.
@@ -61,7 +64,7 @@ def usable_cores() -> int:
 
 
 def gpu_slot_env(slot: int, vendor: str) -> dict[str, str]:
-    """Variables that leave a process only the `slot`-th of the GPUs that this one sees."""
+    """Return the variables that limit a child process to the `slot`-th of the GPUs that this one sees."""
     name = "ROCR_VISIBLE_DEVICES" if vendor == "amd" else "CUDA_VISIBLE_DEVICES"
     visible = os.environ.get(name) or os.environ.get("CUDA_VISIBLE_DEVICES")
     device = visible.split(",")[slot] if visible else str(slot)
@@ -72,6 +75,9 @@ def gpu_slot_env(slot: int, vendor: str) -> dict[str, str]:
 
 
 def drop_second_gpu_filter(vendor: str) -> None:
-    """Slurm by default names a job's GPUs in both variables. HIP would pick 2,3 out of the two that ROCr has left."""
+    """Unset CUDA_VISIBLE_DEVICES on AMD if it repeats ROCR_VISIBLE_DEVICES, as Slurm sets it by default.
+
+    HIP applies one after the other, and would look for GPUs 2 and 3 among the two that ROCr has left.
+    """
     if vendor == "amd" and os.environ.get("CUDA_VISIBLE_DEVICES") == os.environ.get("ROCR_VISIBLE_DEVICES"):
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)

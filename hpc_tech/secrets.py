@@ -1,7 +1,7 @@
-"""Take secrets to a job without writing their values anywhere.
+"""Pass secrets to a job without writing their values anywhere.
 
-Slurm saves a job's environment, and some sites keep it in their accounting. So the values are split by a one-time pad:
-Slurm gets the random key, and the job's folder the sealed text. Either is noise without the other.
+Slurm saves a job's environment, and some sites keep it in their accounting. So the values are sealed (encrypted) with a
+one-time pad: Slurm gets the random key, and the job's folder the sealed text. Either is noise without the other.
 """
 
 import os
@@ -17,13 +17,13 @@ from batchyard.spec.secrets import is_credential, passwords_in
 # sbatch passes variables named SLURM_* even under --export=NONE.
 KEY_VARIABLE = "SLURM_BATCHYARD_KEY"
 SEALED_FILE = "sealed.sh"
-# A job starts in its folder. bash opens the seal, since the site's setup may be needed to start any Python.
+# A job starts in its folder. bash does the unsealing, since starting any Python may need the site's setup.
 UNSEALING_LINES = ("# shellcheck source=/dev/null", f"[ ! -e {SEALED_FILE} ] || source ./{SEALED_FILE}")
-# sbatch logs in with the first, and hands every such variable to the job.
+# These must reach Slurm: sbatch authenticates with SLURM_JWT, and passes every SLURM_* variable to the job.
 _SLURMS_OWN = ("SLURM_JWT", KEY_VARIABLE)
-# By this first entry a job knows that its key fits.
+# The first sealed entry. A job that can read it knows that it has the right key.
 _MARK = b"sealed"
-# A shorter value would be found in any text by chance, and the second length in another variable.
+# A shorter secret would turn up by chance: below the first length in any text, below the second in another variable.
 _SHORTEST, _SHORTEST_COPIED = 8, 16
 _WORD = re.compile(r"[a-z]{,12}")
 
@@ -37,7 +37,7 @@ def _secrets(names: Iterable[str], env: Mapping[str, str]) -> dict[str, str]:
 
 
 def secret_values(names: Iterable[str]) -> dict[str, str]:
-    """What must not be written down: the variables with these names, all credentials, and the passwords in them."""
+    """Return the values that must not be written down: these variables, all credentials, and the passwords in them."""
     found = _secrets(names, os.environ)
     for name, value in list(found.items()):
         found |= {f"{name}:password{index or ''}": part for index, part in enumerate(passwords_in(value))}
@@ -45,13 +45,16 @@ def secret_values(names: Iterable[str]) -> dict[str, str]:
 
 
 def telltale_values(names: Iterable[str]) -> dict[str, str]:
-    """The secrets that no file holds by chance, as any code may hold a password such as `postgres`."""
+    """Return the secrets that are distinctive enough to search files for.
+
+    Any code may hold a plain word such as the password `postgres` by chance.
+    """
     listed = set(names)
     return {name: text for name, text in secret_values(listed).items() if name in listed or not _WORD.fullmatch(text)}
 
 
 def withheld(names: Iterable[str], env: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """The variables that Slurm must not get: these, all credentials, and any that holds a copy of one."""
+    """Return the variables that Slurm must not get: these, all credentials, and any that holds a copy of one."""
     found = _secrets(names, env)
     long = [value for value in found.values() if len(value) >= _SHORTEST_COPIED and not value.startswith("/")]
     found |= {name: value for name, value in env.items() if any(secret in value for secret in long)}
@@ -60,7 +63,7 @@ def withheld(names: Iterable[str], env: Mapping[str, str] = os.environ) -> dict[
 
 @dataclass(frozen=True)
 class Seal:
-    # The text of SEALED_FILE; empty where there is nothing to take along.
+    # The text of SEALED_FILE, or empty if there are no secrets to pass.
     script: str
     # How sbatch's environment must change: None removes a variable.
     variables: dict[str, str | None]
@@ -72,7 +75,7 @@ class Seal:
 
 
 def seal(cluster: ClusterSpec, env: Mapping[str, str] = os.environ) -> Seal:
-    """Split the secrets of the environment that a job is submitted from."""
+    """Encrypt the secrets in the submitting environment, as a script for the job's folder and a key for sbatch."""
     # The user's list replaces the default one, whose secrets must reach the job all the same.
     listed = [*cluster.secrets, *ClusterSpec.model_fields["secrets"].default]
     hidden = withheld(listed, env)
@@ -81,7 +84,7 @@ def seal(cluster: ClusterSpec, env: Mapping[str, str] = os.environ) -> Seal:
     removed = dict.fromkeys([*hidden, *values, KEY_VARIABLE])
     if not values:
         return Seal("", removed)
-    # The longest first, for the job's filter: one may hold another.
+    # Longest first, since the job's log filter replaces them in order and one may contain another.
     entries = [os.fsencode(f"{name}={values[name]}") for name in sorted(values, key=lambda name: -len(values[name]))]
     text = b"\0".join([_MARK, *entries, b""])
     key = os.urandom(len(text))
@@ -90,7 +93,7 @@ def seal(cluster: ClusterSpec, env: Mapping[str, str] = os.environ) -> Seal:
 
 
 def _is_exported(name: str, cluster: ClusterSpec) -> bool:
-    """Whether sbatch would have passed it on. What the user keeps from a job is not smuggled in."""
+    """Tell whether sbatch's `--export` would pass this variable on. One that the user excludes is not sealed either."""
     export = next((value for option, value in cluster.sbatch.items() if option.lstrip("-") == "export"), None)
     return not isinstance(export, str) or name in export.split(",") or "ALL" in export.upper().split(",")
 
@@ -100,7 +103,10 @@ def _combined(text: bytes, key: bytes) -> bytes:
 
 
 def unseal(job_folder: Path) -> dict[str, str]:
-    """What was sealed for this job, whose script has said so if the key is missing."""
+    """Return the secrets that were sealed for this job.
+
+    If the key is missing or wrong there are none, and the job's script has already said so.
+    """
     try:
         sealed = (job_folder / SEALED_FILE).read_text().partition("\n")[0].partition("=")[2]
         mark, *entries, _ = _combined(bytes.fromhex(sealed), bytes.fromhex(os.environ[KEY_VARIABLE])).split(b"\0")

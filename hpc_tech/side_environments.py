@@ -1,6 +1,6 @@
-"""Environments for the libraries whose requirements clash with batchyard's.
+"""Make side environments: venvs for the libraries whose requirements clash with batchyard's.
 
-Each is a venv on top of another Python. It holds what that one lacks or has in the wrong version, so seldom a torch.
+Each is layered on a base Python, and holds only what that lacks or has in the wrong version, so seldom a torch.
 """
 
 import hashlib
@@ -22,18 +22,18 @@ from batchyard.spec.spec import PlannedSpec
 @dataclass(frozen=True)
 class SideEnvironment:
     requirements: tuple[str, ...]
-    # The packages that stay as the Python beneath has them.
+    # The packages that keep the version that the base Python has.
     shared: tuple[str, ...]
 
     def requirements_on(self, versions: Mapping[str, str]) -> list[str]:
-        """Give its requirements on top of a Python that has these packages."""
+        """Return the requirements to install over a base Python that has these package versions."""
         return [*self.requirements, *(f"{name}=={versions[name]}" for name in self.shared if name in versions)]
 
 
 SIDE_ENVIRONMENTS = {
-    # It needs Transformers 4 and NumPy 1, and imports pkg_resources. SentencePiece 0.2.3 fails on its protobuf.
+    # COMET needs Transformers 4 and NumPy 1, and imports pkg_resources. SentencePiece 0.2.3 fails on its protobuf.
     "comet": SideEnvironment(("unbabel-comet>=2.2.7,<2.3", "setuptools<81", "sentencepiece<0.2.2"), ("torch",)),
-    # Its tables need an older chardet. It is imported into the rank, so what that has loaded by then must stay.
+    # The harness's tables need an older chardet. A rank imports it, so what the rank has loaded must keep its version.
     "harness": SideEnvironment(
         ("lm-eval>=0.4.13,<0.4.14",),
         ("torch", "transformers", "peft", "accelerate", "huggingface-hub", "numpy", "pydantic", "pyyaml"),
@@ -49,19 +49,19 @@ def _requirements_here(name: str) -> list[str]:
 
 @remembered
 def python_here(name: str) -> str:
-    """Give the place of the environment on top of this Python, whether it has been made or not."""
+    """Return the path of a side environment's Python on this machine, whether or not it has been made yet."""
     digest = hashlib.sha256(ascii([sys.prefix, sys.version, _requirements_here(name)]).encode()).hexdigest()[:12]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return str(cache / "batchyard/environments" / f"{name}-{digest}" / "bin/python")
 
 
 def packages_of(python: str | Path) -> Path:
-    """Give the folder of a side environment's own packages."""
+    """Return a side environment's own site-packages folder."""
     return next(Path(python).parents[1].glob("lib/python*/site-packages"))
 
 
 def make_here(name: str) -> str:
-    """Give the Python of the environment on top of this one, which is made the first time. Raises `Refused`."""
+    """Return a side environment's Python on this machine, and make it if it is missing. Raises `Refused`."""
     if Path(python := python_here(name)).exists():
         return python
     folder = Path(python).parents[1]
@@ -91,19 +91,19 @@ def _install(name: str, folder: Path) -> None:
 
 
 def is_ready(spec: PlannedSpec, name: str) -> bool:
-    # A staged one may link to the Python of an image.
+    # `lexists`, because a staged environment may link to a Python that exists only inside an image.
     return os.path.lexists(spec.environments.get(name, ""))
 
 
 def make_ready(spec: PlannedSpec, name: str) -> bool:
-    """Make it for a run on this machine, and tell whether it is there. That is slow, so quick checks come first."""
+    """Make a side environment if the run is local, and tell whether it is there. This is slow, so call it last."""
     if spec.cluster.scheduler == "local" and not spec.dry_run:
         make_here(name)
     return is_ready(spec, name)
 
 
 def check_side_environments(spec: PlannedSpec, *, on_site: bool) -> Iterator[Problem]:
-    """Refuse a job whose environments are not staged."""
+    """Refuse a job whose side environments are not staged."""
     for name in (name for name in sorted(spec.needed_environments) if not is_ready(spec, name)):
         if spec.dry_run and not on_site:
             reason = f"The environment for {name}, as a dry run does not make it"

@@ -1,4 +1,4 @@
-"""The shell lines that put a site's software in place: modules, conda and a venv."""
+"""Write the shell lines that load a site's software: modules, conda and a venv."""
 
 import shlex
 
@@ -8,18 +8,21 @@ MISSING_MODULE = "Going on without the module"
 
 
 def shell_path(path: str) -> str:
-    """Quoted, except that ~ is the home of whoever runs the line."""
+    """Quote a path for the shell. A leading ~/ becomes the home folder of whoever runs the line."""
     return f'"$HOME"/{shlex.quote(path[2:])}' if path.startswith("~/") else shlex.quote(path)
 
 
 def setup_outside_jobs(cluster: ClusterSpec) -> list[str]:
-    """`cluster.setup`, where the user's software may depend on it. Otherwise it may be meant for compute nodes."""
+    """Return the lines of `cluster.setup` to run on a login node.
+
+    There are none unless the user's software may depend on them, since they may be meant for compute nodes only.
+    """
     software = cluster.software
     return cluster.setup if software.modules or software.conda or software.venv or software.container.image else []
 
 
 def loading_lines(software: Software) -> list[str]:
-    """After these, the site's Python is as the site means it."""
+    """Return the shell lines that load the modules, and activate the conda environment or venv."""
     lines = []
     if software.site_modules or software.modules:
         # Only a login shell has `module`. The assignment keeps the profile from resetting PATH.
@@ -38,7 +41,10 @@ def loading_lines(software: Software) -> list[str]:
 
 
 def activation_lines(software: Software) -> list[str]:
-    """A module's PYTHONHOME and PYTHONPATH are for its own Python, and would shadow any other."""
+    """Return `loading_lines`, and then undo what they do to PYTHONHOME and PYTHONPATH.
+
+    A module sets those for its own Python, and they would shadow the packages of any other.
+    """
     if not (lines := loading_lines(software)):
         return []
     return ["own_python_path=${PYTHONPATH-}", *lines, "unset PYTHONHOME", 'export PYTHONPATH="$own_python_path"']

@@ -1,4 +1,4 @@
-"""Where a site keeps runs, and whether the root can take them."""
+"""Find where a site keeps runs, and check that the root folder can hold them."""
 
 import os
 import shutil
@@ -18,7 +18,7 @@ _TEMPORARY = ("/tmp", "/var/tmp")
 
 
 def _expand(template: str, cluster: ClusterSpec) -> Path | None:
-    """None where a variable is unset, as it is on any machine but the site's."""
+    """Fill in a path's variables. Returns None if one is unset, as it is on any machine but the site's."""
     variables = {**os.environ, **({"account": cluster.account} if cluster.account else {})}
     try:
         return Path(string.Template(template).substitute(variables))
@@ -27,7 +27,7 @@ def _expand(template: str, cluster: ClusterSpec) -> Path | None:
 
 
 def project_root(cluster: ClusterSpec) -> str | None:
-    """The site's place for runs, if this machine has the folder that it goes in."""
+    """Return the site's default root for runs, if its parent folder exists on this machine."""
     root = _expand(cluster.storage.root, cluster) if cluster.storage.root else None
     return str(root) if root and root.parent.is_dir() else None
 
@@ -37,12 +37,12 @@ def _nearest_existing(path: Path) -> Path:
 
 
 def free_bytes(root: Path) -> int:
-    """On the disk that has the root, or will have it."""
+    """Return the free space on the disk that holds the root, or will hold it."""
     return shutil.disk_usage(next(folder for folder in (root, *root.parents) if os.path.isdir(folder))).free  # noqa: PTH112
 
 
 def try_writing(root: Path) -> Iterator[Problem]:
-    """A full quota shows only when something is written."""
+    """Write a test file under the root, since a full quota shows only when something is written."""
     try:
         with tempfile.TemporaryFile(dir=_nearest_existing(root)) as file:
             file.write(os.urandom(1 << 20))
@@ -65,9 +65,10 @@ def check_root(root: Path, cluster: ClusterSpec) -> Iterator[Problem]:
 
 
 def node_local_folder(root: Path, cluster: ClusterSpec) -> str | None:
-    """The folder around the root that each node has its own of: by the profile, or by the kind of file system.
+    """Return the node-local folder that the root lies in, or None if the root may be shared between nodes.
 
-    Any other local disk may be what this machine serves to the nodes.
+    The profile tells, or else the kind of file system. A local disk counts only under /tmp and /var/tmp, since this
+    machine may serve any other folder to the nodes.
     """
     real = root.resolve()
     for template in cluster.storage.node_local:
@@ -81,7 +82,10 @@ def node_local_folder(root: Path, cluster: ClusterSpec) -> str | None:
 
 
 def check_room(root: Path, bytes_by_run: list[int]) -> Iterator[Problem]:
-    """A sweep that fits only one run at a time is warned about, since finished runs can be cleaned meanwhile."""
+    """Check that the disk has space for the runs' checkpoints and models.
+
+    If each run fits alone it is only a warning, since finished runs can be cleaned while the sweep goes on.
+    """
     free = free_bytes(root)
     if (needed := sum(bytes_by_run)) > free:
         reason = f"has {free / 1e9:,.2f} GB free, and checkpoints and models need about {needed / 1e9:,.2f} GB"

@@ -1,7 +1,7 @@
-"""Name a node that holds the others back.
+"""Find a straggler: a node that slows the others down.
 
-A slow host comes late to the vote between two steps. A slow device does not, since the gradients' exchange has made
-the others wait already, so each device also times a small product of matrices now and then.
+Between two steps the ranks vote on whether to stop, and a slow host arrives late for that. A slow GPU does not, since
+the gradient all-reduce has made the others wait already. So each device also times a small matrix product now and then.
 """
 
 import itertools
@@ -15,7 +15,7 @@ import torch
 
 _FIRST_WINDOW, _LONGEST_WINDOW = 8, 256
 _SLOW_DEVICE_FACTOR = 1.5
-# Of the time between two votes, and in seconds.
+# A rank is late if the others wait for it this share of the time between votes, and at least this many seconds.
 _LATE_SHARE, _LATE_AT_LEAST = 0.3, 0.05
 _WINDOWS_IN_A_ROW = 3
 
@@ -30,7 +30,7 @@ class Pace(NamedTuple):
 
 
 def lagging(paces: Sequence[Pace]) -> set[str]:
-    """Give the nodes with a rank that is far behind the usual rank of the other nodes."""
+    """Return the nodes with a rank that is far slower than the median rank of the other nodes."""
     found = set()
     for node in {pace.node for pace in paces}:
         own, others = ([pace for pace in paces if (pace.node == node) is wanted] for wanted in (True, False))
@@ -45,7 +45,7 @@ def lagging(paces: Sequence[Pace]) -> set[str]:
 
 
 class Stragglers:
-    """Every rank tells it of every vote, so that they all compare their paces after the same ones."""
+    """Tracks the ranks' paces. Every rank must report every vote, so that all of them compare after the same one."""
 
     def __init__(self, gather: Callable[[Any], list[Any]], device: torch.device) -> None:
         self._gather, self._device = gather, device
@@ -53,7 +53,7 @@ class Stragglers:
         self._found: list[set[str]] = []
 
     def after_vote(self, waited: float) -> list[str]:
-        """Give the nodes that have lagged in each of the last windows."""
+        """Record how long this rank waited at a vote, and return the nodes that lagged in each of the last windows."""
         self._votes.append((time.monotonic(), waited))
         if len(self._votes) >= min(_FIRST_WINDOW << len(self._found) // _WINDOWS_IN_A_ROW, _LONGEST_WINDOW):
             times, waits = zip(*self._votes, strict=True)

@@ -1,1 +1,1 @@
-"""What a run makes of its hardware: sampled while it runs, and summed up afterwards."""
+"""Sample a run's use of its hardware while it runs, and summarize it afterwards."""

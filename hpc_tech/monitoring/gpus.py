@@ -53,7 +53,7 @@ def _amd_gpus() -> list[Gpu]:
     import amdsmi as smi
 
     def watts(handle: Any) -> int:
-        # The MI300 and later give the first, and earlier ones the second. What is not given is all ones.
+        # The MI300 and later report the first value, and earlier models the second. A missing value is 0xFFFF.
         power = smi.amdsmi_get_power_info(handle)
         given = (power.get("current_socket_power"), power.get("average_socket_power"))
         return next(value for value in given if isinstance(value, int) and 0 < value < 0xFFFF)
@@ -74,7 +74,7 @@ def _amd_gpus() -> list[Gpu]:
     smi.amdsmi_init()
     handles = smi.amdsmi_get_processor_handles()
     gpus = [gpu(index, handle, "") for index, handle in enumerate(handles)]
-    # HIP counts in another order than the bus, which older releases of AMD SMI do not tell.
+    # HIP numbers the GPUs differently from the PCI bus. Older releases of AMD SMI do not report HIP's numbers.
     with contextlib.suppress(Exception):
         places = [(smi.amdsmi_get_gpu_enumeration_info(handle), handle) for handle in handles]
         gpus = [gpu(int(place["hip_id"]), handle, place["hip_uuid"]) for place, handle in places]

@@ -1,4 +1,4 @@
-"""Sample a node while its ranks run. Nothing that goes wrong here reaches the run."""
+"""Sample a node's GPUs, CPUs and memory while its ranks run. An error here never fails the run."""
 
 import contextlib
 import json
@@ -40,7 +40,10 @@ def monitored(attempt: Attempt, spec: PlannedSpec, rank: Rank) -> Iterator[None]
 
 
 def _gpus_to_watch(spec: PlannedSpec, rank: Rank) -> int:
-    """A node's first rank watches all the run's GPUs there, unless each rank sees only its own."""
+    """Return how many GPUs this rank samples.
+
+    A node's first rank samples all of the run's GPUs there, unless each rank sees only its own.
+    """
     held = spec.placement.gpus_per_node
     if not held and spec.cluster.scheduler == "local" and spec.resources.gpus_per_node is None and has_driver():
         held = spec.placement.ranks_per_node
@@ -66,7 +69,7 @@ class Sampler(threading.Thread):
             if self.gpu_count:
                 command = [sys.executable, "-P", str(Path(__file__).with_name("gpus.py")), str(self.gpu_count)]
                 pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-                # In a session of its own, so that Ctrl-C leaves it to take the last sample.
+                # In its own session, so that it survives Ctrl-C and can take the last sample.
                 self._reader = subprocess.Popen(command, stderr=subprocess.DEVNULL, start_new_session=True, **pipes)
         self._record(first=True)
         # The first pauses are short, so that a short run has samples too.
@@ -86,7 +89,7 @@ class Sampler(threading.Thread):
     def _end_reader(self) -> None:
         reader, self._reader = self._reader, None
         if reader:
-            # Not waited for: one that is stuck in the driver cannot even be killed.
+            # Do not wait for it: a process that is stuck in the driver cannot even be killed.
             reader.kill()
 
     def _record(self, *, first: bool = False) -> None:
@@ -96,7 +99,7 @@ class Sampler(threading.Thread):
             if self.watches_host:
                 memory, cpu_percent = psutil.virtual_memory(), psutil.cpu_percent()
                 sample["memory_gib"] = round((memory.total - memory.available) / 2**30, 3)
-                # It is the mean since the call before.
+                # psutil gives the mean since its previous call, so the first value means nothing.
                 if not first:
                     sample["cpu_percent"] = cpu_percent
             files.append_json_lines(self._file, [sample])

@@ -1,4 +1,4 @@
-"""The samples of a run's hardware, and what they add up to."""
+"""Read the samples of a run's hardware, and summarize them as means, peaks, energy and idle GPUs."""
 
 import itertools
 from collections import defaultdict
@@ -12,7 +12,7 @@ from batchyard.runs.folder import Attempt, Run
 from batchyard.spec.durations import to_text
 
 _IDLE_PERCENT = 5
-# Fewer samples may all have fallen into start-up.
+# With fewer samples, all of them may have been taken during start-up.
 _SAMPLES_TO_JUDGE = 5
 _JOULES_PER_KWH = 3.6e6
 
@@ -20,7 +20,7 @@ _JOULES_PER_KWH = 3.6e6
 class Sample(TypedDict):
     time: float
     node: str
-    # Each has `gpu`, its number, and those that it can tell of use_percent, memory_gib, power_w and energy_j.
+    # Each has `gpu` (its index) and whichever of use_percent, memory_gib, power_w and energy_j the GPU reports.
     gpus: list[dict[str, float]]
     cpu_percent: NotRequired[float]
     memory_gib: NotRequired[float]
@@ -31,13 +31,13 @@ def usage_file(attempt: Attempt, rank: int) -> Path:
 
 
 def read_samples(attempt: Attempt) -> list[list[Sample]]:
-    """A list for each rank that sampled."""
+    """Return an attempt's samples, as one list for each rank that took any."""
     names = sorted(name for name in files.names_in(attempt.dir) if name.startswith("usage-"))
     return [samples for name in names if (samples := files.read_json_lines(attempt.dir / name))]
 
 
 class IdleWatch:
-    """Follows one rank's samples, and tells of each GPU once, when it has been idle for too long."""
+    """Follows one rank's samples, and reports each GPU once, when it has been idle for too long."""
 
     def __init__(self, limit_seconds: float) -> None:
         self._limit = limit_seconds
@@ -67,7 +67,10 @@ class Usage:
 
 
 def usage_of(run: Run, idle_after_seconds: float) -> Usage:
-    """Over all attempts. Means are over time and devices, and peaks are those of the fullest device."""
+    """Summarize a run's hardware use over all its attempts.
+
+    Means are over time and devices, and peaks are those of the fullest device.
+    """
     series: dict[str, list[list[tuple[float, float]]]] = defaultdict(list)
     usage, joules = Usage(), []
     for attempt in run.attempts():
@@ -103,7 +106,7 @@ def _by_sensor(samples: Sequence[Sample]) -> tuple[_Sensors, list[_Sensors]]:
     for sample in samples:
         if "memory_gib" in sample:
             host["memory_gib"].append((sample["time"], sample["memory_gib"]))
-            # The first sample has none, and only marks where the second's interval begins.
+            # The first sample has no CPU figure. It only marks where the second's interval begins.
             host["cpu_percent"].append((sample["time"], sample.get("cpu_percent", 0)))
         for reading in sample["gpus"]:
             for name in reading.keys() - {"gpu"}:
@@ -112,12 +115,16 @@ def _by_sensor(samples: Sequence[Sample]) -> tuple[_Sensors, list[_Sensors]]:
 
 
 def _area(points: Sequence[tuple[float, float]]) -> float:
-    """Each value stands for the time since the one before."""
+    """Integrate (time, value) points over time. Each value holds for the interval that ends at it."""
     return sum((time - before) * value for (before, _), (time, value) in itertools.pairwise(points))
 
 
 def _joules(sensors: _Sensors) -> list[float]:
-    """By the GPU's own counter, which misses nothing between samples, unless it is absent, stuck or was reset."""
+    """Return a GPU's energy as a list of one value, or an empty list if it is unknown.
+
+    The GPU's own counter is best, since it misses nothing between samples. If that is absent, stuck or was reset, the
+    power samples are integrated.
+    """
     counts = [count for _, count in sensors.get("energy_j", [])]
     if counts and counts[-1] > counts[0] and counts == sorted(counts):
         return [counts[-1] - counts[0]]

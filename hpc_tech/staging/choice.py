@@ -1,4 +1,4 @@
-"""Choose a site's packages around a torch that runs there: its own, or else one that is fetched."""
+"""Choose the packages to stage, around a torch that runs on the site: its own, or else a downloaded one."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,11 +28,14 @@ def choose_packages(
     *,
     takes_any_torch: bool,
 ) -> tuple[Wheelhouse, dict[str, str]]:
-    """Every package's version, and the wheelhouse that gives them. Its Python has what is kept of the site's."""
+    """Return the wheelhouse to download from, and every package's version.
+
+    If the site's torch is unfit, the wheelhouse's Python has none of the site's packages.
+    """
     pins, named = None, torch_needed_by(requirements)
     needed = named or torch_needed_by(requirements_for(["train"])) or ""
     if named is None:
-        # One of the user's packages may still ask for it.
+        # One of the user's packages may still depend on torch.
         pins = wheelhouse.resolve(requirements, own, preferred)
         if "torch" not in pins:
             return wheelhouse, pins

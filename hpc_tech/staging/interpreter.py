@@ -1,4 +1,4 @@
-"""Ask a Python on the site what it is and what it has."""
+"""Ask a Python on the site for its version, platform and packages."""
 
 import dataclasses
 import json
@@ -70,16 +70,16 @@ class Interpreter:
 
     @property
     def package_folders(self) -> list[str]:
-        """The folders that hold installed packages, and not just code that a user has put on the path."""
+        """The folders that hold installed packages, as opposed to code that a user has put on the path."""
         return [folder for folder in self.folders if folder.endswith("-packages") or folder == self.torch_folder]
 
     def bare(self) -> "Interpreter":
-        """The same Python without any of its packages."""
+        """Return the same Python without any of its packages."""
         return dataclasses.replace(self, folders=[], versions={}, requires={}, torch_build="", torch_folder=None)
 
 
 def examine(shell: Shell, setup: Sequence[str], python: str, container: Sequence[str] = ()) -> Interpreter:
-    """Raises `ScriptFailed`. What the user has put in ~/.local is no part of it."""
+    """Run a Python on the site and return its description, leaving out ~/.local. Raises `ScriptFailed`."""
     command = f"{shlex.join(container)} {shell_path(python)} -s -c {shlex.quote(_QUESTION)}"
     output, _ = shell.run("\n".join([*setup, command]))
     try:

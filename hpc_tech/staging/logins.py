@@ -31,7 +31,7 @@ def _output(*command: str, text: str = "") -> str:
 
 
 def _expiry(host: str) -> str | None:
-    """When the last of the user's certificates ran out, if all have. The server does not say that this is why."""
+    """Return when the user's last ssh certificate expired, if all have. The server does not give that as its reason."""
     certificates = _output("ssh-add", "-L")
     for kind, name in re.findall(r"^(certificate|identity)file (.*)", _output("ssh", "-G", host), re.M):
         with contextlib.suppress(OSError):

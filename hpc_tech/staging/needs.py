@@ -1,4 +1,4 @@
-"""The packages that a run needs."""
+"""Work out which packages a run needs."""
 
 import functools
 import importlib.metadata
@@ -19,20 +19,20 @@ _NAMES_FILES = re.compile(r"^(sample|run):|\.(\w{2,5}|ndjson|\w+xliff)$")
 
 @functools.cache
 def _extras() -> set[str]:
-    """Empty where batchyard runs as a snapshot, which has no metadata."""
+    """Return the names of batchyard's extras. A code snapshot has no package metadata, and so gives none."""
     found = importlib.metadata.distributions(name="batchyard")
     return {extra for package in found for extra in package.metadata.get_all("Provides-Extra") or ()}
 
 
 def _may_need_arrow(name: str) -> bool:
-    """A folder on this machine is judged by its files."""
+    """Tell whether reading this data may need PyArrow: by its files if it is a local folder, or else by its name."""
     if not os.path.isdir(folder := absolute(name)):  # noqa: PTH112
         return bool(_HOLDS_ARROW.search(name)) or not _NAMES_FILES.search(name)
     return any(_HOLDS_ARROW.search(file) for _, _, files in os.walk(folder, followlinks=True) for file in files)
 
 
 def extras_for(spec: Spec) -> set[str]:
-    """Name those that the action lists, and those that follow from the spec's values."""
+    """Return the extras that a run needs: those that its action lists, and those that follow from its settings."""
     reads = spec.action.reads
     paths = [source.path for source in spec.data.read_sources if source.path]
     is_quantized = spec.peft.method == "qlora" or spec.model.quantization in ("4bit", "8bit")
@@ -47,7 +47,7 @@ def extras_for(spec: Spec) -> set[str]:
 
 
 def requirements_for(extras: Iterable[str]) -> list[str]:
-    """batchyard's own, with those of these extras. batchyard itself travels as a snapshot."""
+    """Return batchyard's requirements with those of these extras. batchyard itself is sent as a code snapshot."""
     from packaging.requirements import Requirement
 
     declared = [line for found in importlib.metadata.distributions(name="batchyard") for line in found.requires or ()]

@@ -17,18 +17,18 @@ from batchyard.hpc_tech.staging.logins import explain_failure
 from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.memo import remembered
 
-# What a login shell prints before this line is its greeting.
+# Printed before each script's output, to tell that from the greeting of a login shell.
 _MARK = "--- batchyard ---"
 _SSH_FAILED = 255
 # rsync's statuses for a stream that broke, a signal and a timeout.
 _BROKEN_TRANSFER = (10, 12, 20, 30, 35, _SSH_FAILED)
 _TRIES = 4
-# As they do in a run that is still going.
+# rsync's status when files vanish during a transfer, as they do in a run that is still going.
 _FILES_VANISHED = 24
 
 
 class ScriptFailed(Exception):
-    """Carries the end of what the script said."""
+    """A script on the site failed. The message is the end of its output."""
 
 
 class Shell:
@@ -38,10 +38,13 @@ class Shell:
         return ["bash", "-s"]
 
     def _lost(self, said: str) -> None:
-        """A remote shell raises here, when it ended as ssh does on a failure."""
+        """Handle ssh's exit status for a lost connection. A local shell has none to lose, and `Ssh` raises here."""
 
     def _start(self, script: str, stderr: IO[bytes] | None) -> subprocess.Popen[bytes]:
-        """The script goes through standard input, so that no process list shows it, whatever the login shell."""
+        """Start the script and skip the shell's greeting.
+
+        The script goes through standard input, so that no process list shows it and any login shell can take it.
+        """
         process = subprocess.Popen(self._command(), stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr)
         assert process.stdin and process.stdout
         with contextlib.suppress(BrokenPipeError):
@@ -52,7 +55,7 @@ class Shell:
         return process
 
     def run(self, script: str, *, show_errors: bool = False) -> tuple[str, str]:
-        """What it printed on its standard output and error. Raises `ScriptFailed`."""
+        """Run a script, and return its standard output and error. Raises `ScriptFailed`."""
         # `exit` would run ~/.bash_logout, which may print.
         whole = f'(\n{script}\n) </dev/null; exec sh -c "exit $?"'
         with tempfile.TemporaryFile() as errors:
@@ -72,13 +75,16 @@ class Shell:
         return output, said
 
     def attach(self, script: str, request: str, output: IO[bytes]) -> int:
-        """The script ends in a program, which reads the line `request`. Its input ends when this process does."""
+        """Run a script that ends by starting a program, stream its output, and return its exit status.
+
+        The program reads the line `request` from its input, which stays open until this process ends.
+        """
         with self._start(f"{{\n{script}\n}}\n{request}", None) as process:
             assert process.stdout
             for line in process.stdout:
                 output.write(line)
                 output.flush()
-            # Its input must stay open until then.
+            # Wait here, because leaving the `with` block would close the program's input first.
             process.wait()
         if process.returncode == _SSH_FAILED:
             self._lost("")
@@ -95,11 +101,11 @@ class Ssh(Shell):
         self._log_in()
 
     def _log_in(self) -> None:
-        """Once, here, where a refusal can be explained. Passwords and codes are asked for on the terminal."""
+        """Open the shared connection now, where a refusal can be explained. ssh asks for passwords on the terminal."""
         ssh = _ssh_to(self.host)
         if subprocess.run([*ssh, "-O", "check", self.host], capture_output=True, check=False).returncode == 0:
             return
-        # A file, since the connection that stays behind may keep a pipe open.
+        # A file, because the background connection may keep a pipe open.
         with tempfile.TemporaryFile("w+", errors="replace") as errors:
             quiet = subprocess.DEVNULL
             if subprocess.call([*ssh, self.host, "true"], stdin=quiet, stdout=quiet, stderr=errors):
@@ -114,7 +120,7 @@ class Ssh(Shell):
         raise Refused(Problem("", None, f"The connection to {self.host} broke. {said}".strip(), fix))
 
     def send(self, sources: Sequence[str], folder: Path, *options: str) -> None:
-        """As for rsync, a source that ends in a slash stands for its contents."""
+        """Copy files into a folder on the site. As in rsync, a source that ends in a slash stands for its contents."""
         self._rsync([*options, *_protected(folder), "--", *sources, f"{self._transfer_host}:{folder}/"])
 
     def receive(self, folder: Path, target: Path, *options: str) -> None:
@@ -122,7 +128,7 @@ class Ssh(Shell):
         self._rsync([*options, *_protected(folder), "--", f"{self._transfer_host}:{folder}/", f"{target.absolute()}/"])
 
     def _rsync(self, arguments: list[str]) -> None:
-        """Half a file waits in a hidden folder, and the next try goes on from it."""
+        """Run rsync, and retry if the connection breaks. A partly sent file is resumed from a hidden folder."""
         host = self._transfer_host
         command = ["rsync", "-rL", "--partial-dir=.partial", "--progress", "--stats", "-e", shlex.join(_ssh_to(host))]
         for tries in range(1, _TRIES + 1):
@@ -156,13 +162,16 @@ class Ssh(Shell):
 
 
 def _protected(path: Path) -> list[str]:
-    """Only where needed, since the rsync that macOS has does not know the option."""
+    """Return `--protect-args` only if the path needs it, since the rsync of macOS does not know the option."""
     return [] if shlex.quote(str(path)) == str(path) else ["--protect-args"]
 
 
 @remembered
 def _ssh_to(host: str) -> list[str]:
-    """All calls share one connection, so that a second factor is asked for once: the user's own, if one is set up."""
+    """Return the ssh command for a host.
+
+    All calls share one connection (the user's own, if one is set up), so that a second factor is asked for only once.
+    """
     settings = subprocess.run(["ssh", "-G", host], capture_output=True, text=True, check=False).stdout.splitlines()
     options = ["ControlMaster=auto", "RemoteCommand=none"]
     if not any(line.startswith("controlpath ") for line in settings):

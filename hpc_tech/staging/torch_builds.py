@@ -1,4 +1,4 @@
-"""Which builds of torch run at a site. A build has PyTorch's name for it, such as `cu126`, `rocm7.1` or `cpu`."""
+"""Tell which builds of torch run at a site. Builds have PyTorch's names, such as `cu126`, `rocm7.1` or `cpu`."""
 
 import contextlib
 import fnmatch
@@ -14,7 +14,7 @@ _OF_VENDOR = {"nvidia": "cu*", "amd": "rocm*"}
 @dataclass(frozen=True)
 class Torch:
     version: str
-    # Empty where nothing tells it.
+    # Empty if it is unknown.
     build: str
 
     def __str__(self) -> str:
@@ -23,7 +23,10 @@ class Torch:
 
 
 def torch_among(versions: Mapping[str, str], build: str = "") -> Torch | None:
-    """The torch of a set of packages. Unless its build is given, its version tells it, or else NVIDIA's packages."""
+    """Return the torch in a set of packages, or None.
+
+    Unless `build` is given, it comes from torch's version string, or else from the version of NVIDIA's runtime package.
+    """
     if not (version := versions.get("torch")):
         return None
     if tag := re.search(r"\+(cpu|xpu|cu\d+|rocm\d+\.\d+)", version):
@@ -33,13 +36,13 @@ def torch_among(versions: Mapping[str, str], build: str = "") -> Torch | None:
 
 
 def allowed_builds(cluster: ClusterSpec) -> list[str]:
-    """Patterns for the builds that run: the profile's own, or else any for the vendor of its GPUs."""
+    """Return patterns for the builds that run at a site: the profile's own, or else any for its GPUs' vendor."""
     nodes = (cluster.node, *(queue.node for queue in cluster.queues))
     return cluster.software.torch_builds or sorted({_OF_VENDOR[node.vendor] for node in nodes if node and node.gpus})
 
 
 def torch_needed_by(requirements: Iterable[str]) -> str | None:
-    """The versions of torch that these requirements ask for, as a specifier; None if none of them names it."""
+    """Return the version specifier that these requirements put on torch, or None if none of them names torch."""
     from packaging.requirements import InvalidRequirement, Requirement
 
     found = []
@@ -51,7 +54,7 @@ def torch_needed_by(requirements: Iterable[str]) -> str | None:
 
 
 def why_unfit(torch: Torch, cluster: ClusterSpec, needed: str) -> str | None:
-    """What keeps this torch from running batchyard at the site, if anything does."""
+    """Return why this torch cannot run batchyard at the site, or None if it can."""
     from packaging.specifiers import SpecifierSet
 
     # Vendors call their build of a release 2.10.0a0, which would come before 2.10.

@@ -32,7 +32,7 @@ _GLIBC_TARGETS = (17, 28, *range(31, 41))
 _AS_FOR_PIP = {"index-url": "UV_INDEX_URL", "extra-index-url": "UV_EXTRA_INDEX_URL", "cert": "SSL_CERT_FILE"}
 _TORCH_BACKEND = "--torch-backend={build}"
 _KEY = "cluster.software.packages"
-# In the words of uv and of pip, which goes on to say that no version was found.
+# How uv and pip report a network failure. pip then adds, misleadingly, that no version was found.
 _UNREACHABLE = re.compile(
     r"dns error|error sending request|Failed to establish a new connection|name resolution|Name or service not known"
     r"|Connection refused|timed out|invalid peer certificate|CERTIFICATE_VERIFY_FAILED|ProxyError"
@@ -52,7 +52,10 @@ class Wheelhouse:
         return int((self.python.glibc or "2.17").split(".")[1])
 
     def resolve(self, requirements: Sequence[str], own: Sequence[Path], preferred: Mapping[str, str]) -> dict[str, str]:
-        """The version of every package but the user's own wheels. What the site has is kept where it fits."""
+        """Choose the version of every package but the user's own wheels.
+
+        The site's versions are kept where they fit.
+        """
         has = self.python.versions
         # A plain version of torch would come from the usual index. pip must be new enough for the site's Python.
         free = ("pip", *(["torch"] if self.index and "+" not in preferred.get("torch", "") else []))
@@ -63,11 +66,12 @@ class Wheelhouse:
                 _write_stand_in(folder, name, has[name], [] if name == "torch" else self.python.requires[name])
             wanted, overrides, pins = (folder / f"{name}.txt" for name in ("wanted", "overrides", "pins"))
             wanted.write_text("\n".join([*_INSTALLERS, *requirements, *(wheel.as_uri() for wheel in own)]))
-            # A site's torch is built for its GPUs and its network.
+            # The site's torch is kept whatever others require, since it is built for the site's GPUs and network.
             overrides.write_text(f"torch=={has['torch']}" if "torch" in has else "")
-            # uv keeps the versions that it finds in its output.
+            # uv prefers the versions that it finds in an existing output file.
             pins.write_text("\n".join(f"{name}=={version}" for name, version in kept.items() if _is_valid(version)))
-            # To learn an old source archive's needs uv builds it, for which a stand-in's setuptools will not do.
+            # uv builds an old source archive to learn its requirements. That takes real packages, not the stand-in
+            # wheels.
             (real := folder / "real.txt").write_text("\n".join(f"{n}!={v}" for n, v in has.items() if _is_valid(v)))
             options, env = self._index_settings()
             command = [*self._compile(str(wanted)), *options, "--no-annotate", f"--find-links={folder}"]
@@ -76,7 +80,9 @@ class Wheelhouse:
             return _read_pins(pins.read_text(), own)
 
     def index_of_torch(self, build: str) -> str | None:
-        """Ask uv where PyTorch publishes a build, since pip must download from there. None if pip may use no index."""
+        """Return the URL of PyTorch's index for a build, or None if pip is set to use no index. uv knows the URL, and
+        pip needs it to download.
+        """
         options, env = self._index_settings()
         if "--no-index" in options:
             return None
@@ -88,7 +94,7 @@ class Wheelhouse:
             return re.findall(r"# from (\S+)", pins.read_text())[0]
 
     def _compile(self, wanted: str) -> list[str]:
-        """Start uv's command that resolves for the site's Python and platform."""
+        """Return the start of the uv command that resolves for the site's Python and platform."""
         target = max(minor for minor in _GLIBC_TARGETS if minor <= max(self._glibc, 17))
         command = [sys.executable, "-m", "uv", "pip", "compile", wanted, "--quiet", "--no-config"]
         command += [f"--python={sys.executable}", f"--python-version={self.python.version}"]
@@ -99,7 +105,10 @@ class Wheelhouse:
         return _is_valid(has) and Version(has) == Version(version)
 
     def _index_settings(self) -> tuple[list[str], dict[str, str]]:
-        """pip's, for uv. An index's address may hold a password, so it goes in the environment."""
+        """Translate pip's index settings into options and variables for uv.
+
+        An index's URL may hold a password, so it goes in a variable.
+        """
         listed = _run([sys.executable, "-m", "pip", "config", "list"], {}, "pip does not run")
         found = sorted(re.findall(r"^(global|:env:)\.([\w-]+)=(.*)", listed, re.M), reverse=True)
         settings = {name: " ".join(ast.literal_eval(value).split()) for _, name, value in found}
@@ -111,7 +120,7 @@ class Wheelhouse:
         return [*options, f"--index-strategy=unsafe-{'first' if self.index else 'best'}-match"], env
 
     def download(self, pins: Mapping[str, str]) -> list[Path]:
-        """Their files, of which those already here are not fetched again."""
+        """Download the packages that are not in the wheelhouse yet, and return the files of all."""
         self.folder.mkdir(parents=True, exist_ok=True)
         # With ==, pip would take 2.0+cpu for 2.0.
         if missing := [f"{name}==={version}" for name, version in pins.items() if not self._file(name, version)]:
@@ -140,7 +149,10 @@ class Wheelhouse:
         return None
 
     def add_own(self, source: str) -> Path:
-        """A wheel of a project, named by its content, since its version seldom changes with its code."""
+        """Build a wheel of the user's project, and return its path.
+
+        The path has a hash of its content, since a project's version seldom changes when its code does.
+        """
         with tempfile.TemporaryDirectory() as temporary:
             command = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", temporary, source]
             _run(command, {}, f"{source} cannot be built")
@@ -155,7 +167,10 @@ class Wheelhouse:
 
 
 def _read_pins(text: str, own: Sequence[Path]) -> dict[str, str]:
-    """Raises `Refused` for what is named by its address or folder, since only versions are downloaded."""
+    """Read the versions from uv's output.
+
+    Raises `Refused` for a package that is named by URL or folder, since only versions can be downloaded.
+    """
     carried = {parse_wheel_filename(wheel.name)[0] for wheel in own}
     lines = [line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")]
     # Without the address, which may hold a password.
@@ -174,7 +189,7 @@ def _is_valid(version: str) -> bool:
 
 
 def _write_stand_in(folder: Path, name: str, version: str, requires: Sequence[str]) -> None:
-    """A wheel of metadata alone, which shows the resolver a package that the site has and no index need have."""
+    """Write a metadata-only wheel, so that the resolver sees a package that the site has and no index may have."""
     if not _is_valid(version):
         return
     lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
