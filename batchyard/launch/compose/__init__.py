@@ -1,1 +1,1 @@
-"""From the words of a command line to one config for each point of a sweep."""
+"""Turn a command line's overrides into one config for each point of a sweep."""

@@ -1,4 +1,4 @@
-"""Compose once for each combination of groups, and apply each point's values to that."""
+"""Compose a config once for each combination of Hydra groups, and apply each point's values to it."""
 
 import functools
 import os
@@ -32,25 +32,28 @@ class Composer:
         self._base, self._changed = functools.cache(self._compose_groups), functools.cache(self._find_changed)
 
     def base(self, point: Point) -> keys.Tree:
-        """The config of the point's groups, before its values."""
+        """Return the config that the point's groups compose to, before its values are applied."""
         return self._base(self._choices(point))[0]
 
     def compose(self, point: Point) -> keys.Tree:
-        """Sections that the point leaves alone are shared between points, not copied."""
+        """Return the point's resolved config.
+
+        Sections that it does not override are shared between points, not copied.
+        """
         tree, base_interpolates = self._base(self._choices(point))
         tree = apply_values(tree, values := self._values(point))
         return resolve(tree) if base_interpolates or interpolates(values) else tree
 
     def unresolved(self, point: Point) -> keys.Tree:
-        """Give the point's config with its interpolations as they are written."""
+        """Return the point's config with its interpolations unresolved."""
         return apply_values(self.base(point), self._values(point))
 
     def place_of(self, name: str) -> str:
-        """Give the path of a file that a config names. A site has the user's files elsewhere."""
+        """Return the path of a file that a config names. On a site, a subclass maps it to the staged copy."""
         return name
 
     def groups_chosen_by(self, point: Point) -> dict[str, str | None]:
-        """Give the options that the point's experiment chooses in place of the defaults."""
+        """Return the group options that the point's experiment chooses in place of the defaults."""
         own, usual = (
             self._defaults(choices).overrides.known_choices
             for choices in ((("experiment", str(point["experiment"])),), ())
@@ -77,7 +80,7 @@ class Composer:
         return tuple(sorted(chosen.items()))
 
     def _check_option(self, group: str, name: str) -> list[Problem]:
-        """One in a subfolder is not among the group's listed options."""
+        """Check a group option that `groups` does not list. It may still exist, in a subfolder."""
         if name and ".." not in name and self._repository.config_exists(f"{group}/{name}"):
             return []
         fix = nearest(name, self.groups[group])
@@ -88,7 +91,10 @@ class Composer:
         return [Problem(group, name, f"no such {group}", fix)]
 
     def changed_groups(self, point: Point) -> list[str]:
-        """The groups in which the point departs from its experiment, whose keys in them then no longer count."""
+        """Return the groups in which the point overrides its experiment's choice.
+
+        The experiment's own keys in those groups are then ignored.
+        """
         return self._changed(self._choices(point))
 
     def _find_changed(self, choices: Choices) -> list[str]:
@@ -130,7 +136,7 @@ class Composer:
             tree = keys.merged(tree, content)
         if keys.get(tree, "cluster.scheduler") != "local":
             tree = _with_slurms_variables(tree)
-        # Hydra's own place for a grid is honoured too.
+        # A grid under Hydra's own key works too.
         if (grid := keys.get(tree, "hydra.sweeper.params")) is not None:
             tree = keys.with_value(keys.without(tree, "hydra.sweeper.params"), "sweep.grid", grid)
         tree = tree if any(keys.leaves(tree.get("hydra", {}))) else keys.without(tree, "hydra")
@@ -138,7 +144,10 @@ class Composer:
 
 
 def _with_slurms_variables(tree: keys.Tree) -> keys.Tree:
-    """Take the account and the cluster from the shell, as defaults only: sbatch would let them win over the spec."""
+    """Take the default account and Slurm cluster from the shell's variables.
+
+    They are only defaults here, although sbatch would let them win over the spec.
+    """
     for key, name in (("cluster.account", "SBATCH_ACCOUNT"), ("cluster.slurm_cluster", "SLURM_CLUSTERS")):
         # Some users name several clusters there, for squeue's sake.
         if (value := os.environ.get(name)) and "," not in value and (name, value) != ("SLURM_CLUSTERS", "all"):
@@ -162,7 +171,7 @@ def apply_values(tree: keys.Tree, values: Point) -> keys.Tree:
 
 
 def _clear_other_inputs(tree: keys.Tree, given: Any) -> keys.Tree:
-    """A new input must not be mixed with the files that belong to the old one."""
+    """Remove the data keys that `given` replaces, so that new data is not mixed with files of the old."""
     if not isinstance(given, dict) or not given.keys() & {*INPUT_KEYS, "sources"}:
         return tree
     kept = ["sources"] if "sources" in given else ["path"] if "path" in given else ["source", "target"]

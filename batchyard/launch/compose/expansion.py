@@ -1,4 +1,4 @@
-"""Refuse interpolations that would multiply beyond all use, before OmegaConf sets out to resolve them."""
+"""Refuse interpolations that would expand to a huge size, before OmegaConf tries to resolve them."""
 
 import re
 from typing import Any
@@ -8,7 +8,7 @@ from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.yaml_files import MOST_CHARACTERS
 
 _MOST_VALUES, _MOST_LINKS = 20_000, 30
-# As much of a key as is written out, also as a resolver's first argument. All that lies under it may be meant.
+# The literal start of a reference's key, which may be a resolver's first argument. Anything under it may be meant.
 _REFERENCE = re.compile(r"\$\{\s*(?:[\w.]+:\s*['\"]?)?(\.*)([^\s${}:,'\"]*)")
 _Place = tuple[str, ...]
 
@@ -17,12 +17,12 @@ def check_expansion(tree: keys.Tree) -> None:
     sizes: dict[_Place, tuple[int, int]] = {}
 
     def size_at(place: _Place, value: Any, links: int) -> tuple[int, int]:
-        """Give the values that resolving it visits, and the characters that it yields."""
+        """Count the values that resolving this place visits, and the characters that it yields."""
         if place in sizes:
             return sizes[place]
         if links > _MOST_LINKS:
             raise _refusal(place, f"is at the end of over {_MOST_LINKS} interpolations in a row")
-        # OmegaConf names a circle itself.
+        # This ends the walk at a circular reference, which OmegaConf reports itself.
         sizes[place] = (0, 0)
         if isinstance(value, dict | list):
             inner = [size_at((*place, name), item, links) for name, item in _children(value).items()]
@@ -48,7 +48,7 @@ def _count(value: Any) -> int:
 
 
 def _target(tree: keys.Tree, origin: _Place, dots: str, key: str) -> tuple[_Place, Any]:
-    """Give the deepest value on a reference's way. Its place is empty if there is none."""
+    """Follow a reference as far as its keys exist, and return that place and its value. The place may be empty."""
     place: _Place = ()
     value: Any = tree
     for name in (*(origin[: -len(dots)] if dots else ()), *re.findall(r"[^.\[\]]+", key)):

@@ -12,7 +12,8 @@ from batchyard.launch.compose.overrides import Typed, escaped
 from batchyard.spec import keys
 from batchyard.spec.errors import Problem, Refused
 
-# Lets one key follow swept ones, as the batch follows the GPUs in weak scaling. Other Hydra apps share these names.
+# Lets one key follow swept ones, as the batch size follows the GPUs in weak scaling. The name has a prefix because
+# resolvers are shared with other Hydra apps.
 OmegaConf.register_new_resolver("batchyard.product", lambda *factors: math.prod(map(int, factors)), replace=True)
 
 
@@ -48,7 +49,7 @@ def resolve(tree: keys.Tree) -> keys.Tree:
 
 
 def _same_keys(resolved: Any, given: Any) -> Any:
-    """Without the defaults that were only there to be referred to."""
+    """Keep only the keys that were given, and drop the defaults that were added for interpolations to refer to."""
     if isinstance(resolved, dict) and isinstance(given, dict):
         return {name: _same_keys(resolved[name], value) for name, value in given.items()}
     return resolved

@@ -1,4 +1,4 @@
-"""Read `KEY=VALUE` by Hydra's grammar, except that text is taken as typed."""
+"""Parse `KEY=VALUE` overrides by Hydra's grammar, except that the value of a text key is taken as typed."""
 
 import dataclasses
 import functools
@@ -23,7 +23,7 @@ DELETE = object()
 _SWEEP_FUNCTION = re.compile(r"(range|choice|glob|sort|shuffle|interval|tag)\(.*\)", re.S)
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _QUOTED_LIST = re.compile(rf"({_QUOTED})(,({_QUOTED}))*", re.S)
-# Their values hold commas of their own, and none of them but the shell line could make another run.
+# Commas in these values do not make a sweep. They hold commas of their own, and only the shell line is in a run's id.
 _NEVER_SPLIT = ("command.line", "cluster.sbatch.", "cluster.env.")
 _SWEPT_KEY = re.compile(r"(?:sweep\.grid|sweep\.rows\.\d+|hydra\.sweeper\.params)\.\+*(.*)")
 _IN_PIPELINE = re.compile(r"^pipeline\.[^.]+\.")
@@ -31,12 +31,12 @@ _OF_HYDRA = ("defaults", "hydra", "hydra.sweeper", "hydra.sweeper.params")
 
 
 class Typed(str):
-    """Text as the user typed it: `${...}` in it is no interpolation."""
+    """Literal text: `${...}` in it is not an interpolation."""
 
 
 @dataclass(frozen=True)
 class Axis:
-    """A key and the values that it takes. They are counted without being listed, since there may be billions."""
+    """A key and the values that it sweeps over. They are counted without being listed, since there may be billions."""
 
     key: str
     count: int
@@ -69,7 +69,7 @@ def parse_word(word: str, groups: Mapping[str, list[str]]) -> Axis:
 
 
 def within_run(key: str) -> str:
-    """Give `KEY` for `pipeline.NAME.KEY`."""
+    """Return `KEY` for `pipeline.NAME.KEY`, and any other key as it is."""
     return _IN_PIPELINE.sub("", key)
 
 
@@ -93,19 +93,22 @@ def parse_value(key: str, text: str, groups: Mapping[str, list[str]]) -> Axis:
 
 
 def escaped(text: str) -> str:
-    """Write text so that OmegaConf takes nothing in it for an interpolation."""
+    """Escape text so that OmegaConf takes nothing in it for an interpolation."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def _with_params(text: str) -> str:
-    """In a shell's text only `${params.KEY}` is an interpolation, and any other `${...}` is the shell's."""
+    """Escape shell text so that only `${params.KEY}` is interpolated, and any other `${...}` is left to the shell."""
     if len(parts := re.split(r"(\$\{params\.[\w.-]+\})", text)) == 1:
         return Typed(text)
     return "".join(part if index % 2 else escaped(part) for index, part in enumerate(parts))
 
 
 def _has_reference(text: str) -> bool:
-    """In text, only `${SECTION.KEY}` and `${oc.env:NAME}` are interpolations; `${HOME}` is not."""
+    """Tell whether text holds an interpolation.
+
+    `${SECTION.KEY}` and `${oc.env:NAME}` are ones, and `${HOME}` is not.
+    """
     return bool(re.search(r"\$\{oc\.\w+:", text)) or any(map(keys.types_of, re.findall(r"\$\{(\w+)\.", text)))
 
 
@@ -115,7 +118,7 @@ def _parts(text: str) -> list[str]:
 
 
 def kinds_at(key: str) -> set[Any]:
-    """The types that a YAML file may have at this place, which may be in a grid or a row. A section is a `dict`."""
+    """Return the types that a YAML file may have at this key, also inside a grid or a row. A section is a `dict`."""
     if swept := _SWEPT_KEY.fullmatch(within_run(key)):
         # A grid lists its key's values, and a row may choose none of a group's options.
         return {type(None), *(_kinds_of(swept[1]) or _kinds_of(re.sub(r"\.\d+$", "", swept[1])))}
@@ -133,7 +136,7 @@ def _is_text(key: str, text: str, groups: Mapping[str, list[str]]) -> bool:
     kinds = set(keys.types_of(key)) - {type(None)}
     if kinds == {str} or (kinds == {str, bool} and text not in ("true", "false")):
         return True
-    # A key that also takes other things gets text when the value looks like nothing else.
+    # A key that takes text and other types gets text, unless the value looks like one of those.
     looks_like_other = re.fullmatch(r"\[.*|\{.*|((true|false|[-+.\de]+),?)+", text, re.S) or "${" in text
     return str in kinds and not looks_like_other
 

@@ -1,4 +1,4 @@
-"""Expand a pipeline into the points of its named runs, each with the keys that reach it."""
+"""Expand a pipeline into the points of its named runs, each with the shared keys that apply to it."""
 
 import contextlib
 import dataclasses
@@ -20,10 +20,10 @@ from batchyard.spec.validation import unknown_key
 
 _REFERENCE = re.compile(r"(from|best):([\w-]+)(@[0-9]+)?")
 _IN_TEXT = re.compile(r"(?<![^\s='\"])(from|best):([\w-]+)")
-# They say what one run is, or what the pipeline as a whole is.
+# Keys that are not shared with a pipeline's runs: they describe a single run, or the pipeline as a whole.
 _NEVER_SHARED = ("action", "inherit", "then")
 _OF_THE_WHOLE = ("experiment", "pipeline", "name", "sweep.grid", "sweep.rows")
-# Whoever sets one of the first keys decides all of the second.
+# Setting a key of the first set also overrides every key of the second that a lower layer has set.
 _DECIDED_TOGETHER = (
     ({"model", "model.name"}, {"model", "model.name", "model.revision"}),
     ({"data", "data.path", "data.sources"}, {"data.path", "data.source", "data.target", "data.sources"}),
@@ -34,7 +34,7 @@ _DECIDED_TOGETHER = (
 
 @dataclass(frozen=True)
 class Reference:
-    """`from:NAME` or `best:NAME`, and the key that holds it."""
+    """A `from:NAME` or `best:NAME` reference to another run of the pipeline, and the key that holds it."""
 
     key: str
     kind: str
@@ -46,10 +46,10 @@ class Reference:
 
 @dataclass(frozen=True)
 class Entry:
-    """One of a pipeline's named runs, at one point."""
+    """One of a pipeline's named runs, at one point of the sweep."""
 
     name: str
-    # The number of the whole command's point, whose runs take from each other.
+    # The index of the command's sweep point. References connect only the entries with the same index.
     number: int
     point: Point
     tree: keys.Tree
@@ -62,7 +62,7 @@ class Entry:
         return list(dict.fromkeys([*_references(self.tree), *inner]))
 
     def tree_with(self, ids: Mapping[str, str]) -> keys.Tree:
-        """Give the config as one would type it by hand, with the ids that its references stand for."""
+        """Return the config with each reference replaced by its run id, as a user would type it for a single run."""
 
         def replaced(key: str, value: Any) -> Any:
             if isinstance(value, dict):
@@ -82,7 +82,7 @@ class Entry:
 
 
 def split_pipelines(points: Sequence[Point], composer: Composer) -> tuple[list[Point], list[list[Point]]]:
-    """Give the points that are single runs, and those of each pipeline."""
+    """Split points into those that are single runs, and a list for each pipeline."""
     by_experiment: dict[Any, list[Point]] = {}
     for point in points:
         by_experiment.setdefault(point.get("experiment"), []).append(point)
@@ -97,7 +97,7 @@ def split_pipelines(points: Sequence[Point], composer: Composer) -> tuple[list[P
 
 
 def entries_of(points: Sequence[Point], composer: Composer) -> dict[str, list[Entry]]:
-    """Give each name's entries. A name comes after all that it waits for."""
+    """Return each run name's entries, ordered so that a name comes after all that it waits for."""
     entries: dict[str, list[Entry]] = {}
     offered, reached, problems = dict[str, Any](), set[str](), list[Problem]()
     for number, point in enumerate(points):
@@ -117,7 +117,7 @@ def entries_of(points: Sequence[Point], composer: Composer) -> dict[str, list[En
 
 
 def in_entry(name: str, problem: Problem) -> Problem:
-    """Say which of the pipeline's runs a problem is about, unless they all have it."""
+    """Prefix a problem's key with `pipeline.NAME`, unless the key belongs to the whole pipeline."""
     if not problem.key or problem.key.partition(".")[0] in ("pipeline", "cluster", "root", "budget", "skip_checks"):
         return problem
     return dataclasses.replace(problem, key=f"pipeline.{name}.{problem.key}")
@@ -128,7 +128,7 @@ def _is_under(key: str, parents: Sequence[str]) -> bool:
 
 
 def _flat(tree: keys.Tree) -> dict[str, Any]:
-    """Give sections as dotted keys. Deeper mappings stay whole, since their own keys may hold dots."""
+    """Flatten sections into `section.key`. Deeper mappings stay whole, since their own keys may hold dots."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
         flat |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
@@ -136,7 +136,7 @@ def _flat(tree: keys.Tree) -> dict[str, Any]:
 
 
 def _bare_keys(point: Point, composer: Composer) -> dict[str, Any]:
-    """Give the keys outside `pipeline`: those of the command line, and under them the pipeline's own file's."""
+    """Return the keys outside `pipeline`, which its runs share. The command line's win over the pipeline file's."""
     written: dict[str, Any] = {}
     if point.get("experiment"):
         groups = composer.groups_chosen_by(point)
@@ -147,7 +147,7 @@ def _bare_keys(point: Point, composer: Composer) -> dict[str, Any]:
 
 
 def _definitions(point: Point, composer: Composer) -> dict[str, tuple[Point, Point]]:
-    """Give for each name what its entry says, and what `pipeline.NAME.KEY` says."""
+    """Return each run's keys by its name: those in the pipeline's file, and the `pipeline.NAME.KEY` overrides."""
     listed = composer.base(point).get("pipeline") or {}
     typed: dict[str, dict[str, Any]] = {}
     for key, value in point.items():
@@ -178,7 +178,7 @@ def _definitions(point: Point, composer: Composer) -> dict[str, tuple[Point, Poi
 
 
 def _left_open(lower: Point, higher: Collection[str]) -> dict[str, Any]:
-    """Give what other keys do not decide. A mapping stays, for theirs to be merged into it."""
+    """Return the keys of `lower` that no key in `higher` overrides. Mappings stay, so that they can be merged."""
     decided = {key for deciding, others in _DECIDED_TOGETHER if not deciding.isdisjoint(higher) for key in others}
     return {key: value for key, value in lower.items() if isinstance(value, dict) or key not in {*decided, *higher}}
 
@@ -188,13 +188,13 @@ def _over(lower: Point, higher: Point) -> dict[str, Any]:
 
 
 def _reaching(bare: Point, written: Point, typed: Point, composer: Composer) -> Point:
-    """Give the bare keys that a run uses, and that its own entry leaves open."""
+    """Return the shared keys that apply to one run: those that it uses and does not set itself."""
     own = {key: value for key, value in _over(written, typed).items() if key != "after"}
     tree = composer.unresolved(own)
     try:
         action = ActionSpec.model_validate(tree.get("action"))
     except ValueError:
-        # Planning says what is wrong with it.
+        # Planning reports what is wrong with the action.
         return bare
     translates = "trainer.eval_translations"
     used = action.used_keys(translates=bool(bare.get(translates) or keys.get(tree, translates)))
@@ -203,7 +203,7 @@ def _reaching(bare: Point, written: Point, typed: Point, composer: Composer) -> 
     for name, kind in _own_settings(tree).items():
         with contextlib.suppress(ValueError):
             used += tuple(kind.model_validate(tree.get(name) or {}).reads())
-    # What a reference or the entry's own sweep decides is as good as written there.
+    # A key that a reference or the run's own sweep sets counts as set by the run.
     taken = {found.key for found in _references(tree)}
     decided = {*taken, *_swept_by(written), *(["model.random_weights"] if "model.name" in taken else [])}
 
@@ -256,14 +256,14 @@ def _own_settings(tree: keys.Tree) -> dict[str, type[Settings]]:
 
 
 def _texts_naming_runs(tree: keys.Tree) -> dict[str, str]:
-    """Give by key the texts, such as a shell line, in which a reference stands for a run's folder."""
+    """Return, by key, the texts that have a reference to a run's folder inside them, as a shell line may."""
     named = [f"{name}.{key}" for name, kind in _own_settings(tree).items() for key in kind.NAMES_RUNS]
     named += [f"env.{name}" for name in env] if named and isinstance(env := tree.get("env"), dict) else []
     return {key: text for key in named if isinstance(text := keys.get(tree, key), str) and _IN_TEXT.search(text)}
 
 
 def _in_order(entries: Mapping[str, Sequence[Entry]]) -> list[str]:
-    """Keep the order in which they are written, as far as their needs allow."""
+    """Sort the run names so that each follows those that it waits for, and otherwise as they are written."""
     needs: dict[str, dict[str, Problem]] = {name: {} for name in entries}
     for entry in (entry for own in entries.values() for entry in own):
         named = [(found.name, found.key, str(found)) for found in entry.references]

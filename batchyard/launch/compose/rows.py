@@ -1,4 +1,4 @@
-"""`sweep.rows`: points that are not a product, from a list, a YAML file or a table."""
+"""Read `sweep.rows`, the points that are listed one by one, from a list, a YAML file or a table."""
 
 import itertools
 import re
@@ -32,7 +32,7 @@ def read_rows(rows: Any, groups: Mapping[str, list[str]]) -> list[Point]:
 
 
 def _has_keys(cells: list[str]) -> bool:
-    """Whether half of the cells are keys. A misspelt one among them gets its own message later."""
+    """Tell whether at least half of the cells are config keys. A misspelt one gets its own message later."""
     names = [name for cell in cells if (name := cell.strip())]
     return bool(names) and 2 * sum(bool(keys.types_of(name)) and " " not in name for name in names) >= len(names)
 
@@ -42,14 +42,14 @@ def _looks_like_keys(cells: list[str]) -> bool:
 
 
 def _read_lines(path: Path) -> list[tuple[int, list[str]]]:
-    """The number and cells of the header and of each row that is not blank, read as a table of data is."""
+    """Return the line number and cells of the header and of each row that is not blank."""
     reading = Reading(SourceSpec(), DataSpec(), "")
     try:
         found = (tables.first_line_with(test, path, reading, ",;\t|") for test in (_has_keys, _looks_like_keys))
         if not (header := next(filter(None, found), None)):
             fix = "Begin it with a line such as: trainer.seed,trainer.learning_rate"
             raise Refused(Problem("sweep.rows", path, "has no header of keys", fix))
-        # Unlike a sentence, a value has quotes only where they are meant as quoting.
+        # In a table of data a quote may belong to a sentence. Here it always means CSV quoting.
         lines = [(header.line, header.names), *tables.rows(path, header._replace(quoted=True), reading)]
     except RunError as error:
         raise Refused(Problem("sweep.rows", None, _reworded(str(error)))) from None
@@ -63,7 +63,7 @@ def _reworded(message: str) -> str:
 
 
 def _read_table(path: Path, groups: Mapping[str, list[str]]) -> list[Point]:
-    """The header holds keys, and an empty cell leaves its key alone."""
+    """Read a table's rows as points. The header holds the keys, and an empty cell leaves its key unset."""
     table = _read_lines(path)
     header, rows = table[0][1], list[Point]()
     if any(key and header.count(key) > 1 for key in header):

@@ -1,4 +1,4 @@
-"""Where Hydra finds batchyard's groups: the user's folders first, then the shipped one."""
+"""Tell Hydra where to find config groups: in the user's folders first, then in the shipped one."""
 
 import functools
 from pathlib import Path
@@ -20,7 +20,7 @@ from batchyard.spec.yaml_files import read_yaml
 
 
 class _GroupSource(FileConfigSource):
-    """Reads YAML 1.2, and never takes another app's config.yaml for batchyard's."""
+    """A Hydra config source that reads YAML 1.2, and never takes another app's config.yaml for batchyard's."""
 
     @staticmethod
     def scheme() -> str:
@@ -51,18 +51,18 @@ class _GroupSource(FileConfigSource):
 
 
 def _kinds_in(group: str, key: str) -> set[Any]:
-    """A group's file holds that section's keys, unless it is global, as an experiment is."""
+    """Return the types of a key in a group's file. The key is relative to that section, or global as in experiments."""
     return kinds_at(f"{group}.{key}") or kinds_at(key)
 
 
 def _extended(shipped: keys.Tree, own: keys.Tree, name: str) -> keys.Tree:
-    """A user's file that lists its own name under `defaults` adds to the shipped file, and does not replace it."""
+    """Merge a user's file over the shipped file of the same name, which it asks for by listing it in `defaults`."""
     defaults = [*shipped.get("defaults", []), *(entry for entry in own["defaults"] if entry not in (name, "_self_"))]
     return keys.merged(shipped, own) | {"defaults": defaults}
 
 
 def groups() -> dict[str, list[str]]:
-    """Each group's options. Hydra's own listing resolves every file's path twice, which slows each start."""
+    """Return each config group's options. Hydra's own listing resolves every path twice, which slows each start."""
     folders = [*user_folders(), SHIPPED_DIR]
     found = {path.name for folder in folders for path in folder.iterdir() if path.is_dir()}
     names = [*Spec.model_fields, *sorted(name for name in found - Spec.model_fields.keys() if keys.types_of(name))]

@@ -15,7 +15,7 @@ from batchyard.spec.spec import SweepSpec
 
 
 class _Sweep(NamedTuple):
-    """One experiment's."""
+    """The axes and rows that one experiment sweeps over."""
 
     experiment: Point
     axes: list[Axis]
@@ -28,7 +28,7 @@ class _Sweep(NamedTuple):
 
 
 def parse_words(words: Sequence[str], composer: Composer) -> dict[str, Axis]:
-    """The last word for a key wins. All unreadable words are reported together."""
+    """Parse overrides into an axis for each key. The last one for a key wins, and all errors are reported together."""
     axes, problems = {}, list[Problem]()
     for word in words:
         try:
@@ -42,7 +42,7 @@ def parse_words(words: Sequence[str], composer: Composer) -> dict[str, Axis]:
 
 
 def expand(words: Sequence[str], composer: Composer) -> list[Point]:
-    """Within an experiment: its grid, times its rows, times the command line, which wins over both."""
+    """Return a command's points: each experiment's grid, times its rows, times the overrides, which win over both."""
     return points_of(parse_words(words, composer), composer)
 
 
@@ -89,7 +89,7 @@ def _points(sweep: _Sweep, typed: dict[str, Axis], composer: Composer) -> Iterat
                 changed = composer.changed_groups({**experiment, **{key: point[key] for key in typed}})
                 lost = {key for key in own if key in replaced or key.partition(".")[0] in changed}
                 point = {key: value for key, value in point.items() if key not in lost}
-                # A grid's axis that has lost its key would repeat the point.
+                # Points that differed only in a dropped key are now the same.
                 if lost and repr(point) in seen:
                     continue
                 seen.add(repr(point))
