@@ -1,4 +1,4 @@
-"""The files that a run will execute, and which files can be among them."""
+"""Describe the user's files that a run will execute, and tell which files count as such."""
 
 import hashlib
 import os
@@ -29,23 +29,23 @@ class Project:
 
 @dataclass
 class Code:
-    """The files of one run, by their absolute paths."""
+    """The user's files that one run executes, by their absolute paths."""
 
     folder: str
     digests: dict[str, str] = field(default_factory=dict)
-    # Those that are read where they lie, so that no copy can stand in for them.
+    # The files that are read from their original path, so that a copy cannot replace them.
     in_place: set[str] = field(default_factory=set)
-    # The texts of the others, and under "" the line. A shell's are rewritten to name the copies.
+    # The text of every other file, and under "" the shell line. Shell text is rewritten to name the copies.
     copies: dict[str, str] = field(default_factory=dict)
-    # Where its modules of editable installs are imported from.
+    # The folders of the editable installs that it imports from.
     installs: set[str] = field(default_factory=set)
-    # Files that it names and may write itself, each with a digest of the text that names it.
+    # Files that it names and may write itself, each with a digest of the script or line that names it.
     awaited: dict[str, str] = field(default_factory=dict)
-    # Those that may be read long after the start, as by a line's second program.
+    # The files that may be read long after the start, such as by a line's second program.
     late: set[str] = field(default_factory=set)
 
     def name_of(self, path: str) -> str:
-        """The same wherever the project lies."""
+        """Return a file's name within the project, which stays the same when the project is moved."""
         inside = f"{self.folder.rstrip('/')}/"
         return path.removeprefix(inside) if path.startswith(inside) else path.rpartition("/")[2]
 
@@ -63,7 +63,7 @@ class Code:
         self.late |= other.late
 
     def take(self, path: str, project: Project, *, in_place: bool) -> bool:
-        """Count a file in. Returns whether it is read in place after all."""
+        """Add a file, and return whether it is read in place, as one that is large or holds a secret must be."""
         content = read_once(path) or b""
         self.digests[path] = _digest_once(content)
         if in_place or not _may_be_copied(content, project.secret_names):
@@ -73,7 +73,11 @@ class Code:
         return False
 
     def is_given(self, path: str, named_by: bytes, project: Project) -> bool:
-        """Whether a file is there, and is not what an earlier run of the text that names it has left."""
+        """Tell whether a file is an input: it exists, and is not the output of an earlier run of the text that names
+        it.
+
+        A script or config that is not an input is noted in `awaited`.
+        """
         content, naming = read_once(path), _digest_once(named_by)
         if content is not None and not _was_written(project.root, naming, self.name_of(path), content):
             return True
@@ -93,33 +97,36 @@ def read(path: str) -> bytes | None:
         return None
 
 
-# All points of a sweep, their ids and their copies see one state of each file.
+# Each file is read once, so that all points of a sweep, their ids and their copies see the same content.
 read_once = remembered(read)
 real_path = remembered(os.path.realpath)
 _digest_once = remembered(digest_of)
 
 
 def may_count(path: str) -> bool:
-    """Hidden files such as .bashrc and .env set up a shell, and are no part of a project."""
+    """Tell whether a file can be the user's code. Installed files are not, nor hidden ones such as .bashrc and .env."""
     folder, name = os.path.split(path)
     return not name.startswith(".") and not name.endswith(".env") and not is_installed(folder)
 
 
 @remembered
 def is_installed(folder: str) -> bool:
-    """Whether a folder belongs to the system or to an environment, and so holds none of the user's code."""
+    """Tell whether a folder belongs to the system or to an environment, and so holds none of the user's code."""
     if _SYSTEM.match(folder) or any(
         Path(folder).is_relative_to(f"{sys.base_prefix}/{part}") for part in ("bin", "lib")
     ):
         return True
-    # Only their own subfolders, as a project may lie in the top folder of its environment.
+    # Only an environment's bin, lib and etc count, since a project may lie in its top folder.
     tops = (place.parent for place in (Path(folder), *Path(folder).parents) if place.name in ("bin", "lib", "etc"))
     return any(os.path.exists(top / mark) for top in tops for mark in ("pyvenv.cfg", "conda-meta"))  # noqa: PTH110
 
 
 @remembered
 def _may_be_copied(content: bytes, secret_names: tuple[str, ...]) -> bool:
-    """Not what is large or binary, and nothing with a credential: one that this shell has, or that the file sets."""
+    """Tell whether a file may be copied: it is not large or binary, and holds no credential.
+
+    A credential is the value of a secret variable in this shell, or one that the file itself sets.
+    """
     if len(content) > _MOST_COPIED_BYTES or b"\0" in content:
         return False
     text = os.fsdecode(content)
@@ -135,7 +142,7 @@ def _secrets(names: tuple[str, ...]) -> list[str]:
 
 
 def written_mark(root: Root, named_by: str, name: str, content: bytes) -> Path:
-    """Exists once a run has itself left this content in a file that it names, which is then no input of that run."""
+    """Return the marker file which says that a run wrote this content itself, so that it is not the run's input."""
     return root.cache_dir / "written" / digest_of(os.fsencode(f"{named_by}\0{name}\0") + content)
 
 

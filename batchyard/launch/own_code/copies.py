@@ -1,4 +1,4 @@
-"""Run a shell line as it was submitted: as it stands while its files do, and otherwise from copies of them."""
+"""Run a shell line as it was submitted: unchanged if its files are, and otherwise from the copies of them."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from batchyard.runs import files
 from batchyard.runs.context import Context
 from batchyard.runs.folder import Attempt
 
-# For a folder above the project, such as /scratch.
+# The most entries to link in a folder above the project, such as /scratch.
 _MOST_LINKS = 1000
 _MOST_WAIT_SECONDS = 60
 _ENDED = ".ended"
@@ -22,7 +22,7 @@ _ENDED = ".ended"
 
 @contextlib.contextmanager
 def as_submitted(line: str, context: Context) -> Iterator[tuple[str, dict[str, str]]]:
-    """Gives the line to run, and the variables that it needs."""
+    """Yield the line to run and the variables that it needs, and afterwards move its outputs out of the copies."""
     attempt = context.attempt
     if (code := kept.kept_for(attempt)) is None:
         yield line, {}
@@ -45,14 +45,14 @@ def as_submitted(line: str, context: Context) -> Iterator[tuple[str, dict[str, s
 
 
 def _folder_of(attempt: Attempt) -> Path:
-    """Beside the kept code, where all nodes and containers see it."""
+    """Return the folder for an attempt's copies. It is in the job's folder, which all nodes and containers see."""
     claim = attempt.claim()
     job_folder = attempt.run.root.dir / claim["job"] if claim else attempt.dir
     return job_folder.resolve() / f"code-{attempt.run.id}-{attempt.number}"
 
 
 def _clear_up_after_kills(context: Context) -> None:
-    """An earlier attempt may have left a checkpoint beside its copies, which all ranks must find."""
+    """Move back the outputs that killed attempts left beside their copies, such as a checkpoint that all ranks need."""
     deadline = time.monotonic() + _MOST_WAIT_SECONDS
     for earlier in context.run.attempts()[:-1]:
         if context.rank == 0:
@@ -72,7 +72,7 @@ def _variables(code: Code, top: Path) -> dict[str, str]:
 
 
 def _lay_out(code: Code, top: Path) -> None:
-    """Put each copy at its original's path under `top`, among links to all that lies around the original."""
+    """Write each copy at its original's path under `top`, with symlinks to the original's neighbours around it."""
     copies = {Path(path): text for path, text in code.copies.items() if path}
     # The first rank to finish this does it for all.
     with contextlib.suppress(FileExistsError), files.new_folder(top) as new:
@@ -99,7 +99,7 @@ def _is_last_to_end(context: Context) -> bool:
 
 
 def _hand_back(attempt: Attempt) -> None:
-    """Move what the line made beside its copies to where it was meant to be, and remove the copies."""
+    """Move the files that the line wrote beside its copies to the original folders, and remove the copies."""
     top = _folder_of(attempt)
     if (listed := files.read_json(top / _ENDED / "copies.json")) is None:
         return
@@ -128,7 +128,10 @@ def _move(made: Path, place: Path) -> None:
 
 
 def _note_what_it_wrote(code: Code, attempt: Attempt) -> None:
-    """Otherwise the next submission would take an output for an input, and not find this run."""
+    """Mark the scripts and configs that the line wrote.
+
+    Otherwise the next submission would take them for inputs, get another id, and not find this run.
+    """
     for path, named_by in code.awaited.items():
         if (content := read(path)) is not None:
             mark = written_mark(attempt.run.root, named_by, code.name_of(path), content)
@@ -138,7 +141,7 @@ def _note_what_it_wrote(code: Code, attempt: Attempt) -> None:
 
 
 def _note_late_edits(code: Code, attempt: Attempt, read_in_place: set[str]) -> None:
-    """One program has read its code when it starts. A later one may have read an edit."""
+    """Mark the run if a file that is read late changed while the line ran, since it may have run the edit."""
     if edited := kept.changed(code, code.late & read_in_place):
         reason = f"{code.name_of(edited[0])} changed while the line ran"
         print(f"warning: {reason}, so no later submission takes this run for its own.", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Tell which code of the user's a run will execute, whatever its action."""
+"""Find which of the user's code a run will execute, whatever its action."""
 
 import dataclasses
 import os
@@ -15,14 +15,14 @@ from batchyard.spec.spec import PlannedSpec
 
 
 def with_code(spec: PlannedSpec) -> PlannedSpec:
-    """The spec with its code's fingerprint, if it has any code."""
+    """Return the spec with the fingerprint of the user's code, if it runs any."""
     if fingerprint := code_of(spec).fingerprint:
         return spec.model_copy(update={"fingerprints": spec.fingerprints | {"code": fingerprint}})
     return spec
 
 
 def code_of(spec: PlannedSpec) -> Code:
-    """As it was when this command first looked, from the working folder."""
+    """Return the user's code that a run executes, as it was when this command first read it."""
     action = spec.action
     if line := action.is_shipped and spec.shell_line:
         return _of_line(line, tuple((spec.cluster.env | spec.env).items()), _project(spec, Path.cwd()))
@@ -47,7 +47,11 @@ def _of_line(line: str, variables: tuple[tuple[str, str], ...], project: Project
 
 @remembered
 def _of_modules(modules: tuple[str, ...], names: frozenset[str], cwd: str, project: Project) -> Code:
-    """The snapshot is its copy, and has only the modules of its own folder, without following links."""
+    """Return the code of these Python modules.
+
+    The job's snapshot serves as the copy, but has only the project's own modules and follows no links. The rest is read
+    in place.
+    """
     starts = [Start(None, module, cwd, ((project.folder, False),), False) for module in modules]
     code = code_of_starts(starts, names, project)
     sources = (path for path in code.digests if path.endswith(".py"))
@@ -57,7 +61,7 @@ def _of_modules(modules: tuple[str, ...], names: frozenset[str], cwd: str, proje
 
 @remembered
 def _of_checkout(checkout: str, counted: tuple[tuple[str, tuple[str, ...]], ...]) -> Code:
-    """It is too large to copy for each job."""
+    """Return the code of a source checkout. It is too large to copy for each job, so all of it is read in place."""
     digests: dict[str, str] = {}
     for top, endings in counted:
         for folder, folders, names in os.walk(f"{checkout}/{top}"):

@@ -1,4 +1,4 @@
-"""Keep the runs' code in their job's folder, and record where a run has gone on with other code than its id's."""
+"""Store the runs' code in their job's folder, and record when a run continues with code that is not its id's."""
 
 import dataclasses
 import json
@@ -17,7 +17,7 @@ _FIX = "`resume` goes on with the file as it is then, and submitting the command
 
 
 def keep(job_folder: Path, codes: Mapping[str, Code]) -> None:
-    """`codes` is by run id. One file holds them all, and what the points of a sweep share is in it once."""
+    """Write each run's code, given by run id, to one file in the job's folder. What runs share is stored once."""
     texts: dict[str, int] = {}
     records: dict[str, int] = {}
     runs = {}
@@ -42,7 +42,7 @@ def kept_for(attempt: Attempt) -> Code | None:
 
 
 def record(attempt: Attempt, spec: PlannedSpec, code: Code) -> None:
-    """Write down which code a submission starts. After `resume` that may be other code than the id stands for."""
+    """Record which code an attempt starts with. After `resume` that may differ from the code in the run's id."""
     if code.digests:
         attempt.write("code", {"fingerprint": code.fingerprint, "files": code.digests})
     if code.fingerprint != spec.fingerprints.get("code"):
@@ -54,7 +54,7 @@ def mark_as_edited(attempt: Attempt, reason: str) -> None:
 
 
 def has_other_code(run: Run) -> bool:
-    """Whether its checkpoints and its result may come from other code than its id stands for."""
+    """Tell whether a run's checkpoints and result may come from other code than its id stands for."""
     return (run.dir / _EDITED).exists()
 
 
@@ -64,12 +64,12 @@ def changed(code: Code, paths: Iterable[str]) -> list[str]:
 
 
 def require_unchanged(attempt: Attempt, spec: PlannedSpec) -> None:
-    """Fail if a file has changed that no copy can stand in for."""
+    """Raise `RunError` if a file that is read in place has changed since the run was submitted."""
     if (code := kept_for(attempt)) is None:
         if "code" in spec.fingerprints and not has_other_code(attempt.run):
             raise RunError("the record of its code is gone from the job's folder. `resume` the run.")
         return
-    # What lies outside the project may be out of a container's sight, and then cannot be run either.
+    # A file outside the project may be invisible in a container, and then it cannot be run either.
     in_sight = (path for path in code.in_place if path.startswith(f"{code.folder}/") or Path(path).exists())
     if edited := changed(code, in_sight):
         raise RunError(f"{edited[0]} has changed since the run was submitted, and no copy can stand in for it. {_FIX}")

@@ -1,4 +1,4 @@
-"""Follow a Python program to the modules that it imports or names, and those to theirs."""
+"""Find the user's modules that a Python program imports or names, recursively."""
 
 # Paths are strings here, since pathlib would take most of a large project's time.
 # ruff: noqa: PTH117, PTH118, PTH120, PTH207
@@ -19,13 +19,13 @@ from batchyard.spec.memo import remembered
 _DOTTED = re.compile(r"[A-Za-z_]\w*(\.\w+)*(\.|:\w+)?")
 _COMMAND = re.compile(r"\s*\S+\s*$|\s*\S+\.(py|sh) |.*\b(python[\d.]*|(ba)?sh|\w+run|deepspeed|accelerate) | *-", re.S)
 
-# Each folder to import from, and whether it is reached in place: by a way that would not lead to its copy.
+# Each folder to import from, and whether it is read in place: by a path that cannot be redirected to a copy.
 SearchPath = tuple[tuple[str, bool], ...]
 
 
 @dataclass(frozen=True)
 class Start:
-    """Where a process begins: in a file, or else in a module."""
+    """The entry point of a process: a file, or else a module."""
 
     file: str | None
     module: str | None
@@ -36,7 +36,10 @@ class Start:
 
 @remembered
 def search_python(start: Start, words: frozenset[str], project: Project) -> tuple[Code, set[Start]]:
-    """Its code, and the processes that it starts. It may take any of the `words` that it gets for a module."""
+    """Return a Python program's code, and the processes that it starts.
+
+    Any of its `words` may name a module that it imports.
+    """
     search = _Search(start, project)
     search.run(words)
     return search.code, search.children
@@ -81,7 +84,7 @@ class _Search:
     def _read(self, path: str, in_place: bool) -> None:
         self.code.take(path, self.project, in_place=in_place)
         found = mentions_in(read_once(path) or b"") or Mentions()
-        # Which of these it makes of `__file__` is not worked out.
+        # The program may mean any of these parents of `__file__`, so all are tried.
         around = [str(folder) for folder in Path(path).parents][:4]
         for name, is_beside in found.search_path:
             folders = [os.path.join(folder, name) for folder in (around if is_beside else [self.start.cwd])]
@@ -110,7 +113,7 @@ class _Search:
         return tuple((folder, True) for folder in (first, *(folder for folder, _ in self.start.search_path[1:])))
 
     def _start_scripts(self, text: str, named_by: str, folders: Sequence[str], in_place: bool) -> None:
-        """A string may name a script, or be a shell command that does."""
+        """Follow the scripts that a string names, as a path or inside a shell command."""
         if not folders or "\0" in text:
             return
         names = (word.strip("'\";") for word in text.split())
@@ -130,7 +133,10 @@ class _Search:
                 self._add([path], False)
 
     def _import_named(self, name: str) -> None:
-        """It must be a module or something in one, or else "eval.log" would count eval.py in."""
+        """Follow a dotted string if it names a module or something defined in one.
+
+        Without that test, "eval.log" would add eval.py.
+        """
         if name.endswith("."):
             # The program completes it, so it may be any module of the package.
             self._import(f"{name}*")
@@ -147,7 +153,7 @@ class _Search:
         self._add(*self._find(name))
 
     def _find(self, name: str) -> tuple[list[str], bool]:
-        """The files on the way to a dotted name, and whether they are reached in place."""
+        """Return the files that importing a dotted name runs, and whether they are read in place."""
         top = name.partition(".")[0]
         if top == "batchyard":
             return [], False
@@ -177,7 +183,7 @@ def _candidates(name: str, folder: str) -> Iterator[str]:
 
 @remembered
 def _editable_folder(name: str) -> str | None:
-    """Where this Python finds a module that is neither beside the script nor in site-packages."""
+    """Return the folder of a module that is neither beside the script nor in site-packages, or None."""
     modules = (".".join(name.split(".")[:length]) for length in range(1, name.count(".") + 2))
     folder = next(filter(None, (code_folder(module) for module in modules if _DOTTED.fullmatch(module))), None)
     return real_path(folder) if folder and os.path.isabs(folder) and not _holds_installs(folder) else None
@@ -185,5 +191,5 @@ def _editable_folder(name: str) -> str | None:
 
 @remembered
 def _holds_installs(folder: str) -> bool:
-    """A site's module may keep its packages in a folder of any name, as `pip install --target` makes."""
+    """Tell whether a folder holds installed packages. It may have any name, as after `pip install --target`."""
     return bool(glob.glob("*.dist-info", root_dir=folder))

@@ -15,9 +15,9 @@ _JOINING = ("join", "joinpath", "with_name")
 
 @dataclass
 class Mentions:
-    # Dotted names, each with the number of dots in front of it.
+    # Imported dotted names, each with its level: the number of dots in front of it.
     imports: list[tuple[int, str]] = field(default_factory=list)
-    # Any of them may name a module, a script or a shell command.
+    # String literals, any of which may name a module, a script or a shell command.
     strings: list[str] = field(default_factory=list)
     # Paths that it builds, seemingly from `__file__`.
     beside: list[str] = field(default_factory=list)
@@ -30,7 +30,7 @@ class Mentions:
 
 @remembered
 def mentions_in(source: bytes) -> Mentions | None:
-    """None for what is not Python."""
+    """Return the code that this source may import or run, or None if it is not valid Python."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(source)
@@ -38,7 +38,7 @@ def mentions_in(source: bytes) -> Mentions | None:
         return None
     found, knows_place = Mentions(imports_by_name=bool(_IMPORTS_BY_NAME.search(source))), b"__file__" in source
     found.runs = [name.decode() for name in _AFTER_M.findall(source)] if _STARTS_PROCESSES.search(source) else []
-    # A node comes before those inside it, so it can say that they are dealt with.
+    # `ast.walk` visits a node before its children, so the node can mark them as handled.
     done: set[ast.AST] = set()
     for node in ast.walk(tree):
         match node:
@@ -69,7 +69,7 @@ def _parts_of_text(node: ast.AST) -> list[ast.AST]:
 
 
 def _joined_parts(node: ast.AST) -> list[ast.Constant]:
-    """The strings of `HERE / "a" / "b.py"` or `os.path.join(HERE, "a", "b.py")`."""
+    """Return the strings of `HERE / "a" / "b.py"` or `os.path.join(HERE, "a", "b.py")`."""
     match node:
         case ast.BinOp(op=ast.Div(), right=ast.Constant(value=str())):
             return _strings_in(node)

@@ -1,7 +1,7 @@
-"""Turn a rewritten line's paths into those of the copies, as it runs and so with its true variables and folder.
+"""Redirect a rewritten shell line's paths to the copies. It runs with the line, and sees its variables and folder.
 
-The copies lie under `$BATCHYARD_CODE`, each at its original's whole path. This file is put there too, and is run by
-any Python, without batchyard.
+The copies lie under `$BATCHYARD_CODE`, each at its original's full path. This file is put there too, and is run by any
+Python, without batchyard.
 """
 
 import os
@@ -15,7 +15,7 @@ INSTALLS_VARIABLE = "BATCHYARD_CODE_INSTALLS"
 NAME = ".redirect.py"
 # Without the variable, the shell must stop and not go on to the edited file.
 _SELF = f'"${{{VARIABLE}:?}}/{NAME}"'
-# In place of `-m`, which would import from the working folder. Launchers take it for a script.
+# Replaces `-m`, which would import from the working folder. Launchers take it for a script.
 MODULE_WORD = _SELF
 
 
@@ -28,21 +28,21 @@ def search_path_word(word: str) -> str:
 
 
 def search_path(entries: str, top: str, installs: str) -> str:
-    """PYTHONPATH, with each folder's copy before it."""
+    """Return a PYTHONPATH of `entries` and `installs`, with each folder's copy before the folder."""
     folders = [entry or "." for entry in ":".join(filter(None, (entries, installs))).split(":") if entries or installs]
     copies = ((_copy_of(folder, top), folder) for folder in folders)
     return ":".join(dict.fromkeys(entry for pair in copies for entry in pair))
 
 
 def _copy_of(path: str, top: str) -> str:
-    """The path itself where there is no copy, but at most a link that leads back."""
+    """Return the path's copy, or the path itself if there is none or only a link back to the original."""
     real = os.path.realpath(path)
     copy = real if real.startswith(f"{top}/") else top + real
     return copy if os.path.exists(copy) and os.path.realpath(copy) == copy else path  # noqa: PTH110
 
 
 def _with_copies(word: str, top: str) -> str:
-    """A word is a path, or an option with paths as its value."""
+    """Replace the paths in a shell word by their copies. The word is a path, or an option whose value has paths."""
     if (copy := _copy_of(word, top)) != word:
         return copy
     key, equals, value = word.rpartition("=")

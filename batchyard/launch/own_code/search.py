@@ -1,6 +1,6 @@
-"""Follow a shell line to the files that it names, and those to theirs.
+"""Find the scripts and configs that a shell line names, recursively, and rewrite the line to name their copies.
 
-Each step says whether a file is reached `in_place`: by a way that would not lead to a copy of it.
+Each step is told whether its file is read `in_place`: by a path that cannot be redirected to a copy.
 """
 
 # Paths are strings here, since pathlib would take most of a sweep's time.
@@ -37,10 +37,10 @@ from batchyard.spec.memo import remembered
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
 _KEYWORDS = ("if", "then", "else", "elif", "do", "while", "until", "!", "{", "}", "fi", "done", "time", "exec", "env",
              "nohup", "export", "local", "readonly", "declare")  # fmt: skip
-# These run nothing that they name.
+# These commands do not run the files that they name.
 _IDLE = ("echo", "printf", "set", "mkdir", "rm", "ls", "test", "[", "[[", "git", "chmod", "exit", "true", ":", "tee",
          "touch", "pwd", "dirname", "basename", "realpath", "readlink")  # fmt: skip
-# What follows these still starts at once.
+# These commands end at once, so the next one does not count as starting late.
 _BRIEF = ("source", ".", "module", "conda", "ulimit", "hostname", "date", "nproc", "nvidia-smi")
 _INTERPRETER = re.compile(r"python[\d.]*|(ba|da|z)?sh|source|\.")
 _OUTPUT_OPTION = re.compile(r"(^|[-_.])(o|out|output|outfile|save|dump|write|export|dest|log|logfile|results?|report)"
@@ -77,9 +77,9 @@ class _Search:
         self.written: set[str] = set()
         # Each variable that is set, with its value and the working folders. A program may read it by itself.
         self.settings: list[tuple[str, str, Values]] = []
-        # The texts that are being read, the innermost last.
+        # The stack of shell texts that are being read, the innermost last.
         self.reading = [""]
-        # By script. One that is called twice may name code by other words each time.
+        # The edits of each script. One that is called twice may name code by other words each time.
         self.edits: dict[str, Edits] = {}
         self.steps = 0
 
@@ -95,7 +95,7 @@ class _Search:
                 followed.add(entry)
                 self._follow_start(*entry, shell)
         for path, edits in self.edits.items():
-            # The copy takes itself for the original, so that its data and outputs are where they always were.
+            # In the copy, $0 gives the original's path, so that the script finds its data and outputs as before.
             text = edited(os.fsdecode(read_once(path) or b""), edits)
             self.code.copies[path] = _OWN_PATH.sub(rf'\1${{\2#"${redirect.VARIABLE}"}}', text)
         return self.code
@@ -111,7 +111,7 @@ class _Search:
         self.starts += [(child, True) for child in children]
 
     def read(self, text: str, shell: Shell, *, in_place: bool) -> Edits:
-        """Returns the edits that make the text name the copies."""
+        """Follow the commands in shell text, and return the edits that make it name the copies."""
         if text in self.reading or len(self.reading) > _DEEPEST:
             return {}
         self.reading.append(text)
@@ -173,7 +173,7 @@ class _Search:
         return edits
 
     def _module(self, names: Values, shell: Shell, in_place: bool) -> bool:
-        """Returns whether `-m` names a module of the user's."""
+        """Follow the module after `-m`, and return whether it is one of the user's."""
         starts = [
             Start(None, name, folder, _search_path(folder, folder, shell, in_place), in_place)
             for name in module_like(names)
@@ -184,20 +184,23 @@ class _Search:
         return bool(own)
 
     def _word(self, word: Word, before: str, arguments: list[Values], shell: Shell, in_place: bool) -> Edits:
-        """`before` is the word before it, and empty for a command's first."""
+        """Follow the files that one word names, and return its edits.
+
+        `before` is the previous word, if there is one.
+        """
         edits: Edits = {}
         for value in shell.values_of(word.text):
             key, _, name = value.rpartition("=")
             paths = list(self._paths(value, before, shell))
             if key and not paths and " " not in value:
                 paths = [path for item in name.strip("[]").split(",") for path in self._paths(item, key, shell)]
-            # One word cannot be put for the several that a pattern gives.
+            # A glob may expand to several words, so it cannot be rewritten as one.
             is_pattern = glob.has_magic(name) and not key
             for path in paths:
                 self._follow(path, shell, arguments, in_place=in_place or is_pattern, run_by=before)
                 edits |= {} if is_pattern else {word: redirect.file_word(word.text)}
             if not paths and re.search(r"\s", value):
-                # Only text that the shell takes as it stands can be put back with edits.
+                # Only text that the shell does not expand can be rewritten.
                 is_literal = re.fullmatch(r"-\w*c", before) and re.fullmatch(r"'[^']*'|\"[^$`\\\"]*\"", word.text)
                 if inner := self._inline(value, shell, in_place=in_place or not is_literal):
                     edits |= {word: shlex.quote(edited(value, inner))} if is_literal else {}
@@ -206,7 +209,7 @@ class _Search:
         return edits
 
     def _inline(self, text: str, shell: Shell, *, in_place: bool) -> Edits:
-        """Text that may itself be a program, as after `-c`."""
+        """Follow text that may itself be a Python or shell program, as after `-c`."""
         if not (found := mentions_in(os.fsencode(text))) or not found.imports:
             return self.read(text, shell.child(), in_place=in_place)
         for folder in shell.folders:
@@ -227,7 +230,7 @@ class _Search:
             ]
 
     def _paths(self, name: str, before: str, shell: Shell) -> Iterator[str]:
-        """The scripts and configs that a word names."""
+        """Yield the scripts and configs that a word names."""
         is_input = name.endswith(".json") and _INPUT_OPTION.search(f"{before} {os.path.basename(name)}")
         is_config = name.endswith(CONFIG_SUFFIXES) or is_input
         is_run = _INTERPRETER.fullmatch(before) or (not before and "/" in name)
@@ -236,7 +239,7 @@ class _Search:
             return
         if _OUTPUT_OPTION.search(before):
             self.written.update(shell.paths_of(name))
-        # A config that is only guessed at might be an output.
+        # A config whose name is only partly known is not globbed for, since a match might be an output.
         names = shell.matches(name) if is_script or (is_config and UNKNOWN not in name) else [name]
         for found in (path for name in names for path in shell.paths_of(name)):
             path = f"{found}/__main__.py" if before.startswith("python") and os.path.isdir(found) else found
@@ -290,7 +293,7 @@ def _on_path(program: str, path: str, cwd: str) -> str | None:
 
 @remembered
 def _words_of_config(content: bytes) -> frozenset[str]:
-    """As in `_target_: models.Big`."""
+    """Return a config's values that may name a module, as in `_target_: models.Big`."""
     return module_like(re.findall(r"[:=-] *[\"']?([\w.:]+)", os.fsdecode(content)))
 
 

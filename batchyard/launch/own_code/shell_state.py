@@ -1,4 +1,4 @@
-"""What a shell would know as it reads: its variables and its working folder, each with all the values it may have."""
+"""Track a shell's variables and working folder without running it. Each has a list of its possible values."""
 
 import contextlib
 import glob
@@ -15,7 +15,7 @@ _MOST_FOLDERS = 64
 @dataclass
 class Shell:
     variables: dict[str, list[str]]
-    # What `)` and `popd` return to.
+    # The working folders that `)` and `popd` return to.
     left: list[list[str]] = field(default_factory=list)
 
     @classmethod
@@ -46,7 +46,7 @@ class Shell:
         return [] if "\0" in name else [real_path(os.path.join(folder, name)) for folder in self.folders]  # noqa: PTH118
 
     def matches(self, name: str) -> list[str]:
-        """The names that a pattern gives. What only the running shell knows may be anything."""
+        """Expand a glob in the working folders. A part that only the running shell knows matches anything."""
         if UNKNOWN not in name and not glob.has_magic(name):
             return [name]
         pattern = name.removeprefix(f"{UNKNOWN}/").replace(UNKNOWN, "*")
@@ -62,7 +62,7 @@ class Shell:
             self.variables["PWD"] = self.left.pop()
 
     def obey(self, program: str, arguments: list[list[str]]) -> bool:
-        """Returns whether the command is one that only changes the shell."""
+        """Apply `for`, `cd`, `pushd` or `popd` to the state, and return whether the command was one of them."""
         if program == "for" and arguments:
             items = (item for values in arguments[2:] for value in values for item in value.split())
             listed = [found for item in items for found in ([item] if UNKNOWN in item else self.matches(item))]

@@ -1,4 +1,4 @@
-"""Read shell text as commands and words, and tell what a word may stand for, without running any of it."""
+"""Split shell text into commands and words, and expand a word to its possible values, without running any of it."""
 
 import functools
 import itertools
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from batchyard.spec.memo import remembered
 
-# Stands in a word for what only the running shell knows.
+# A placeholder for the part of a word that only the running shell knows.
 UNKNOWN = "\x01"
 _MOST_VALUES = 256
 _PARENS = functools.reduce(lambda inner, _: rf"\((?:[^()]|{inner})*+\)", range(3), r"\([^()]*+\)")
@@ -29,7 +29,7 @@ _PIECE = re.compile(rf"({_EXPANDED}|'[^']*'|{_DOUBLE_QUOTED})", re.S)
 _QUOTED_PIECE = re.compile(f"({_EXPANDED})", re.S)
 _NAMED = re.compile(r"\$\{?(\w+)(?:\[0\])?(?::?[-=](.*)|:?\?.*|(%/\*))?\}?", re.S)
 
-# Either branch of an `if` may have set one, so each has all the values that it may have.
+# Each variable has a list of possible values, since either branch of an `if` may have set it.
 Variables = Mapping[str, Sequence[str]]
 
 
@@ -73,14 +73,14 @@ def commands_in(text: str) -> list[Command]:
 
 
 def substitutions_in(word: Word) -> list[Word]:
-    """The text inside each `$(...)` of a word."""
+    """Return the text inside each `$(...)` or pair of backticks in a word."""
     found = () if word.text.startswith("'") else re.finditer(rf"(?<!\\)(?:{_SUBSTITUTION})", word.text)
     inner = ((piece[0].removeprefix("$")[1:-1], piece.end() - 1) for piece in found)
     return [Word(text, word.start + end - len(text)) for text, end in inner]
 
 
 def edited(text: str, edits: Mapping[Word, str]) -> str:
-    """Of an edit inside a word and one of the whole word, the inner one is made."""
+    """Return the text with words replaced. Where one edit lies inside another, only the inner one is made."""
     end = len(text)
     for word in sorted(edits, key=lambda word: -word.start):
         if word.start + len(word.text) <= end:
@@ -89,7 +89,7 @@ def edited(text: str, edits: Mapping[Word, str]) -> str:
 
 
 def values_of(word: str, variables: Variables, *, is_quoted: bool = False) -> list[str]:
-    """What a word may become, once its quotes are gone and its variables filled in."""
+    """Return a word's possible values, with its quotes removed and its variables expanded."""
     if word.startswith("~/") and not is_quoted:
         word = f"${{HOME}}{word[1:]}"
     pieces = (_QUOTED_PIECE if is_quoted else _PIECE).split(word)
@@ -114,7 +114,7 @@ def _filled_in(piece: str, variables: Variables) -> Sequence[str]:
 
 
 def _printed_by(text: str, variables: Variables) -> Sequence[str]:
-    """Only the usual ways in which a script finds its own folder."""
+    """Return what a command substitution prints. Only the usual ways for a script to find its folder are known."""
     words = [word.text for word in commands_in(text)[0].words if not word.text.startswith("-")]
     match words:
         case ["pwd"]:
