@@ -1,1 +1,1 @@
-"""Work on a site from a laptop: carry over what a spec needs, and run batchyard there."""
+"""Work on a site from a laptop: stage what a spec needs, and run batchyard there over ssh."""

@@ -1,4 +1,4 @@
-"""Run staging's heavy step as a job, since login nodes kill long processes."""
+"""Build a staged environment in a Slurm job, since login nodes kill long processes."""
 
 import contextlib
 import hashlib
@@ -22,7 +22,7 @@ _TIME = "30m"
 
 
 def build_placement(spec: Spec) -> Placement:
-    """The least that the site's queues take, on its debug queue if it has one. Raises `Refused`."""
+    """Return the smallest request for the build job, on the debug queue if the site has one. Raises `Refused`."""
     cluster = spec.cluster
     has_gpus = place(spec.resources, cluster).gpus_per_node > 0
     placement = place(ResourcesSpec(gpus_per_node=int(has_gpus), time=_TIME), cluster, debug=True)
@@ -33,7 +33,10 @@ def build_placement(spec: Spec) -> Placement:
 
 
 def run_build(site: Site, spec: Spec, lines: list[str], results: Sequence[Path]) -> None:
-    """Returns once the listings `results` are whole. Called again after a break, it waits for the same job."""
+    """Run the lines in a job, and wait until the listings in `results` are complete.
+
+    If the connection breaks, calling this again waits for the same job.
+    """
     cluster, placement = spec.cluster, build_placement(spec)
     name = f"stage-{hashlib.sha256(ascii(results).encode()).hexdigest()[:10]}"
     folder = site.root.staged_dir / "builds" / name
@@ -45,7 +48,7 @@ def run_build(site: Site, spec: Spec, lines: list[str], results: Sequence[Path])
     site.write(folder / executor.SCRIPT_NAME, executor.write_script({**sbatch, **own}, setup, [["true"]]))
     cost = f"{job_cost(cluster, placement):.3g} {cluster.billing.unit}"
     print(f"Building the environment in the job {name}, for at most {cost}", flush=True)
-    # The credentials at stake are those of the site's shell, which the job's setup may need.
+    # Seal the credentials of the site's shell, not this machine's: the job's setup may need them.
     seal = secrets.seal(cluster, dict(entry.split("=", 1) for entry in site.run("env -0").split("\0") if "=" in entry))
     sealing = f"(umask 077; printf %s {shlex.quote(seal.script)} >{secrets.SEALED_FILE})"
     waiting = executor.submit_and_wait_lines(folder, name, cluster.slurm_cluster, before=sealing)

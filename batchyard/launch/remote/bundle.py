@@ -1,4 +1,4 @@
-"""Send today's code and settings to a site. They are small, so they go with every submission."""
+"""Send the current code and config files to a site. They are small, so they go with every submission."""
 
 import hashlib
 import json
@@ -24,20 +24,23 @@ _CODE_SUFFIXES = (".py", ".sh", ".yaml", ".yml")
 
 @dataclass(frozen=True)
 class Bundle:
-    """Where things are on the site."""
+    """The paths on the site of the code and config files that were sent."""
 
     code: str
     conf: list[str]
-    # Stands for the user's working folder: jobs start in it, and snapshot their code from it.
+    # The site's counterpart of the user's working folder: jobs start in it, and snapshot their code from it.
     cwd: str
-    # By the name in the spec.
+    # Each settings file's path on the site, by its name in the spec.
     settings: dict[str, str]
 
 
 def send_bundle(
     site: Site, settings: Sequence[LocalInput], secrets: Sequence[str], *, own_code: bool, skipped: Sequence[str] = ()
 ) -> Bundle:
-    """With `own_code`, the scripts in the working folder go too, for `work_folder.update` to put in place."""
+    """Send batchyard's code, the user's configs and prompts, and the `settings` files.
+
+    With `own_code`, the scripts in the working folder go too, for `work_folder.update` to put in place.
+    """
     outputs, left_out = Root.locate().dir, list[str]()
     contents = {"__main__.py": _MAIN} | package_files(outputs)
     conf = {f"conf-{index}": folder for index, folder in enumerate(user_folders())}

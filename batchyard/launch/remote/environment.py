@@ -42,21 +42,21 @@ _KEY = "cluster.software"
 
 @dataclass(frozen=True)
 class _Build:
-    # With only those of its packages that are kept.
+    # The Python that the venv is built on, with only those of its packages that are used.
     base: Interpreter
-    # Where the site's packages are, kept or not.
+    # All of the site's package folders, used or not.
     site_folders: list[str]
     setup: list[str]
     container: list[str]
     wheelhouse: Path
-    # Within the wheelhouse.
+    # The packages to install, as paths within the wheelhouse.
     files: list[str]
     versions: dict[str, str]
     # The index that its torch came from, if not the usual one.
     index: str | None
 
     def folder(self, site: Site) -> Path:
-        """Named by all that goes into it, so that a change makes a new one beside it."""
+        """Return the venv's folder. Its name is a hash of all that goes into it, so a change makes a new venv."""
         content = [dataclasses.asdict(self.base), self.site_folders, self.container[-1:], self.files]
         digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
         return site.root.staged_dir / "environments" / digest[:12]
@@ -67,7 +67,7 @@ class _Build:
     def lines(self, site: Site) -> list[str]:
         folder, wheels = self.folder(site), _wheels_dir(site, self.base)
         paths = [str(wheels / name) for name in self.files]
-        # A user who submits with the module loaded hands its PYTHONPATH to the job, where it would come first.
+        # If the user submits with the module loaded, its PYTHONPATH reaches the job, where it would come first.
         site_packages = f"import sys; sys.path[:] = [path for path in sys.path if path not in {self.site_folders!a}]"
         site_packages += f"\nimport site; list(map(site.addsitedir, {self.base.folders!a}))"
         install = [str(folder / "bin/python"), "-m", "pip", "install", "--isolated", "--no-index", "--no-deps"]
@@ -96,7 +96,10 @@ class _Build:
 
 
 def stage_environment(site: Site, cluster: ClusterSpec, specs: Sequence[Spec]) -> StagedEnvironment:
-    """`cluster` has the site's paths. What was staged before stays in, so that earlier specs still run."""
+    """Build the environments that the specs need on the site, and record them as current.
+
+    `cluster` must have the site's paths. Extras that were staged before stay in, so that earlier specs still run.
+    """
     before, container = site.environment(cluster), cluster.software.container
     extras = sorted({*(before.extras if before else ()), *(extra for spec in specs for extra in extras_for(spec))})
     preferred = _versions_here() | (before.versions if before else {})
@@ -188,7 +191,7 @@ def _plan(
 
 
 def _plan_side(site: Site, name: str, ranks: _Build) -> _Build:
-    """Plan a side environment on top of the ranks'. It gets the packages whose versions differ from theirs."""
+    """Plan a side environment on top of the ranks' environment, with only the packages whose versions differ."""
     print(f"Choosing packages for {name}", flush=True)
     wheelhouse, has = Wheelhouse(ranks.wheelhouse, ranks.base, ranks.index), ranks.base.versions | ranks.versions
     pins = wheelhouse.resolve(SIDE_ENVIRONMENTS[name].requirements_on(ranks.versions), [], ranks.versions)
@@ -200,7 +203,10 @@ def _plan_side(site: Site, name: str, ranks: _Build) -> _Build:
 
 
 def _versions_here() -> dict[str, str]:
-    """What a checkout pins, and over that, what is installed. Which build of a version is for the site to say."""
+    """Return the preferred package versions: those installed here, or else those in a checkout's constraints.txt.
+
+    Build tags such as +cpu are dropped, since the site decides the build.
+    """
     pinned = Path(batchyard.__file__).parents[1] / "constraints.txt"
     found = re.findall(r"^([\w.-]+)==(\S+)", pinned.read_text() if pinned.exists() else "", re.M)
     found += [(package.name, package.version) for package in importlib.metadata.distributions() if package.name]

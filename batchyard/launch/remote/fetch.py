@@ -1,4 +1,4 @@
-"""Bring runs home from a site."""
+"""Copy runs from a site to this machine."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from batchyard.spec.metrics import METRICS, metric_of
 
 
 def best_of(rows: Sequence[dict[str, Any]], metric: str) -> dict[str, Any]:
-    """The completed run with the best value of `metric`, among a report's rows that share one test set."""
+    """Return the completed run with the best value of `metric`, among a report's rows that share one test set."""
 
     def has(row: dict[str, Any], name: str) -> bool:
         return row["state"] == "completed" and isinstance(row.get(name), int | float) and math.isfinite(row[name])
@@ -42,7 +42,7 @@ def best_of(rows: Sequence[dict[str, Any]], metric: str) -> dict[str, Any]:
 
 
 def _refuse_other_tokenizers(rows: Sequence[dict[str, Any]], metric: str, count: str) -> None:
-    """Tell them by the number of tokens that each made of the same text."""
+    """Refuse to rank by a per-token metric if the tokenizers may differ, judging by their token counts."""
     models, counts = ({row.get(key) for row in rows} for key in ("model.name", count))
     if len(models) > 1 and (len(counts) > 1 or None in counts):
         reason = "counts by a model's own tokens, and these models may not share a tokenizer"
@@ -50,9 +50,12 @@ def _refuse_other_tokenizers(rows: Sequence[dict[str, Any]], metric: str, count:
 
 
 def bring(site: Site, there: Path, run: Run, *, with_model: bool, staged: Sequence[str]) -> None:
-    """`staged` are the paths of this machine that the site has copies of."""
+    """Copy a run's folder from the site, without its checkpoints.
+
+    `staged` lists this machine's paths that the site has copies of, among which an adapter's base model may be.
+    """
     left = ["/checkpoints/", ".*", *([] if with_model else ["/model/"])]
-    # result.json says that a run is whole, so it comes last.
+    # result.json marks a run as complete, so it is copied last.
     for also in (["/result.json"], []):
         site.ssh.receive(there, run.dir, "--times", *(f"--exclude={name}" for name in left + also))
     if with_model and (base := adapter_base(run.model_dir)) and Path(base).is_absolute():
@@ -60,7 +63,10 @@ def bring(site: Site, there: Path, run: Run, *, with_model: bool, staged: Sequen
 
 
 def _name_base_here(site: Site, run: Run, base: Path, staged: Sequence[str]) -> None:
-    """An adapter names its base by its place on the site. Only the very files that were staged may stand in."""
+    """Point a fetched adapter at its base model on this machine, in place of the site's path.
+
+    Only the same files that it was trained on will do.
+    """
     config, trained_on = run.model_dir / "adapter_config.json", adapters.trained_on(run.model_dir).fingerprint
 
     def is_base(path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Hand a spec to batchyard on its site, which plans, checks and submits it as if it had been typed there."""
+"""Forward a command to batchyard on its site, which plans, checks and submits it as if it had been typed there."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,7 @@ from batchyard.spec.spec import Spec
 
 
 def staged_places(specs: Sequence[Spec], site: Site) -> dict[LocalInput, Path]:
-    """On a login node, everything is in place already."""
+    """Return the path on the site of each local input that needs staging. On a login node, none does."""
     inputs = local_inputs(specs) if site.is_remote else []
     return {one: one.place(site.root) for one in inputs if not is_read_in(one.key)}
 
@@ -68,7 +68,10 @@ def _check_staged_torch(spec: Spec, environment: StagedEnvironment, fix: str) ->
 
 
 def forward_spec(command: str | None, words: Sequence[str], *, as_json: bool, added: Sequence[str] = ()) -> int:
-    """`added` are words that the command puts after the user's, with its action first."""
+    """Check that the site has what a command needs, run the command there, and return its exit status.
+
+    `added` are the overrides that the command puts after the user's, with its action first.
+    """
     specs = specs_of([*words, *added])
     site, fix = Site.open(specs[0]), f"To stage it: {stage_command([*words, *added[:1]])}"
     places = staged_places(specs, site)

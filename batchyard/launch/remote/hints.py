@@ -1,4 +1,4 @@
-"""What every submission needs to know of staging. It imports nothing heavy."""
+"""Tell whether a command is for a remote site, and suggest `stage`. Every submission imports this, so it is light."""
 
 import contextlib
 import dataclasses
@@ -14,7 +14,7 @@ _MENDED_BY_STAGING = ("offline", "staged")
 
 
 def has_host(words: Sequence[str], composer: Composer) -> bool:
-    """Whether these words are for a site that is reached over ssh. Planning reports what is wrong with them."""
+    """Tell whether the overrides name a site that is reached over ssh. Errors in them are left for planning."""
     try:
         chosen = [word for word in words if word.lstrip("+~").partition("=")[0] in (*composer.groups, "cluster.host")]
         trees = (composer.compose(point) for point in expand([*chosen, "sweep.rows=null", "sweep.grid=null"], composer))
@@ -30,7 +30,7 @@ def stage_command(words: Sequence[str]) -> str:
 @contextlib.contextmanager
 def suggesting_stage(words: Sequence[str]) -> Iterator[None]:
     def with_command(problem: Problem) -> Problem:
-        # What else it suggests would have to be done on the site.
+        # On a forwarded command, drop the problem's own fix, which would have to be done on the site.
         other = "" if site_words() else problem.fix
         return dataclasses.replace(problem, fix=f"{other} To stage it: {stage_command(words)}".strip())
 

@@ -25,7 +25,10 @@ _UNREAD = ["*/*", "consolidated*"]
 
 
 def download(wanted: HubInput) -> Iterator[tuple[HubInput, Path]]:
-    """Into this machine's cache, unless it is there. Gives each snapshot's folder: an adapter has its base's too."""
+    """Download a model or data set into this machine's cache, unless it is there, and yield its snapshot folder.
+
+    An adapter is followed by its base model.
+    """
     try:
         folder = _model(wanted) if wanted.kind == "model" else _dataset(wanted)
     except errors.GatedRepoError:
@@ -44,12 +47,15 @@ def download(wanted: HubInput) -> Iterator[tuple[HubInput, Path]]:
 
 
 def checkpoints_of(specs: Sequence[Spec]) -> dict[str, str]:
-    """Give the checkpoints of the learned metrics, each with its metric."""
+    """Return the checkpoints that the specs' learned metrics need, each with its metric's name."""
     return {checkpoint_name(metric, spec.metric_models): metric for spec in specs for metric in spec.learned_metrics}
 
 
 def download_checkpoint(name: str, metric: str) -> Iterator[tuple[HubInput, Path]]:
-    """Like `download`, for a COMET checkpoint and its encoder's tokenizer. A path that is not here is the site's."""
+    """Download a COMET checkpoint and its encoder's tokenizer, and yield them as `download` does.
+
+    An absolute path that does not exist here is taken to be the site's.
+    """
     if Path(name).is_absolute() and not Path(name).exists():
         return
     checkpoint = comet_checkpoints.find(metric, name, online=True)
@@ -62,7 +68,10 @@ def download_checkpoint(name: str, metric: str) -> Iterator[tuple[HubInput, Path
 
 
 def _model(wanted: HubInput) -> Path:
-    """Many repositories hold their weights several times over, and one copy will do."""
+    """Download a model and return its folder.
+
+    Many repositories hold the weights in several formats, and one will do.
+    """
     folder = locate.local_folder(wanted.name, Root.locate(), wanted.revision)
     if folder and (locate.is_downloaded(folder) or (not wanted.weights and locate.has_tokenizer(folder))):
         return folder
@@ -79,7 +88,7 @@ def _model(wanted: HubInput) -> Path:
 
 
 def _dataset(wanted: HubInput) -> Path:
-    """Only the subset's files, where the card names them."""
+    """Download a data set and return its folder. If its card lists the subset's files, only those are fetched."""
     patterns = None
     if wanted.subset:
         subsets = {}
@@ -97,7 +106,11 @@ def _dataset(wanted: HubInput) -> Path:
 
 
 def send(wanted: HubInput, snapshot: Path, site: Site) -> None:
-    """Its branch is pointed at it last, so that half a snapshot is never found, and never moved: jobs read it."""
+    """Copy a snapshot into the site's Hub cache.
+
+    The branch's ref is written last, so that half a snapshot is never found. An existing ref is never moved, since jobs
+    read it.
+    """
     target, branch = site.hub_cache.joinpath(*snapshot.parts[-3:]), wanted.place(site.hub_cache)
     site.run(shlex.join(["mkdir", "-p", str(target), str(branch.parent)]))
     # A commit's files never change.
@@ -116,5 +129,5 @@ def send(wanted: HubInput, snapshot: Path, site: Site) -> None:
     elif wanted.subset or (wanted.kind == "dataset" and wanted.revision == kept):
         site.write(mark, "" if wanted.subset else kept)
     if wanted.kind == "dataset":
-        # With a shard gone it would still load, as a smaller one. A model's own index names its files.
+        # A data set that lost a shard would still load, so its files are listed. A model has its own index.
         site.run(listings.write_line(wanted.listing(site.hub_cache)))

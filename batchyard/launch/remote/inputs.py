@@ -1,4 +1,4 @@
-"""What a spec reads, and where each thing lies on a site."""
+"""List the files, models and data sets that a spec reads, and give each one's path on a site."""
 
 import hashlib
 import os
@@ -32,7 +32,10 @@ _INPUT_KEY = re.compile(
 
 
 def is_read_in(key: str) -> bool:
-    """Whether it names a small file that planning reads into the spec. Those go with each submission, as code does."""
+    """Tell whether a key names a small file that planning reads into the spec.
+
+    Such files go with each submission, as code does, and need no staging.
+    """
     section, _, name = key.partition(".")
     return key in _SETTINGS_KEYS or name in _settings_of(section).READ_INTO
 
@@ -67,17 +70,17 @@ class LocalInput:
             raise Refused(Problem(self.key, None, str(error))) from None
 
     def named_at(self, place: Path) -> str:
-        """Its name on a site that has it at `place`."""
+        """Return the name for a spec to use on a site that has this input at `place`."""
         return str(place / self.within)
 
     def rsync_arguments(self) -> tuple[list[str], list[str]]:
-        """What to send, and the options for it. Of a glob's folder only the matches go."""
+        """Return rsync's sources and options. For a glob, only the matching files are sent."""
         if not self._is_glob:
             return [str(self.path)], []
         return [f"{self.path.parent}/./{file.relative_to(self.path.parent)}" for file in self._files()], ["--relative"]
 
     def place(self, root: Root) -> Path:
-        """Each version has its own, so that staging again changes nothing under a queued job."""
+        """Return its path on the site. Each version gets its own, so staging again changes nothing for a queued job."""
         stamps = [(str(file), (status := file.stat()).st_size, status.st_mtime_ns) for file in self._files()]
         origin = self.path / self.within if self._is_glob else self.path
         return root.staged_dir / "inputs" / _digest(origin) / _digest(stamps) / self.path.name
@@ -105,19 +108,19 @@ class HubInput:
         return f"{self.kind}s--{self.name.replace('/', '--')}"
 
     def place(self, hub_cache: Path) -> Path:
-        """Its branch, which names its snapshot."""
+        """Return the path of its ref in a Hub cache: the file that holds the snapshot's commit."""
         return hub_cache / self._folder / "refs" / (self.revision or "main")
 
     def marks(self, hub_cache: Path) -> Path:
-        """The folder that has a file for each subset that has arrived whole."""
+        """Return the folder that has a marker file for each subset that has fully arrived."""
         return hub_cache / self._folder / "subsets"
 
     def listing(self, hub_cache: Path) -> Path:
-        """What the site had of it when it was last staged."""
+        """Return the path of the listing of the files that the site had when it was last staged."""
         return hub_cache / self._folder / f"{OF_VERSION}-{_digest(self.subset)}"
 
     def mark(self, hub_cache: Path) -> Path:
-        """The file that is written once all of it has arrived."""
+        """Return the file that is written once all of it has arrived."""
         return self.marks(hub_cache) / _digest(self.subset) if self.subset else self.place(hub_cache)
 
 
@@ -126,7 +129,7 @@ def _digest(value: object) -> str:
 
 
 def with_names(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:
-    """A tree with `change(key, name)` for each name of an input. What does not change stays the same object."""
+    """Return a config with each input's name replaced by `change(key, name)`. Unchanged parts are not copied."""
     if isinstance(value, dict):
         changed: Any = {name: with_names(item, change, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
     elif isinstance(value, list):
@@ -138,7 +141,7 @@ def with_names(value: Any, change: Callable[[str, str], str], key: str = "") -> 
 
 
 def specs_of(words: Sequence[str]) -> list[Spec]:
-    """Composed and valid, with nothing located: a name may mean a run or a file that only the site has."""
+    """Compose and validate a command's specs. No input is looked up, since it may exist only on the site."""
     composer, specs = Composer(), []
     single, pipelines = split_pipelines(expand(words, composer), composer)
     trees = list(map(composer.compose, single))
@@ -177,7 +180,7 @@ def _names(spec: Spec) -> list[tuple[str, str]]:
 
 
 def local_inputs(specs: Sequence[Spec]) -> list[LocalInput]:
-    """A path that this machine lacks is taken to be the site's."""
+    """List the specs' inputs that exist on this machine. Any other path is taken to be the site's."""
     found = {}
     for key, name in {entry: None for spec in specs for entry in _names(spec)}:
         path = absolute(name)

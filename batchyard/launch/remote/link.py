@@ -1,4 +1,4 @@
-"""How to call batchyard on a site. This machine remembers it, so that `status` needs only the site's name."""
+"""Call batchyard on a site. This machine remembers how, so that `status` needs only the site's name."""
 
 import dataclasses
 import io
@@ -39,16 +39,16 @@ class Link:
     python: str
     bundle: Bundle
     secrets: list[str]
-    # The folder here whose scripts were sent.
+    # The local folder whose scripts were sent, if any were.
     own_code: str | None
-    # What names the site on a command line.
+    # The overrides that name the site on a command line.
     words: list[str]
     # The files and folders here that have been staged.
     staged: list[str] = dataclasses.field(default_factory=list)
 
     @classmethod
     def recall(cls, cluster: str | None, host: str | None) -> "Link | None":
-        """The latest that fits."""
+        """Return the most recently saved link for this cluster and host. None for either matches any."""
         for path in sorted(_folder().glob("*.json"), key=lambda path: -path.stat().st_mtime):
             record = files.read_json(path)
             if record and cluster in (None, record["cluster"]) and host in (None, record["host"]):
@@ -63,7 +63,10 @@ class Link:
         return Site(Ssh(self.host, self.transfer_host), Root(Path(self.root)))
 
     def call(self, site: Site, request: Mapping[str, object], output: IO[bytes] | None = None) -> int:
-        """`cli/at_site.py` answers. Secrets travel in the request, which only the two processes see."""
+        """Send a request to `cli/at_site.py` on the site, stream its output, and return its exit status.
+
+        Secrets travel inside the request, which only the two processes see.
+        """
         env = {
             **named(self.secrets),
             "BATCHYARD_ROOT": self.root,
@@ -85,7 +88,7 @@ class Link:
         return site.shell.attach("\n".join(script), json.dumps({**request, "env": env}), output or sys.stdout.buffer)
 
     def ask(self, site: Site, arguments: Sequence[str]) -> Any:
-        """What a command prints as JSON. Why it could not is on the terminal."""
+        """Run a command on the site with `--json`, and return the parsed output. Its errors go to the terminal."""
         answer = io.BytesIO()
         if self.call(site, {"arguments": [*arguments, "--json"]}, answer):
             raise Refused(Problem("", None, f"`{arguments[0]}` failed on {self.host}"))

@@ -1,4 +1,4 @@
-"""The entries of `cluster.software.packages` that are files or folders of the user's."""
+"""Recognize and fingerprint the entries of `cluster.software.packages` that are the user's own files or folders."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,12 +10,12 @@ _SOURCE_SUFFIXES = (".py", ".toml", ".cfg")
 
 
 def is_project(entry: str) -> bool:
-    """A wheel, or a folder or address to build one from."""
+    """Tell whether an entry is a wheel, or a folder or URL to build one from."""
     return "/" in entry or entry == "." or entry.endswith(".whl")
 
 
 def stamp_of_own_packages(entries: Sequence[str]) -> str:
-    """Changes with their code, or with a requirements file. Empty if there are none on this machine."""
+    """Return a digest of the user's own packages and requirements files, or "" if this machine has none of them."""
     contents = {}
     for entry in entries:
         path = Path(entry).expanduser().absolute()

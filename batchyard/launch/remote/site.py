@@ -1,4 +1,4 @@
-"""A site that is open for work, and its root."""
+"""An open connection to a site, with the root folder there."""
 
 import json
 import shlex
@@ -52,7 +52,7 @@ class Site:
         return self._failing(paths, lambda path: f"test -e {shlex.quote(str(path))}")
 
     def not_whole(self, paths: Sequence[Path]) -> list[Path]:
-        """Those of these listings that are missing, or name a file that is."""
+        """Return those of the listings that are missing, or that name a missing file."""
         return self._failing(paths, listings.is_whole_line)
 
     def _failing(self, paths: Sequence[Path], test: Callable[[Path], str]) -> list[Path]:
@@ -68,10 +68,13 @@ class Site:
         return StagedEnvironment(**json.loads(text)) if text else None
 
     def send_version(self, sources: Sequence[str], folder: Path, *options: str) -> None:
-        """Fill a folder that then never changes, or mend it. What the latest of its siblings has is not sent again."""
+        """Send a version of some files to a folder that then never changes, or restore what a purge took from it.
+
+        Files that the latest version beside it has are hard-linked, not sent again.
+        """
         partial, listing = folder.with_name(f".{folder.name}"), folder / listings.OF_VERSION
         final, unfinished, parent = (shlex.quote(str(path)) for path in (folder, partial, folder.parent))
-        # Its time tells `clean` which version was staged last.
+        # The folder's modification time tells `clean` which version was staged last.
         found = f"if {listings.is_whole_line(listing)}; then touch -c {final}; echo /; "
         found += f"else mkdir -p {unfinished} && \\ls -t {parent}; fi"
         latest = self.run(found).split()
@@ -80,7 +83,8 @@ class Site:
         earlier = [folder.name] if folder.name in latest else latest[:1]
         self.ssh.send(sources, partial, *options, *(f"--link-dest=../{name}" for name in earlier))
         move = f"find . -type d -exec mkdir -p {final}/{{}} \\; -o -exec mv -f {{}} {final}/{{}} \\;"
-        # Into a purged folder file by file, since jobs may be reading the rest. mv objects to a file that both share.
+        # A purged folder is refilled file by file, since jobs may be reading the rest. mv's complaints about files that
+        # are hard links of each other are dropped.
         mend = f"(cd {unfinished} && {move})"
         place = f"if [ -d {final} ]; then {mend} 2>/dev/null; rm -rf {unfinished}; else mv {unfinished} {final}; fi"
         write = listings.write_line(partial / listing.name)
@@ -97,7 +101,7 @@ def _run(shell: Shell, script: str) -> str:
 
 
 def _root_script(given: str | None, cluster: ClusterSpec) -> str:
-    """As on the site itself, except that the last resort is a folder in the user's home."""
+    """Return shell code that prints the root, chosen as on the site itself but with ~/batchyard as the last resort."""
     lines = [f"root={shell_path(given)}" if given else "root=${BATCHYARD_ROOT-}"]
     if cluster.storage.root:
         template = string.Template(cluster.storage.root)

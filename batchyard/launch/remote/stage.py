@@ -1,4 +1,4 @@
-"""Carry to a site all that a spec needs."""
+"""Stage a spec: send its code, packages, models and data to a site."""
 
 import shlex
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from batchyard.spec.errors import Problem, Refused
 
 
 def stage(words: Sequence[str]) -> dict[str, Any] | None:
-    """What the site now has; None after a dry run."""
+    """Stage all that the overrides need, and return the root, the Python and the bytes sent. A dry run returns None."""
     specs = specs_of(words)
     first = specs[0]
     if first.cluster.scheduler == "local":

@@ -1,4 +1,4 @@
-"""On a site: the folder that stands for the user's working folder. Jobs start in it, and may write there."""
+"""Update a site's counterpart of the user's working folder. Jobs start in it, and may write there."""
 
 import itertools
 import json
@@ -14,12 +14,15 @@ from batchyard.runs.folder import Root, Run
 from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.storage import load_spec
 
-# In a bundle: the files, and for each one's name, whether it is executable.
+# In a bundle: the folder of the files, and a JSON file that says which of them are executable.
 FILES, LISTING = "work", "work.json"
 
 
 def update(bundle: Path, folder: Path, root: Root, *, overruled: bool) -> None:
-    """A queued run has copies of its code. A change is refused where it would reach a file that it reads in place."""
+    """Write a bundle's files into the work folder.
+
+    Queued runs have copies of their code, so a change is refused only if one of them reads that file in place.
+    """
     listing: dict[str, bool] = json.loads((bundle / LISTING).read_text())
     contents = {name: (bundle / FILES / name).read_bytes() for name in listing}
     there = {name: (folder / name).read_bytes() for name in listing if (folder / name).is_file()}
@@ -41,7 +44,7 @@ def update(bundle: Path, folder: Path, root: Root, *, overruled: bool) -> None:
 
 
 def _reached_by(changed: list[str], root: Root, folder: Path) -> Iterator[tuple[Run, list[str]]]:
-    """The queued runs that read some of these files in place, each with those files."""
+    """Yield the queued runs that read some of these files in place, each with those files."""
     for status in statuses(select_runs(root, None)) if changed else ():
         attempt, claim = status.run.latest_attempt(), status.run.latest_claim()
         is_queued = status.state == "pending" and status.job_id
