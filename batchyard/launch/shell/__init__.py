@@ -1,1 +1,1 @@
-"""The `command` action: a shell line on every rank."""
+"""The `command` action, which runs a user's shell line on every rank."""

@@ -1,4 +1,4 @@
-"""The `command` action: a shell line on every rank."""
+"""Run a shell line on this rank, forward signals to it, and turn its exit status into the run's outcome."""
 
 import codecs
 import contextlib
@@ -31,9 +31,10 @@ from batchyard.spec.memo import remembered
 from batchyard.spec.spec import PlannedSpec
 
 _POLL_SECONDS = 0.05
-# In a job every line waits this long for a signal that reached it first. The worker waits longer after a failure.
+# After a line ends in a job, wait this long for a signal that reached the line before it reached this rank. The worker
+# waits longer after a failure.
 _LATE_SIGNAL_SECONDS = 0.3
-# These catch every signal only to hand it to an image's first process, whether or not that expects it.
+# These catch every signal only to forward it to an image's first process, whether or not that expects it.
 _RELAY = re.compile(r"(Apptainer|Singularity) runtime parent|(app|s)init\b")
 
 
@@ -66,7 +67,8 @@ def run(spec: PlannedSpec, context: Context) -> dict[str, Any]:
         env |= scripts.Starter(context.rank, os.getpid()).as_variables() | {"BATCHYARD_RUN_DIR": str(context.run_dir)}
         env["PYTHONPATH"] = os.pathsep.join(filter(None, (folder, env.get("PYTHONPATH"))))
         status, was_warned = _run_line(launchers.placed(inputs.with_folders(line, spec), spec), env, command, context)
-        # Many scripts answer the warning by saving and exiting with 0. One that had finished only finds that out again.
+        # Many scripts answer the time-limit warning by saving and exiting with 0, so such a line is run again. If it
+        # had in fact finished, it only finds that out again.
         _judge(status, context, has_heeded=was_warned and (status == 0 or command.resumes))
     if context.rank == 0 and context.run.result_file.exists() and scripts.figures_in(context.run.result_file) is None:
         print("warning: the line's result.json holds no JSON object, so the run has none of its figures.")
@@ -75,7 +77,7 @@ def run(spec: PlannedSpec, context: Context) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _folder_with_batchyard() -> Iterator[str]:
-    """Give a folder from which any Python imports this batchyard, and nothing that lies beside it."""
+    """Yield a folder for PYTHONPATH from which any Python imports this batchyard, and no other package."""
     package = Path(batchyard.__file__).parent
     if package.with_name("__main__.py").exists():
         # A snapshot, which the job's containers see too.
@@ -87,7 +89,7 @@ def _folder_with_batchyard() -> Iterator[str]:
 
 
 def _run_line(line: str, env: dict[str, str], command: CommandSpec, context: Context) -> tuple[int, bool]:
-    """Give the line's status, and whether any of its processes was told of the time limit."""
+    """Run the line, and return its exit status and whether any of its processes was warned of the time limit."""
     # In a job that was submitted through ssh, bash would read ~/.bashrc, which may put another Python first.
     shell = subprocess.Popen(
         ["bash", "--norc", "-c", with_strict_pipes(line)],
@@ -120,13 +122,13 @@ def _run_line(line: str, env: dict[str, str], command: CommandSpec, context: Con
         family = [*processes.descendants(), *saving, *scripts.still_training(context.attempt, context.rank)]
         processes.send(family, signal.SIGKILL)
         raise
-    # Not for ever: a program left in the background keeps the pipe open.
+    # With a timeout, since a program left in the background keeps the pipe open.
     copier.join(timeout=2)
     return shell.returncode, was_warned
 
 
 def _judge(status: int, context: Context, *, has_heeded: bool) -> None:
-    """Return only if the line has done its work."""
+    """Raise `Interrupted`, `MachineFault` or `RunError` unless the line has finished its work."""
     if own := scripts.scripts_of(context.attempt, context.rank):
         _judge_scripts(own, context)
     # A program that is told to end may exit with any status, 0 included.
@@ -153,7 +155,7 @@ def _last_words(context: Context) -> str:
 
 
 def _judge_scripts(own: list[scripts.Script], context: Context) -> None:
-    """Believe what `batchyard.train` has written down, whatever became of the exit status."""
+    """Raise the outcome that `batchyard.train` has recorded, if any. A pipe or launcher may lose the exit status."""
     died = [Outcome("fault", "its process died while it trained", one.rank) for one in own if not one.outcome]
     if (cause := first_cause([*died, *(one.outcome for one in own if one.outcome)])) is None:
         return
@@ -174,7 +176,7 @@ def _copy_output(stream: IO[bytes]) -> None:
 
 
 def _pass_on(context: Context, *, resumes: bool) -> list[psutil.Process]:
-    """Hand this rank's signal to those of the line's processes that should have it, and list them."""
+    """Forward this rank's stop signal to those of the line's processes that should have it, and return them."""
     number = signal.SIGUSR2 if context.stop_signal == signal.SIGUSR2 else signal.SIGTERM
     told = scripts.still_training(context.attempt, context.rank)
     if not told and number == signal.SIGUSR2:
@@ -187,7 +189,7 @@ def _pass_on(context: Context, *, resumes: bool) -> list[psutil.Process]:
 
 
 def _is_tee(process: psutil.Process) -> bool:
-    """It ends with its writer, which would die of a broken pipe if it went first."""
+    """Tell whether a process is `tee`, which is not signalled: its writer would die of a broken pipe."""
     with contextlib.suppress(psutil.Error):
         return process.name() == "tee"
     return False

@@ -1,4 +1,4 @@
-"""Find the programs and scripts that a shell line starts with and that are not there."""
+"""Check that the programs and scripts at the start of a shell line exist."""
 
 import functools
 import os
@@ -20,7 +20,7 @@ _LAUNCHERS = ("torchrun", "deepspeed", "accelerate")
 _WRAPPERS = ("exec", "time", "env", "nohup")
 # After these the files and the PATH are as they were, so what follows can be checked too.
 _HARMLESS = ("echo", "printf", "set", "export", "mkdir", "hostname", "date", "pwd", "true", ":")
-# A login node may lack these, and the others have them.
+# Compute nodes have these, and a login node may not.
 _OF_GPU_NODES = re.compile(r"(nvidia|rocm|amd|xpu)-smi|rocminfo")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=.*", re.S)
 _PLAIN = re.compile(r"[\w./+@ -]+")
@@ -40,7 +40,10 @@ def check_programs(spec: PlannedSpec) -> Iterator[Problem]:
 
 @remembered
 def _first_missing(line: str, folder: Path, path: str | None, is_local: bool, is_as_here: bool) -> str | None:
-    """It reads only as far as nothing can have been made or loaded, so that no sound line is refused."""
+    """Describe the first program or script of the line that does not exist, or return None.
+
+    The search stops at any command that could create files or change PATH, so that no valid line is refused.
+    """
     for pipe in _pipes(line):
         is_harmless = True
         for words in pipe:
@@ -70,7 +73,7 @@ def _first_missing(line: str, folder: Path, path: str | None, is_local: bool, is
 
 
 def _script_of(program: str, arguments: list[str]) -> str | None:
-    """The file that an interpreter or a launcher is told to run."""
+    """Return the file that an interpreter or a launcher is told to run."""
     if program in _LAUNCHERS and not {"-m", "--module", "--no-python", "--no_python"} & set(arguments):
         return next((word for word in arguments if word.endswith(".py") and not word.startswith("-")), None)
     rest = [word for word in arguments if not re.fullmatch(r"-[uOBIx]+", word)]
@@ -79,7 +82,7 @@ def _script_of(program: str, arguments: list[str]) -> str | None:
 
 
 def _pipes(line: str) -> Iterator[list[list[str]]]:
-    """The words of each command, by pipe, up to the first thing that takes a shell to understand."""
+    """Yield each pipe as a list of its commands' words, up to the first syntax that only a shell can follow."""
     lexer = shlex.shlex(line.replace("\\\n", " "), posix=True, punctuation_chars="();<>|&\n")
     lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
     pipe: list[list[str]] = [[]]
@@ -104,6 +107,6 @@ def _pipes(line: str) -> Iterator[list[list[str]]]:
 
 @functools.cache
 def _bashs_own() -> set[str]:
-    """Its builtins and keywords, and the functions that it inherits, such as `module`."""
+    """Return bash's builtins and keywords, and the functions that it inherits, such as `module`."""
     command = ["bash", "--norc", "-c", "compgen -b -k -A function"]
     return set(subprocess.run(command, capture_output=True, text=True, check=False).stdout.split())

@@ -1,4 +1,4 @@
-"""Give a shell line the paths of what it takes: its model, its data, and other runs' folders."""
+"""Give a shell line the paths of its inputs: its model, its data, and other runs' folders."""
 
 import os
 import re
@@ -46,7 +46,7 @@ def _missing_data(spec: PlannedSpec) -> str | None:
 
 
 def variables(spec: PlannedSpec) -> dict[str, str]:
-    """Give those that name the model and the data, and those of `env` that name a run."""
+    """Return the variables with the model's and the data's paths, and those of `env` with `run:RUN` filled in."""
     root = Root(Path(spec.root))
     naming = (name for name, value in spec.env.items() if _RUN.search(value))
     found = {name: _RUN.sub(lambda run: str(root.run(run[1]).dir), os.environ[name]) for name in naming}
@@ -62,7 +62,7 @@ def variables(spec: PlannedSpec) -> dict[str, str]:
 
 
 def with_folders(line: str, spec: PlannedSpec) -> str:
-    """Put a run's folder for each `run:RUN`, as one word however it is quoted."""
+    """Replace each `run:RUN` in the line by that run's folder, as one shell word however it is quoted."""
     # The line may be a copy that was kept before `best:` had its winner.
     runs = iter(_RUN.findall(CommandSpec.of(spec).line or ""))
     root = Root(Path(spec.root))

@@ -15,9 +15,9 @@ _NAMES = {
     "deepspeed": "deepspeed",
 }
 _MENTION = re.compile(r"torchrun|torch\.distributed\.|accelerate|deepspeed")
-# What may stand before a program's name, besides the options of these.
+# The words that may come before a launcher's name: assignments, wrappers such as `env`, and their options.
 _WRAPPER = re.compile(r"\w+=.*|python[\d.]*|exec|time|env|nohup|then|else|do|uv|run|srun|-.*|[\d$\"].*", re.S)
-# The options that take no value, as far as they may be followed by a script that is not a `.py`.
+# Flags that take no value, and that may be followed by a script whose name does not end in `.py`.
 _LAST_FLAGS = ("m", "module", "no_python")
 
 
@@ -30,15 +30,15 @@ class Option:
 @dataclass(frozen=True)
 class Launch:
     launcher: str
-    # From the command's first word to the last of the launcher's name.
+    # The words from the start of the command to the end of the launcher's name.
     head: tuple[Word, ...]
-    # By name, with underscores and without dashes.
+    # The launcher's options by name, spelt as in `nproc_per_node`.
     options: dict[str, Option]
     # The script and its arguments.
     rest: tuple[Word, ...]
 
     def number(self, *names: str) -> int | None:
-        """Give the value of the option with one of these names, if it is written as a number."""
+        """Return the value of the option with one of these names, if it is written as a number."""
         values = (self.options[name].value or "" for name in names if name in self.options)
         return next((int(value) for value in values if value.isdigit()), None)
 

@@ -1,4 +1,4 @@
-"""Run a line that has a launcher of its own once a node, with the nodes joined, or refuse it with the line to use."""
+"""Connect the nodes for a line that starts torchrun, accelerate or deepspeed, and check that line's options."""
 
 import os
 import re
@@ -22,7 +22,7 @@ _EACH_NODE = ("nproc_per_node", "nproc", "num_gpus", "num_accelerators")
 _NODE_RANK = ("node_rank", "machine_rank")
 _ADDRESS = ("master_addr", "rdzv_endpoint", "main_process_ip")
 _PLACING = (*_NODES, *_NODE_RANK, *_ADDRESS, "master_port", "main_process_port", "rdzv_id")
-# Those that a job has by the time its line starts.
+# The variables that a job has by the time its line starts.
 _GIVEN = re.compile(r"SLURMD?_\w+|MASTER_(ADDR|PORT)|(NODE_|LOCAL_)?RANK|(LOCAL_)?WORLD_SIZE|RANDOM")
 
 
@@ -79,7 +79,7 @@ def _check_launch(launch: Launch, line: str, spec: PlannedSpec) -> Iterator[Prob
 
 
 def _misplacing(launch: Launch, line: str, spec: PlannedSpec) -> dict[str, str]:
-    """Give the options that do not fit the job, each with why."""
+    """Return the launcher's options that do not fit the job, each with the reason."""
     nodes, gpus, wrong = spec.placement.nodes, spec.placement.gpus_per_node, {}
     # Setup lines and sourced files may set any variable.
     is_known = not spec.cluster.setup and not re.search(r"(^|[\s;&])(source|\.)\s", line)
@@ -110,7 +110,7 @@ def _processes_a_node(launch: Launch, placement: Placement) -> int:
 
 
 def variables(spec: PlannedSpec, context: Context) -> dict[str, str]:
-    """Give what torchrun takes as its options' defaults, also where a shell script starts it."""
+    """Return the variables from which torchrun takes its defaults. They work inside a shell script too."""
     found = launches_in(CommandSpec.of(spec).line or "")
     found += [launch for own in _in_scripts(kept_for(context.attempt)).values() for launch in own]
     if not found or spec.placement.ranks_per_node > 1:
@@ -121,7 +121,7 @@ def variables(spec: PlannedSpec, context: Context) -> dict[str, str]:
         "PET_NODE_RANK": context.rank,
         "PET_NPROC_PER_NODE": placement.gpus_per_node or 1,
         "PET_RDZV_ENDPOINT": f"{env['MASTER_ADDR']}:{env['MASTER_PORT']}",
-        # It would kill a script half a minute into the save that preemption asks for.
+        # torchrun's default would kill a script half a minute into the save that preemption asks for.
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": to_seconds(spec.recovery.hang_after),
     }
     given = {name: env.get(name, str(value)) for name, value in defaults.items()}
@@ -131,7 +131,10 @@ def variables(spec: PlannedSpec, context: Context) -> dict[str, str]:
 
 
 def placed(line: str, spec: PlannedSpec) -> str:
-    """Tell the launchers that read no variables where the nodes meet. The line's own options come later and win."""
+    """Add the rendezvous options to accelerate and deepspeed, which read no variables for them.
+
+    The line's own options come later, and so win.
+    """
     placement, edits = spec.placement, {}
     for launch in launches_in(line) if placement.ranks_per_node == 1 else ():
         # Runs that share a node would meet at the same default port.
@@ -150,7 +153,7 @@ def placed(line: str, spec: PlannedSpec) -> str:
 
 
 def _has_default_config() -> bool:
-    """Say whether `accelerate config` has chosen the kind of parallelism."""
+    """Tell whether `accelerate config` has chosen the kind of parallelism."""
     from huggingface_hub.constants import HF_HOME
 
     return Path(HF_HOME, "accelerate/default_config.yaml").exists()

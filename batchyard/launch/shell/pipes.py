@@ -1,7 +1,7 @@
-"""Make a shell line fail where a program in one of its pipes does, unless its reader had merely read enough.
+"""Make a shell line fail when any program in a pipe fails, unless its reader just stopped reading early.
 
-bash's pipefail does the first. It would also fail `seq 1000000 | head -1`, whose writer dies of SIGPIPE, and so skip
-what follows `&&`. So it is off for a pipe that is known to be read only in part.
+bash's pipefail alone would also fail `seq 1000000 | head -1`, whose writer dies of SIGPIPE, and so skip what follows
+`&&`. So pipefail is turned off for a pipe that is known to be read only in part.
 """
 
 import re
@@ -17,7 +17,7 @@ _SWITCH = (
     "*) [[ -z ${_by_off-} ]] || set -o pipefail; _by_off=;; esac; }; "
     "set -T; trap '_by_switch \"$_\"' DEBUG; "
 )
-# Its own statuses tell for the last pipe, whatever read it. 141 is death by SIGPIPE.
+# The last pipe is judged by its members' own statuses, whatever its reader is. 141 is death by SIGPIPE.
 _VERDICT = """
 
 _by_all=("$?" "${{PIPESTATUS[@]}}") _by_off_last=${{_by_off-}}; trap - DEBUG; set +ex; _by_status=${{_by_all[0]}}
@@ -30,12 +30,12 @@ exit "$_by_status"
 
 
 def with_strict_pipes(line: str) -> str:
-    """The script for bash to run. What is put in front takes no line, so that errors give the user's line numbers."""
+    """Return the line as a script with strict pipes. The prefix has no newline, so errors keep their line numbers."""
     if not (pipe := _PIPE.search(line)):
         return line
     rest = line[pipe.end() :]
     # After `&&`, a status of 141 may mean that the rest of the line was never run.
     verdict = _VERDICT.format(forgiven="none" if "&&" in rest else 141)
-    # A document that the line leaves open would take in what follows it.
+    # An open here-document, or a trailing backslash, would swallow the code that is added after the line.
     is_open = "<<" in line or line.endswith("\\")
     return f"set -o pipefail; {_SWITCH if _EARLY_READER.search(rest) else ''}{line}{'' if is_open else verdict}"

@@ -1,4 +1,4 @@
-"""The line that `action=command` runs."""
+"""The settings of `action=command`."""
 
 import re
 from typing import Self
@@ -19,9 +19,9 @@ class CommandSpec(Settings):
     resumes: bool = False
     """The line finds its own checkpoints, so end it before the time limit and run it again."""
     maximize: Text | None = None
-    """The figure of its result by which `best:` takes the highest."""
+    """The figure in the line's result.json whose highest value wins `best:`."""
     minimize: Text | None = None
-    """The same for the lowest."""
+    """The figure in the line's result.json whose lowest value wins `best:`."""
 
     OUTSIDE_ID = ("resumes", "maximize", "minimize")
     NAMES_RUNS = ("line",)
