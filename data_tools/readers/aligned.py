@@ -1,4 +1,4 @@
-"""Pairs from line-aligned files, each side of which may be in shards."""
+"""Read sentence pairs from line-aligned files. Each side may be split into shards."""
 
 import itertools
 import re
@@ -17,7 +17,7 @@ def examples(sources: list[Path], targets: list[Path], reading: Reading) -> Iter
 
 
 def rows(paths: Sequence[Path], reading: Reading) -> Iterator[list[str]]:
-    """The sentences that belong together, from files of lines or in SGM."""
+    """Yield each sentence with its translations, from files of plain lines or in SGM."""
     starts = {path: content.start_of(path, reading) for path in paths}
     in_sgm = {path for path, start in starts.items() if content.is_in(content.SGM, start)}
     if len(in_sgm) == len(starts):
@@ -36,7 +36,7 @@ def _paired(sources: list[Path], targets: list[Path]) -> list[tuple[Path, Path]]
         counts = f"{len(sources):,} source files from {sources[0]} on, and {len(targets):,} target files"
         raise RunError(f"there are {counts} from {targets[0]} on. {fix}")
     pairs = list(zip(sources, targets, strict=True))
-    # Shards mostly have equally many lines, so that only their numbers show a missing one.
+    # Shards often have equal line counts, so only the numbers in their names reveal a missing one.
     for source, target in pairs if len(pairs) > 1 else ():
         if _numbers(source) != _numbers(target):
             raise RunError(f"{source} would be paired with {target}, which is numbered otherwise. {fix}")

@@ -1,4 +1,4 @@
-"""Tar and zip archives, read in place. A file in one has a path that goes on from it: `corpus.zip/train.en`."""
+"""Read tar and zip archives without unpacking them. A file inside has a path such as `corpus.zip/train.en`."""
 
 import contextlib
 import functools
@@ -33,7 +33,7 @@ def size_of(member: Member) -> int:
 
 
 def members(path: Path) -> dict[Path, Member] | None:
-    """An archive's files by their paths, in the order that it stores them. None if the file is no archive."""
+    """Return an archive's files by their paths, in stored order, or None if the file is not an archive."""
     with compression.explained(path):
         status = path.stat()
         return _members(path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns)) if path.is_file() else None
@@ -73,7 +73,7 @@ def _tar_members(path: Path, file: Any) -> dict[Path, Member]:
 
 
 class _Cursor:
-    """An open archive, and how far into it reading has come."""
+    """An open archive, and the position up to which it has been read."""
 
     def __init__(self, path: Path, member: Member) -> None:
         self.path, self.position, self._stack = path, 0, contextlib.ExitStack()

@@ -1,4 +1,4 @@
-"""Parquet files, `save_to_disk` folders and datasets on the Hub. Their libraries are slow to import, and optional."""
+"""Read Parquet files, `save_to_disk` folders and Hub datasets. Their libraries are optional, and slow to import."""
 
 import contextlib
 import importlib
@@ -39,7 +39,10 @@ def _records(batches: Iterable[Any], total: int, reading: Reading) -> Records:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives each object in a column the keys of all, so that a tool call would have every tool's arguments."""
+    """Remove the keys whose value is null, at any depth.
+
+    Arrow gives each object in a column the keys of all the others, so a tool call would have every tool's arguments.
+    """
     if isinstance(value, dict):
         return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
     return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
@@ -69,7 +72,10 @@ def saved_dataset(folder: Path) -> Any:
 
 @remembered
 def would_download(name: str) -> bool:
-    """False also for an id that the Hub does not confirm, so that reading it gives the usual refusal."""
+    """Tell whether a dataset is on the Hub and not yet in the cache.
+
+    If the Hub does not confirm the id this is False, so that reading it gives the usual refusal.
+    """
     from huggingface_hub import constants, repo_exists
 
     if Path(constants.HF_HUB_CACHE, f"datasets--{name.replace('/', '--')}").is_dir():
@@ -81,7 +87,7 @@ def would_download(name: str) -> bool:
 
 
 def hub_dataset(name: str, subset: str | None) -> Any:
-    """Downloaded into Hugging Face's cache, where a job without a network finds it."""
+    """Load a dataset from the Hub. It stays in Hugging Face's cache, where a job without a network finds it."""
     if isinstance(found := _ask_hub(name, subset), Exception):
         fix = "Check the path, or the id and data.subset; a gated dataset needs `hf auth login`."
         raise RunError(f"{name} is no file, nor a dataset that the Hub gives ({_first_line(found)}). {fix}")
@@ -90,7 +96,7 @@ def hub_dataset(name: str, subset: str | None) -> Any:
 
 @remembered
 def _ask_hub(name: str, subset: str | None) -> Any:
-    """A failure is kept too, since it may take a timeout."""
+    """Return the loaded dataset or the exception, so that a failure is cached too: it may have taken a timeout."""
     datasets = _library("datasets", name)
     try:
         return datasets.load_dataset(name, subset)
@@ -102,7 +108,7 @@ def _ask_hub(name: str, subset: str | None) -> Any:
 
 
 def cached_snapshot(name: str, subset: str | None, revision: str | None = None) -> tuple[str, Any]:
-    """Give a repository's folder in the Hub's cache, which may hold only this subset, and the subset's files."""
+    """Return a repository's folder in the Hub's cache, which may hold only this subset, and the subset's files."""
     from huggingface_hub import snapshot_download, try_to_load_from_cache
 
     card = try_to_load_from_cache(name, hub_subsets.CARD, repo_type="dataset", revision=revision)

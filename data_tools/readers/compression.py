@@ -1,4 +1,4 @@
-"""Undo a file's compression, whatever it is called, and say so where that fails."""
+"""Decompress a file by its first bytes, whatever its name, and explain a failure to read it."""
 
 import bz2
 import contextlib
@@ -43,7 +43,7 @@ SUFFIX = re.compile(r"\.(gz|bz2|xz|zstd?)$")
 
 
 def decompressed(raw: Any) -> contextlib.AbstractContextManager[Any]:
-    """The content of an open file, which can `peek`."""
+    """Return a context manager for an open file's decompressed content. Both `raw` and the result have `peek`."""
     head = raw.peek(8)
     return next((opener for magic, opener in _OPENERS.items() if re.match(magic, head)), contextlib.nullcontext)(raw)
 

@@ -1,4 +1,4 @@
-"""Tell a format by how a file begins, since its name says little: `.xml` is many formats, and `.txt` any."""
+"""Recognize a format by how a file begins, since its name says little: `.xml` is many formats, and `.txt` any."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ from batchyard.spec.errors import RunError
 _START = 20_000
 _PROLOGUE = r"(?:\s|<\?.*?\?>|<!--.*?-->|<!DOCTYPE[^>]*>)*+"
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
-# Not the tags that a sentence may begin with.
+# An opening tag, except the inline ones that a sentence may begin with.
 _TAG = r"<(?!(?:[abgisux]|br|em|strong|span|font|unk)\b)[a-z][\w:.-]*(?:\s[^<>]*)?>"
 
 XLIFF = rf"{_PROLOGUE}<(\w+:)?xliff\b"
@@ -19,14 +19,14 @@ WMT_XML = rf"{_PROLOGUE}<dataset\b.*<src\b"
 SGM = rf"{_PROLOGUE}<(mteval|srcset|refset|tstset|doc)\b.*<seg\b|\s*<seg id="
 PO = rf"(?:\s*#[^\n]*+)*+\s*(msgctxt|msgid)\s+{_STRING}\s*\n"
 JSON = rf"\s*(\[\s*)?\{{\s*{_STRING}\s*:"
-# What would be learned tags and all, with its name.
+# Markup that a model would otherwise learn as text, with its name for the refusal.
 _MARKUP = {
     rf"{_PROLOGUE}<html\b|\s*<!DOCTYPE html": "HTML, perhaps a web page that came in place of a download",
     rf"\s*(<\?xml|<!DOCTYPE|(<!--.*?-->\s*)?{_TAG}(?=[ \t]*\n|\s*{_TAG}).*</)": "XML or HTML of no kind that is read",
     r"\{\\rtf": "RTF",
     r"\s*(WEBVTT\b|\d+\n[\d:,.]+ --> \d)": "subtitles with their times",
 }
-# Line-aligned files may teach a model to keep such tags.
+# Lines that are each wrapped in a tag. Only running text is refused for it: pairs may teach a model to keep tags.
 _WRAPPED_LINES = rf"(\s*{_TAG}[^\n]*</[\w:.-]+>[ \t]*(\n|\Z)){{2}}"
 
 

@@ -1,4 +1,4 @@
-"""Bytes as text: UTF-8 where they are that, and otherwise what `data.encoding` or chardet says."""
+"""Decode a file as UTF-8 if it is that, and otherwise as `data.encoding` or chardet says."""
 
 import codecs
 import functools
@@ -10,14 +10,14 @@ from batchyard.data_tools.readers.reading import Reading
 from batchyard.spec.errors import RunError
 
 _BLOCK = 1 << 18
-# From the first byte that is not ASCII, reading goes ahead until chardet has enough of them to judge by.
+# After the first non-ASCII byte, read ahead until chardet has this many such bytes, or for this many blocks.
 _ENOUGH_ACCENTS, _BLOCKS_AHEAD = 5000, 64
 _ASCII = bytes(range(128))
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
 def decoded(path: Path, reading: Reading) -> Iterator[str]:
-    """The file's text, piece by piece. Its encoding is settled at the first byte that is not ASCII."""
+    """Yield the file's text in blocks. The encoding is chosen at the first byte that is not ASCII."""
     with reading.open(path) as file:
         blocks = iter(lambda: file.read(_BLOCK), b"")
         head = raw = next(blocks, b"")
@@ -27,7 +27,7 @@ def decoded(path: Path, reading: Reading) -> Iterator[str]:
         raw += next(blocks, b"")
         is_wide = b"\0" in raw or head.startswith(_WIDE_MARKS)
         if not is_wide and _is_utf8(raw):
-            # Also despite `data.encoding`, which may be meant for another of the run's files.
+            # UTF-8 wins even over `data.encoding`, which may be meant for another of the run's files.
             yield from codecs.iterdecode(itertools.chain([raw], blocks), "utf-8")
         elif reading.source.encoding and not head.startswith(_WIDE_MARKS):
             yield from codecs.iterdecode(itertools.chain([raw], blocks), reading.source.encoding)
@@ -39,7 +39,7 @@ def decoded(path: Path, reading: Reading) -> Iterator[str]:
 
 
 def _is_utf8(raw: bytes) -> bool:
-    """Whether the bytes are UTF-8, whole or damaged. chardet would take a damaged file for MacLatin2."""
+    """Tell whether the bytes are UTF-8, even if damaged. chardet would take a damaged file for MacLatin2."""
     text = raw.decode("utf-8", "replace")
     return 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", "ignore"))
 
@@ -49,12 +49,15 @@ def _accented_words(raw: bytes) -> list[bytes]:
 
 
 def _has_utf8(words: list[bytes]) -> bool:
-    """Whether more of the words are valid UTF-8 than chance allows, as in files that were joined."""
+    """Tell whether more of the words are valid UTF-8 than chance allows, as when files were concatenated."""
     return 10 * sum("\ufffd" not in word.decode("utf-8", "replace") for word in words) > len(words)
 
 
 def _accented_lines(raw: bytes) -> Iterator[bytes]:
-    """The lines that tell the encoding. Of a long one only such words, or chardet might stop before the first."""
+    """Yield the lines that have non-ASCII bytes.
+
+    A long line is cut down to the words that have them, or chardet might stop before the first.
+    """
     for line in itertools.filterfalse(bytes.isascii, raw.splitlines()):
         yield line if len(line) < 2000 else b" ".join(_accented_words(line))
 

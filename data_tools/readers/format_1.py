@@ -1,4 +1,4 @@
-"""A record as runs of format 1 read it, by its chosen columns alone, so that they go on with the same examples."""
+"""Read a record as runs of format 1 did, by its chosen columns alone, so that they resume with the same examples."""
 
 from collections.abc import Sequence
 from typing import Any

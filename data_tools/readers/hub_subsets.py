@@ -1,4 +1,4 @@
-"""Which files of a dataset on the Hub make one subset, by the `configs` of its card."""
+"""Find the files of one subset of a Hub dataset, from the `configs` in its card."""
 
 import re
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ _HEADER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.S)
 
 
 def subsets_in(card: Path) -> dict[str, dict[str, Any]]:
-    """Each subset's settings, by its name. Empty for a card that lists none."""
+    """Return the settings of each subset that a dataset card lists, by the subset's name."""
     try:
         header = _HEADER.match(card.read_text(encoding="utf-8-sig"))
         return {str(entry["config_name"]): entry for entry in yaml.safe_load(header[1])["configs"]} if header else {}
@@ -22,7 +22,7 @@ def subsets_in(card: Path) -> dict[str, dict[str, Any]]:
 
 
 def own_files(subsets: dict[str, dict[str, Any]], subset: str) -> Any:
-    """The subset's `data_files`, or None where `datasets` could not read it without the other subsets' files."""
+    """Return the subset's `data_files`, or None if `datasets` could not read it without the other subsets' files."""
     if subset not in subsets or any(entry.get("data_dir") or not entry.get("data_files") for entry in subsets.values()):
         return None
     files = subsets[subset]["data_files"]
@@ -30,7 +30,7 @@ def own_files(subsets: dict[str, dict[str, Any]], subset: str) -> Any:
 
 
 def download_patterns(files: Any) -> list[str]:
-    """What the Hub's client must fetch for these `data_files`. In its patterns, * also crosses folders."""
+    """Return the Hub client's patterns that download these `data_files`. In its patterns, * also crosses folders."""
     return [*_DESCRIPTIONS, *(path.removeprefix("./").replace("**/", "*") for path in _paths(files))]
 
 

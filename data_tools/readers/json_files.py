@@ -1,4 +1,4 @@
-"""JSON and JSON Lines, a record at a time, so that an array of any size fits in memory."""
+"""Read JSON and JSON Lines one record at a time, so that an array of any size can be read."""
 
 import json
 import re
@@ -24,7 +24,7 @@ class _Stream:
         return self._lines_before + self._text.count("\n", 0, self._at if position is None else position) + 1
 
     def _read_more(self) -> bool:
-        """Doubles what is unread, so that a long value is parsed only a few times."""
+        """Read more text, and return whether there was any. The buffer doubles, so a long value is parsed few times."""
         parts = [self._text[self._at :]]
         self._lines_before, self._at = self.line() - 1, 0
         for block in self._blocks:
@@ -35,7 +35,7 @@ class _Stream:
         return len(parts) > 1
 
     def peek(self) -> str:
-        """The next character that is no space; empty at the end."""
+        """Skip whitespace and return the next character, or "" at the end."""
         while True:
             self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
             if self._at < len(self._text) or not self._read_more():
@@ -95,7 +95,8 @@ def _values(path: Path, reading: Reading) -> Iterator[Any]:
 
 
 def _unwrapped(value: Any) -> list[Any]:
-    """Some files keep their records under one key, and pandas writes column by column."""
+    """Return the records in a top-level value: those under `data`, the rows of pandas's columns, or the value itself.
+    """
     if not isinstance(value, dict) or not value:
         return [value]
     inner, first = value.get("data"), next(iter(value.values()))

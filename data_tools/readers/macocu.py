@@ -1,4 +1,4 @@
-"""MaCoCu's best pairs, by the harmonic mean of its two scores."""
+"""Select MaCoCu's best pairs, by the harmonic mean of its two scores."""
 
 import heapq
 import math
@@ -22,7 +22,10 @@ def _score(record: dict[str, Any], names: list[str]) -> float | None:
 
 
 def best(records: Callable[[Reading], Records], top: int, where: str, reading: Reading) -> Records:
-    """In file order. One pass finds the lowest score that is kept; of equal pairs the earlier wins."""
+    """Yield the `top` best records in file order.
+
+    A first pass finds the lowest score to keep. Of two records with equal scores, the earlier wins.
+    """
     ranking = Reading(reading.source, reading.data, reading.root, reading.purpose)
     spelt = {name.strip().lower(): name for name in next(records(ranking), (0, {}))[1]}
     if not spelt.keys() >= set(_SCORES):

@@ -1,4 +1,4 @@
-"""What the formats share whose records each say which two languages they are in."""
+"""Helpers for the formats in which each record says which two languages it is in."""
 
 import functools
 from pathlib import Path
@@ -11,7 +11,7 @@ OTHER_LANGUAGES = "in other languages"
 
 
 def other_language(known: str, reading: Reading) -> str:
-    """The language of a side that the file does not name."""
+    """Return the language of the side that the file does not name, given the language of the other."""
     source, target = reading.data.source_lang, reading.data.target_lang
     if code_of(source) == code_of(target):
         # Only their scripts or regions tell the two apart.
@@ -20,7 +20,7 @@ def other_language(known: str, reading: Reading) -> str:
 
 
 def in_wanted_languages(records: Records, path: Path, reading: Reading) -> Records:
-    """Leave out and count the records of other language pairs. A file that has only such is refused."""
+    """Yield the records in the wanted language pair, and count the others as dropped. A file with none is refused."""
     is_wanted = functools.cache(lambda names: columns.choose(names, reading) is not None)
     found, others = False, dict[str, None]()
     for number, record in records:

@@ -1,4 +1,4 @@
-"""gettext's catalogues: each finished message is a record, with a column for each of its two languages."""
+"""Read gettext's PO catalogues: each finished message is a record, with a column for each of its two languages."""
 
 import gettext
 import re
@@ -11,7 +11,7 @@ from batchyard.data_tools.readers import pairs, text
 from batchyard.data_tools.readers.reading import Reading, Records
 from batchyard.spec.errors import RunError
 
-# The counts whose forms translate a message's singular and its plural. Two would give some languages' dual.
+# The counts whose plural forms are paired with msgid and msgid_plural. A count of 2 would give some languages' dual.
 _SINGULAR, _PLURAL = 1, 3
 
 
@@ -20,7 +20,7 @@ def records(path: Path, reading: Reading) -> Records:
     source_lang = catalogue.metadata.get("X-Source-Language") or "en"
     target_lang = catalogue.metadata.get("Language") or pairs.other_language(source_lang, reading)
     target_lang = target_lang.replace("@latin", "-Latn").replace("@cyrillic", "-Cyrl")
-    # gettext's own names serve a catalogue whose header lacks a language, through `data.columns`.
+    # If the header lacks a language, `data.columns` can still choose msgid and msgstr.
     found = (
         {source_lang: source, target_lang: target, "msgid": source, "msgstr": target}
         for source, target in _messages(catalogue, path, reading)

@@ -1,4 +1,4 @@
-"""One pass over one source, and the limits that hold for every format."""
+"""The state of one pass over one data source, and the size limits that hold for every format."""
 
 import contextlib
 from codecs import BOM_UTF8
@@ -25,7 +25,7 @@ SPLITS = {
 # A record's number in its file, and its cells by column.
 Records = Iterator[tuple[int, dict[str, Any]]]
 _Shard = TypeVar("_Shard")
-# By a file's first bytes.
+# Files that hold no readable data, by their first bytes.
 _NOT_DATA = {
     b"version https://git-lfs.github.com/spec/": "a Git LFS pointer, not the data. Fetch that with `git lfs pull`",
     b"\xd0\xcf\x11\xe0": "a workbook or a document. Save the sheet as CSV, or the text as plain text",
@@ -41,17 +41,17 @@ class Reading:
     source: SourceSpec
     data: DataSpec
     root: str
-    # What to take from a dataset that has several splits.
+    # Which split to take from a dataset that has several.
     purpose: str = "train"
     dropped: Counter[str] = field(default_factory=Counter)
     warnings: list[str] = field(default_factory=list)
-    # How far it has come, from 0 to 1.
+    # Returns how much of the source has been read, from 0 to 1.
     fraction: Callable[[], float] = lambda: 0.0
-    # That of the run, which goes on with the examples that it began with.
+    # The run's format version, so that an older run resumes with the examples that it began with.
     format_version: int = FORMAT_VERSION
     # Whether line-aligned files are counted before their first pair, which reads all of them.
     counts_lines: bool = True
-    # Those that an earlier pass has counted.
+    # The line-aligned files that an earlier pass has found to be equally long.
     equally_long: set[tuple[Path, ...]] = field(default_factory=set)
     # How many shards are done, and of how many.
     _shards: tuple[int, int] = (0, 1)
@@ -62,13 +62,13 @@ class Reading:
             self.warnings.append(warning)
 
     def each(self, parts: Sequence[_Shard]) -> Iterator[_Shard]:
-        """Go through the source's shards, so that `fraction` covers them all."""
+        """Iterate over the source's shards, and keep count so that `fraction` covers them all."""
         for done, part in enumerate(parts):
             self._shards = (done, len(parts))
             yield part
 
     def taken(self, examples: Iterator[Example]) -> Iterator[Example]:
-        """Give those of a shard's examples that this pass is to read."""
+        """Return those of a shard's examples that this pass reads: all of them, unless a subclass samples."""
         return examples
 
     def follow(self, fraction_of_shard: Callable[[], float]) -> None:
@@ -77,7 +77,7 @@ class Reading:
 
     @contextlib.contextmanager
     def open(self, path: Path) -> Iterator[IO[bytes]]:
-        """Open a file, also one inside an archive. It comes decompressed, whatever it is called."""
+        """Open a file, which may be inside an archive, and decompress it whatever its name."""
         with compression.explained(path):
             opened, size = self._stored(path)
             with opened as raw, compression.decompressed(raw) as file:

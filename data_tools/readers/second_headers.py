@@ -9,7 +9,7 @@ from batchyard.data_tools.readers import columns
 from batchyard.data_tools.readers.reading import Reading
 from batchyard.spec.data import SourceSpec
 
-# A longer cell is no column's name, which spares nearly every row the test.
+# A longer cell is not a column's name, so nearly every row can skip the test.
 LONGEST_NAME = 24
 
 
@@ -22,19 +22,19 @@ class SecondHeaders:
 
     def __init__(self, names: list[str], wanted: Sequence[str], reading: Reading) -> None:
         self._names, self._places = _plain(names), [names.index(name) for name in wanted]
-        # Whatever this table is read by, the other may have any of the usual columns.
+        # The second table may have any of the usual columns, whichever ones this table is read by.
         data = reading.data.model_copy(update={"task": "auto"})
         self._usual = dataclasses.replace(reading, source=SourceSpec(path=reading.source.path), data=data)
         labels = _plain([*columns.labels(self._usual), *names])
         self._known, self._starts = {code_of(name) for name in labels if name}, {name[:2] for name in labels}
 
     def may_be_one(self, row: list[str]) -> bool:
-        """A quick test, for tables of short rows: does a cell begin like a name, or look like `German`?"""
+        """Tell quickly whether a row could be a header: a cell begins like a column's name, or looks like `German`."""
         starts = [cell.lstrip(' "')[:2].casefold() for cell in row]
         return not self._starts.isdisjoint(starts) or (row[0].istitle() and row[0].isalpha())
 
     def is_same(self, row: list[str]) -> bool:
-        """Whether the row repeats the header, which changes no column's meaning."""
+        """Tell whether the row repeats the header, which changes no column's meaning."""
         return row[0].strip(' "').casefold() == self._names[0] and _plain(row[: len(self._names)]) == self._names
 
     def is_one(self, row: list[str]) -> bool:
@@ -50,7 +50,7 @@ class SecondHeaders:
         return bool(shared) and self._has_other_language(cells)
 
     def _has_other_language(self, cells: list[str]) -> bool:
-        """Whether one column is named as in the header, and the two sides for languages."""
+        """Tell whether both wanted columns are named for languages, and some column is named as in the header."""
         codes = {code_of(cells[place]) for place in self._places}
         are_languages = len(codes) == 2 and all(re.fullmatch("[a-z]{2,3}", code) for code in codes)
         return are_languages and any(map(str.__eq__, self._names, cells))

@@ -1,4 +1,4 @@
-"""Which of a folder's or an archive's files to read: one split's, of one kind, without the notes beside them."""
+"""Choose which of a folder's or an archive's files to read: those of one split and kind, without READMEs."""
 
 import re
 from pathlib import Path
@@ -13,7 +13,7 @@ _SPLIT = re.compile(r"(?<![a-z])(train(?:ing)?|validation|valid|val|devtest|dev|
 
 
 def split_of(file: Path, path: Path) -> str:
-    """The split that a file's name gives, or else its folder's. A glob takes all that it matches, and has none."""
+    """Return the split in a file's name, or else in its folder's. It is "" under a glob, which takes all matches."""
     found = [] if shards.is_glob(path) else _SPLIT.findall(str(file.relative_to(path)).lower())
     return found[-1] if found else ""
 
@@ -42,7 +42,7 @@ def _of_split(files: list[Path], path: Path, reading: Reading) -> list[Path]:
 
 
 def sides(files: list[Path], path: Path, reading: Reading) -> tuple[list[Path], list[Path]] | None:
-    """The source's and the target's files, where their suffixes are the two languages, as in OPUS's archives."""
+    """Return the source files and the target files, if their suffixes are the two languages as in OPUS's archives."""
     languages = (reading.data.source_lang, reading.data.target_lang)
     sources, targets = ([file for file in files if _is_in(language, file)] for language in languages)
     if not sources or not targets or sources == targets or reading.data.task in ("text", "chat"):
@@ -56,7 +56,7 @@ def _is_in(language: str, file: Path) -> bool:
 
 
 def refuse_mixed(files: list[Path], path: Path) -> None:
-    """Files of several kinds may be one corpus twice, or no data at all. A glob says that they are meant."""
+    """Refuse files of several kinds, unless a glob chose them. They may be one corpus twice, or no data at all."""
     by_kind = {shards.kind_of(file): file for file in reversed(files)}
     if len(by_kind) > 1 and not shards.is_glob(path):
         first = by_kind[shards.kind_of(files[0])]

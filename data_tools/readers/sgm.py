@@ -1,4 +1,4 @@
-"""WMT's and IWSLT's test sets in SGM, which has a file for each language.
+"""Read WMT's and IWSLT's test sets in SGM, which has a file for each language.
 
 It is not XML: sentences hold a bare & or <. So its segments are found by a pattern, as sacreBLEU and Moses find them.
 """
@@ -15,7 +15,7 @@ from batchyard.spec.errors import RunError
 
 _PART = re.compile(r"<doc\b([^>]*)>|<seg\b([^>]*?)(?:/>|>(.*?)(</seg\s*>|(?=<seg\b)|\Z))", re.I | re.S)
 _ATTRIBUTE = re.compile(r"""(\w+)\s*=\s*["']?((?<=")[^"]*|(?<=')[^']*|\S+)""")
-# A segment's document and id, and how many before it had both.
+# A segment's document, its id, and how many earlier segments had the same two.
 _Key = tuple[str, str, int]
 
 
@@ -49,7 +49,7 @@ def sentences(path: Path, reading: Reading) -> Iterator[str]:
 
 
 def records(path: Path, reading: Reading) -> Records:
-    """One file alone is running text."""
+    """Read a single SGM file as running text, since it has only one language."""
     found = sentences(path, reading)
     if reading.data.task not in ("auto", "text"):
         raise RunError(f"{path} is SGM, which has one language. Give both files, as data.source and data.target.")

@@ -1,4 +1,4 @@
-"""The files that a path stands for: a folder's, an archive's, or those that a glob matches."""
+"""List the files that a path stands for: a folder's, an archive's, or those that a glob matches."""
 
 import fnmatch
 import glob
@@ -11,18 +11,18 @@ from batchyard.data_tools.inputs import WILDCARD
 from batchyard.data_tools.readers import archives, compression
 from batchyard.spec.errors import RunError
 
-# What lies beside data and describes it.
+# Files that describe the data beside them, such as READMEs and checksums.
 _NOTE = re.compile(
     r"(readme|licen[cs]e|copying|notice|citation|changelog|(md5|sha\d+|check)sums?)(\.(md|txt|rst|cff|bib))?"
     r"|(dataset_infos?|manifest|metadata)\.json|.*\.(md5|sha\d+|crc|lock)|_success|_(common_)?metadata|thumbs\.db",
     re.I,
 )
-# So many kinds of file show a project's or a home folder, which is not worth walking to its end.
+# A folder with more kinds of file is a project or a home folder, and is not worth walking to its end.
 _MOST_KINDS = 12
 
 
 def anchor_of(path: Path) -> Path:
-    """The path itself if it exists, or else the archive that it leads into, or the folder that its glob starts in."""
+    """Return the path if it exists, or else the archive that it leads into, or the folder that its glob starts in."""
     return next(place for place in (path, *path.parents) if os.path.lexists(place) or place == place.parent)
 
 
@@ -31,7 +31,7 @@ def is_glob(path: Path) -> bool:
 
 
 def kind_of(file: Path) -> str:
-    """The suffix that says what a file holds. A compression's and a shard's number do not."""
+    """Return the suffix that says what a file holds, ignoring a compression suffix and a shard number."""
     name = compression.SUFFIX.sub("", re.sub(r"\.\d+$", "", file.name.lower()))
     return Path(re.sub(r"\.[\d_-]+$", "", name)).suffix
 
@@ -41,7 +41,7 @@ def is_note(file: Path) -> bool:
 
 
 def in_order(files: Iterable[Path]) -> list[Path]:
-    """Sorted by name, with `part-2` before `part-10`."""
+    """Sort files by name, with `part-2` before `part-10`."""
 
     def key(file: Path) -> tuple[list[str | int], Path]:
         pieces = re.split("([0-9]+)", str(file))
@@ -51,7 +51,7 @@ def in_order(files: Iterable[Path]) -> list[Path]:
 
 
 def on_disk(path: Path) -> list[Path]:
-    """The files that hold what the path names, with archives as they are. Hidden ones are left out."""
+    """Return the files on disk that the path names, without hidden ones and without looking into archives."""
     anchor = anchor_of(path)
     if not os.path.isdir(anchor):  # noqa: PTH112
         return [anchor]
@@ -85,7 +85,7 @@ def _is_hidden(name: str) -> bool:
 
 
 def files_of(path: Path) -> list[Path]:
-    """All that the path names, with each archive's files in its place. A plain file stands for itself."""
+    """Return all files that the path names, with each archive replaced by the files in it."""
     anchor, found = anchor_of(path), list[Path]()
     for file in on_disk(path):
         if (members := archives.members(file)) is None:

@@ -1,4 +1,4 @@
-"""TSV and CSV: find the header and the delimiter, and tell quoting from quotes in sentences."""
+"""Read TSV and CSV: find the header and the delimiter, and tell CSV quoting from quotes in sentences."""
 
 import csv
 import itertools
@@ -14,12 +14,12 @@ from batchyard.spec.errors import RunError
 _HEADER_WITHIN_LINES = 30
 _SAMPLE_LINES = 2000
 _SEPARATOR = re.compile(r'"?sep=([,;\t|:~ ])"?[,;\t ]*', re.I)
-# Each with the number of its first line.
+# Each row's cells, with the number of its first line.
 Rows = Iterator[tuple[int, list[str]]]
 
 
 class Header(NamedTuple):
-    # In a table without one, the last line above its rows.
+    # The header's line number. In a table without a header, it is that of the last line above the rows.
     line: int
     names: list[str]
     delimiter: str
@@ -28,7 +28,7 @@ class Header(NamedTuple):
 
 
 def find_header(path: Path, reading: Reading, delimiters: str) -> Header | None:
-    """The first line that names the wanted columns, or the numbers of a table that has no such line."""
+    """Return the first line that names the wanted columns. If `data.columns` are numbers, make up a header of them."""
     if not columns.are_numbers(reading):
         return first_line_with(lambda names: bool(columns.choose(tuple(names), reading)), path, reading, delimiters)
     head, delimiters = _head(path, reading, delimiters)
@@ -39,7 +39,7 @@ def find_header(path: Path, reading: Reading, delimiters: str) -> Header | None:
 
 
 def first_line_with(are_names: Callable[[list[str]], bool], path: Path, reading: Reading, marks: str) -> Header | None:
-    """The first line whose cells are names, when it is split at one of the marks. What is above it is a title."""
+    """Return the first line whose cells pass `are_names` when it is split at one of the delimiters in `marks`."""
     head, marks = _head(path, reading, marks)
     for number, line in enumerate(head, 1):
         for delimiter in sorted(marks, key=line.count, reverse=True):
@@ -49,14 +49,14 @@ def first_line_with(are_names: Callable[[list[str]], bool], path: Path, reading:
 
 
 def _lines(path: Path, reading: Reading) -> Iterator[str]:
-    """The table's lines, with Excel's `sep=` line as an empty one."""
+    """Return the table's lines, with Excel's `sep=` line as an empty one."""
     lines = text.lines(path, reading)
     first = ["" if _SEPARATOR.fullmatch(line) else line for line in itertools.islice(lines, 1)]
     return itertools.chain(first, lines)
 
 
 def _head(path: Path, reading: Reading, delimiters: str) -> tuple[list[str], str]:
-    """The first lines, and the delimiters that they may have."""
+    """Return the first lines, and the delimiters that they may have: only one, if a `sep=` line declares it."""
     head = list(itertools.islice(text.lines(path, reading), _HEADER_WITHIN_LINES))
     declared = _SEPARATOR.fullmatch(head[0]) if head else None
     return (["", *head[1:]], declared[1]) if declared else (head, delimiters)
@@ -78,7 +78,11 @@ def no_header(path: Path, reading: Reading) -> RunError:
 
 
 def _is_quoted(sample: list[str], path: Path, header: Header, reading: Reading) -> bool:
-    """Corpora are mostly not quoted, and their sentences may open with a quote. Spreadsheets quote, and double."""
+    """Guess from a sample whether the table uses CSV quoting.
+
+    Corpora mostly do not, and their sentences may open with a quote. Spreadsheets quote cells, and double the quotes in
+    them.
+    """
     mark, joined = header.delimiter, "\n".join(sample)
     cell = re.compile(rf'(?:^|(?<=[{mark}])) *"((?:[^"]++|"")*+)"(?=[{mark}]|$)', re.M)
     rest = cell.sub("", joined)
@@ -98,7 +102,7 @@ def _is_quoted(sample: list[str], path: Path, header: Header, reading: Reading) 
 
 
 def rows(path: Path, header: Header, reading: Reading) -> Rows:
-    """The cells of each row below the header."""
+    """Yield the line number and cells of each row below the header."""
     body = _lines(path, reading)
     above = list(itertools.islice(body, header.line))[: -1 if header.is_written else None]
     if titles := sum(bool(line.strip(" \t,;")) for line in above):

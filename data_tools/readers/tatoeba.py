@@ -1,4 +1,4 @@
-"""Tatoeba-Challenge's tables, which have no header: each row has two languages, and then a sentence in each."""
+"""Read Tatoeba-Challenge's tables, which have no header: each row has two languages, then a sentence in each."""
 
 import functools
 import itertools
@@ -16,7 +16,7 @@ _COLUMNS = ["1", "2", "3", "4"]
 
 
 def reader(path: Path, start: str) -> Callable[[Reading], Records] | None:
-    """A reader, if the file begins like such a table."""
+    """Return a reader if the file begins like a Tatoeba table, or else None."""
     lines = list(itertools.dropwhile(_is_title, start.split("\n", 30)[:30]))
     if not (lines and (first := _ROW.match(lines[0]))) or (first[2] == "\t" and lines[0].rstrip().count("\t") != 3):
         return None

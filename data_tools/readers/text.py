@@ -1,4 +1,4 @@
-"""Text as lines, and line-aligned files as rows."""
+"""Read a text file as lines, and line-aligned files as rows."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ _TO_NFC = "It is read as it is; convert it to Unicode's NFC."
 
 
 def blocks(path: Path, reading: Reading) -> Iterator[str]:
-    """The text piece by piece, with every line ending as a line feed."""
+    """Yield the file's text in blocks, with every line ending turned into a line feed."""
     line, held, ending = 1, "", ""
     try:
         for text in encodings.decoded(path, reading):
@@ -27,7 +27,7 @@ def blocks(path: Path, reading: Reading) -> Iterator[str]:
                 line += text.count("\n", 0, text.index("\0"))
                 fix = "Remove them; or, if it is UTF-16 without a byte order mark, set data.encoding=utf-16le."
                 raise RunError(f"{path}, line {line}, has NUL bytes, which text has not. {fix}")
-            # The plain tests are many times quicker.
+            # The two `in` tests come first, since they are many times quicker than the pattern.
             if ("\u030c" in text or "\u0301" in text) and _LOOSE_ACCENT.search(text):
                 reading.warn(f"{path} has accents stored apart from their letters, which models rarely saw. {_TO_NFC}")
             line += text.count("\n")
@@ -57,7 +57,7 @@ def lines(path: Path, reading: Reading) -> Iterator[str]:
 
 
 def _count_lines(found: Iterator[str]) -> tuple[int, int]:
-    """All lines, and those up to the last that has text."""
+    """Return the number of lines, and the number up to the last one that is not blank."""
     count = with_text = 0
     for count, line in enumerate(found, 1):
         if line and not line.isspace():
@@ -66,7 +66,7 @@ def _count_lines(found: Iterator[str]) -> tuple[int, int]:
 
 
 def aligned(paths: Sequence[Path], reading: Reading, readers: Mapping[Path, Lines] = {}) -> Iterator[list[str]]:
-    """The files' lines side by side. `readers` are for those whose sentences are not plain lines."""
+    """Yield the files' lines side by side. `readers` has a reader for each file whose sentences are not plain lines."""
 
     def sides() -> list[Iterator[str]]:
         return [readers.get(path, lines)(path, reading) for path in paths]

@@ -1,6 +1,6 @@
-"""Translation memories in TMX: each unit is a record, with a column for each language.
+"""Read TMX translation memories: each unit is a record, with a column for each language.
 
-They hold millions of units, and the trees of `xml_files` would make their check half again as slow.
+They hold millions of units, and building trees with `xml_files` would make their check 1.5 times as slow.
 """
 
 from pathlib import Path
@@ -10,7 +10,7 @@ from batchyard.data_tools.readers import text
 from batchyard.data_tools.readers.reading import MAX_CHARACTERS, MAX_DEPTH, Reading, Records, too_deep, too_long
 from batchyard.spec.errors import RunError
 
-# They hold the formatting codes of the original document, which are no part of the sentence.
+# These elements hold the original document's formatting codes, which are not part of the sentence.
 _CODES = {"bpt", "ept", "it", "ph", "ut"}
 
 

@@ -1,4 +1,4 @@
-"""WMT's test sets in XML: each segment is a record, with its source and a reference for each language."""
+"""Read WMT's XML test sets: each segment is a record, with its source and a reference for each language."""
 
 import functools
 from collections.abc import Iterator

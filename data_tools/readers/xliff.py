@@ -1,4 +1,4 @@
-"""XLIFF 1.2 and 2.0: each finished segment is a record, with a column for each of its two languages."""
+"""Read XLIFF 1.2 and 2.0: each finished segment is a record, with a column for each of its two languages."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,7 +36,7 @@ def _translations(path: Path, reading: Reading) -> Iterator[dict[str, str]]:
 
 
 def _child(element: Element, tag: str) -> Element:
-    """Only a child counts, since suggestions deeper in a unit have a source and a target too."""
+    """Return the direct child with this tag, or an empty element. Suggestions deeper in a unit have these tags too."""
     return next(element.iterfind(tag), Element(tag))
 
 

@@ -1,4 +1,4 @@
-"""XML, one unit at a time, so that a file of any size fits in memory."""
+"""Read XML one element at a time, so that a file of any size can be read."""
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -19,7 +19,7 @@ class Unit(NamedTuple):
 
 
 class _Parser:
-    """Builds a tree only for the wanted elements, which ElementTree's own parsers cannot, nor refuse entities."""
+    """An XML parser that builds a tree only for the wanted elements, and refuses entities. ElementTree does neither."""
 
     def __init__(self, path: Path, tags: Collection[str]) -> None:
         self.finished: list[Unit] = []
@@ -59,7 +59,7 @@ class _Parser:
 
 
 def units(path: Path, reading: Reading, *tags: str) -> Iterator[Unit]:
-    """Each element with one of these tags, whatever its namespace."""
+    """Yield each element with one of these tags, whatever its namespace."""
     parser, since_last = _Parser(path, tags), 0
     try:
         for index, block in enumerate(text.blocks(path, reading)):
@@ -76,7 +76,7 @@ def units(path: Path, reading: Reading, *tags: str) -> Iterator[Unit]:
 
 
 def sentence_in(element: Element) -> str:
-    """The element's text, without the formatting codes of the original document, as XLIFF marks them."""
+    """Return the element's text without the original document's formatting codes, as XLIFF marks them."""
     sentence = element.text or ""
     for child in element:
         sentence += ("" if child.tag in ("bpt", "ept", "it", "ph", "ut") else sentence_in(child)) + (child.tail or "")
