@@ -41,7 +41,7 @@ from hydra_plugins.batchyard_plugin._options import as_settings, in_launcher_ter
 
 @contextlib.contextmanager
 def plain_refusals() -> Iterator[None]:
-    """Hydra would print a traceback."""
+    """Print a refusal in terms of the launcher's options, and exit. Hydra would print a traceback."""
     try:
         yield
     except Refused as refusal:
@@ -63,7 +63,7 @@ class Batch:
         self._loader = cast(ConfigLoaderImpl, hydra_context.config_loader)
         self._task_function, self._config, self._planner = task_function, config, Planner()
         self._parse = functools.cache(OverridesParser.create().parse_override)
-        # This one also has the groups that hydra.searchpath adds.
+        # This repository also has the groups that hydra.searchpath adds.
         _, repository = self._loader._parse_overrides_and_create_caching_repo(
             config.hydra.job.config_name, list(config.hydra.overrides.hydra)
         )
@@ -112,13 +112,13 @@ class Batch:
             plan.runs.append(PlannedRun(run_id(spec), spec, " ".join(words)))
 
     def _needs_composing(self, word: str) -> bool:
-        """It chooses a group, or is one of Hydra's own settings, which hydra.sweeper.params can sweep."""
+        """Tell whether an override chooses a group, or is a Hydra setting, which hydra.sweeper.params can sweep."""
         override = self._parse(word)
         is_choice = self._is_group(override.key_or_group) and not isinstance(override.value(), dict)
         return is_choice or override.is_hydra_override()
 
     def _try(self, groups: tuple[str, ...], values: list[str]) -> None:
-        """Each distinct value is applied once, which finds a wrong key or type without composing every point."""
+        """Apply each distinct override once, to find a wrong key or type without composing every point."""
         word = " ".join(groups)
         try:
             if is_first := groups not in self._bases:
@@ -156,7 +156,7 @@ class Batch:
             Path(sweep.dir).mkdir(parents=True, exist_ok=True)
             Path(sweep.dir).chmod(int(str(sweep.mode), 8))
         with self._payload_file.open("wb") as file:
-            # First and apart, since the rest imports the app's modules as it loads.
+            # The paths are pickled first and separately, since unpickling the rest imports the app's modules.
             pickle.dump((str(_code_folder()), [str(Path(entry).absolute()) for entry in sys.path]), file)
             cloudpickle.dump((Singleton.get_state(), self._task_function, self._bases), file)
 
@@ -172,7 +172,7 @@ def _launcher_options(config: DictConfig) -> Any:
 
 
 def _code_folder() -> Path:
-    """The project that the app's script lies in: the current folder if that holds it, or else the script's own."""
+    """Return the app's project folder: the current folder if it holds the script, or else the script's own."""
     script = Path(getattr(sys.modules["__main__"], "__file__", "main.py")).absolute()
     is_installed = script.is_relative_to(sys.prefix)
     return Path.cwd() if is_installed or script.is_relative_to(Path.cwd()) else script.parent

@@ -1,4 +1,4 @@
-"""hydra-submitit-launcher's option names as batchyard's keys."""
+"""Translate between hydra-submitit-launcher's option names and batchyard's keys."""
 
 from typing import Any
 
@@ -43,7 +43,7 @@ def as_settings(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def in_launcher_terms(text: str) -> str:
-    """batchyard's keys in a message, as the options that a Hydra app's user types."""
+    """Replace batchyard's keys in a message by the options that a Hydra app's user types."""
     names = {key: name for name, key in _KEYS.items() if "." in key}
     names |= {"recovery.warning": "signal_delay_s", "recovery.max_requeues": "max_num_timeout"}
     for key, name in (names | {"cluster.sbatch": "additional_parameters"}).items():

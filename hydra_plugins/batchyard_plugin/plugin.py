@@ -52,7 +52,7 @@ class LauncherConf:
     array_parallelism: int | None = None
     additional_parameters: dict[str, Any] = field(default_factory=dict)
     setup: list[str] | None = None
-    # A rank always has one log.
+    # Accepted for compatibility only: a rank always has one log.
     stderr_to_stdout: bool = True
 
 
@@ -66,7 +66,7 @@ class SweeperConf:
 
 class BatchyardLauncher(launcher.Launcher):
     def __init__(self, **options: Any) -> None:
-        """The options are read from each point's config instead, so that they can follow swept values."""
+        """Ignore the options. They are read from each point's config instead, so that they can follow swept values."""
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
         self._app = (hydra_context, task_function, config)
