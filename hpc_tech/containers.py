@@ -10,8 +10,7 @@ from batchyard.spec.cluster import Container
 
 # These run on a login node as they do in a job, and pass on the whole environment.
 LIKE_APPTAINER = ("apptainer", "singularity")
-# These run the rank outside Slurm's reach, and pass on only the variables that are named.
-LIKE_DOCKER = ("docker", "podman")
+# Docker and Podman pass on only the variables that are named, so these must be.
 _RANK_VARIABLES = (
     *LAUNCHERS["slurm"], "SLURM_JOB_ID", "SLURMD_NODENAME", "MASTER_ADDR", "MASTER_PORT",
     "BATCHYARD_ATTEMPT", "BATCHYARD_LAUNCHER", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES",
@@ -52,8 +51,9 @@ def container_words(
             # Any other variable gets in too, unless the image sets it. Enroot may set HOME to /root.
             [f"--container-workdir={Path.cwd()}", f"--container-env=HOME,{','.join(names)}", *container.options],
         ]
+    access = _access_options(container, vendor)
     return [
-        [container.runtime, "run", "--rm", "--init", "--network=host", "--ipc=host", *_access(container, vendor)],
+        [container.runtime, "run", "--rm", "--init", "--network=host", "--ipc=host", *access],
         [*(f"--volume={mount}" for mount in mounts), f"--workdir={Path.cwd()}"],
         [f"--env={name}" for name in (*_RANK_VARIABLES, *names)],
         ["--entrypoint=", *container.options, container.image],
@@ -77,7 +77,7 @@ def overriding_copies(container: Container, variables: Mapping[str, str]) -> dic
     return copies
 
 
-def _access(container: Container, vendor: str | None) -> list[str]:
+def _access_options(container: Container, vendor: str | None) -> list[str]:
     """Return Docker's or Podman's options to see the GPUs and to run as the user, who then owns the run's files."""
     if container.runtime == "podman":
         gpus = {"nvidia": ["--device=nvidia.com/gpu=all"], "amd": _AMD_DEVICES}.get(vendor or "", [])

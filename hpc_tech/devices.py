@@ -76,7 +76,7 @@ def connect(spec: PlannedSpec, context: Context) -> torch.device:
         os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     # An H100 prefers cuDNN's attention, which takes half a second to plan each new shape. Ours change with each batch.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    device = _take_device(spec, context)
+    device = _select_device(spec, context)
     if device.type == "cpu":
         _keep_freed_memory()
     _join_ranks(spec, context, device)
@@ -140,7 +140,7 @@ def peers_of_this_world(spec: PlannedSpec) -> Peers:
     return _ConnectedPeers(timedelta(seconds=to_seconds(spec.recovery.slow_phase_limit)))
 
 
-def _take_device(spec: PlannedSpec, context: Context) -> torch.device:
+def _select_device(spec: PlannedSpec, context: Context) -> torch.device:
     count = torch.cuda.device_count() if spec.resources.gpus_per_node != 0 else 0
     ranks_here = spec.placement.ranks_per_node
     # Under --gpus-per-task each rank sees only its own GPUs.

@@ -27,7 +27,7 @@ def set_gloo_interface(first_node: str) -> None:
     if for_nccl.startswith("^"):
         # What a list of exclusions leaves may still be local to the node, as a bridge is.
         names, found = found, []
-    if not found and not re.fullmatch(r"127(\.\d+){3}", first_node) and not _own_name_leads_outside():
+    if not found and not re.fullmatch(r"127(\.\d+){3}", first_node) and not _hostname_is_not_loopback():
         found = [name for wanted in _USUAL_INTERFACES for name in _matching(wanted, names)]
     if found:
         os.environ["GLOO_SOCKET_IFNAME"] = found[0]
@@ -56,7 +56,7 @@ def _matching(wanted: str, names: Sequence[str]) -> list[str]:
     return [name for name in names if name not in found] if wanted.startswith("^") else found
 
 
-def _own_name_leads_outside() -> bool:
+def _hostname_is_not_loopback() -> bool:
     try:
         address = str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0])
     except OSError:

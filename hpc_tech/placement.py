@@ -25,7 +25,7 @@ def place(
         queues = with_gpus
     options = [_on_queue(resources, cluster, queue, once_a_node) for queue in queues]
     options = options or [_on_queue(resources, cluster, None, once_a_node)]
-    return min(options, key=lambda option: (sum(_excess(option)), _idle_gpus(option)))
+    return min(options, key=lambda option: (sum(_penalties(option)), _idle_gpus(option)))
 
 
 def _idle_gpus(placement: Placement) -> int:
@@ -36,6 +36,7 @@ def _idle_gpus(placement: Placement) -> int:
 
 
 def candidate_queues(cluster: ClusterSpec, *, debug: bool = False) -> list[Queue]:
+    """Return the site's queues that match the requested partition, QOS, GPU type and constraint."""
     named = [
         queue
         for queue in cluster.queues
@@ -93,7 +94,7 @@ def _on_queue(resources: ResourcesSpec, cluster: ClusterSpec, queue: Queue | Non
     )
 
 
-def _excess(placement: Placement) -> Iterator[float]:
+def _penalties(placement: Placement) -> Iterator[float]:
     """Yield a penalty for each broken limit.
 
     It is lower for a limit that is only just broken, and for the time limit, which requeueing makes up for.

@@ -20,7 +20,7 @@ SEALED_FILE = "sealed.sh"
 # A job starts in its folder. bash does the unsealing, since starting any Python may need the site's setup.
 UNSEALING_LINES = ("# shellcheck source=/dev/null", f"[ ! -e {SEALED_FILE} ] || source ./{SEALED_FILE}")
 # These must reach Slurm: sbatch authenticates with SLURM_JWT, and passes every SLURM_* variable to the job.
-_SLURMS_OWN = ("SLURM_JWT", KEY_VARIABLE)
+_NEEDED_BY_SLURM = ("SLURM_JWT", KEY_VARIABLE)
 # The first sealed entry. A job that can read it knows that it has the right key.
 _MARK = b"sealed"
 # A shorter secret would turn up by chance: below the first length in any text, below the second in another variable.
@@ -29,6 +29,7 @@ _WORD = re.compile(r"[a-z]{,12}")
 
 
 def named(names: Iterable[str], env: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """Return those of these variables that are set, with their values."""
     return {name: env[name] for name in names if name in env}
 
 
@@ -58,7 +59,7 @@ def withheld(names: Iterable[str], env: Mapping[str, str] = os.environ) -> dict[
     found = _secrets(names, env)
     long = [value for value in found.values() if len(value) >= _SHORTEST_COPIED and not value.startswith("/")]
     found |= {name: value for name, value in env.items() if any(secret in value for secret in long)}
-    return {name: value for name, value in found.items() if name not in _SLURMS_OWN}
+    return {name: value for name, value in found.items() if name not in _NEEDED_BY_SLURM}
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ def seal(cluster: ClusterSpec, env: Mapping[str, str] = os.environ) -> Seal:
     text = b"\0".join([_MARK, *entries, b""])
     key = os.urandom(len(text))
     opener = Path(__file__).with_name("unseal.sh").read_text()
-    return Seal(f"sealed={_combined(text, key).hex()}\n{opener}", removed | {KEY_VARIABLE: key.hex()})
+    return Seal(f"sealed={_xor(text, key).hex()}\n{opener}", removed | {KEY_VARIABLE: key.hex()})
 
 
 def _is_exported(name: str, cluster: ClusterSpec) -> bool:
@@ -98,7 +99,7 @@ def _is_exported(name: str, cluster: ClusterSpec) -> bool:
     return not isinstance(export, str) or name in export.split(",") or "ALL" in export.upper().split(",")
 
 
-def _combined(text: bytes, key: bytes) -> bytes:
+def _xor(text: bytes, key: bytes) -> bytes:
     return bytes(one ^ other for one, other in zip(text, key, strict=True))
 
 
@@ -109,7 +110,7 @@ def unseal(job_folder: Path) -> dict[str, str]:
     """
     try:
         sealed = (job_folder / SEALED_FILE).read_text().partition("\n")[0].partition("=")[2]
-        mark, *entries, _ = _combined(bytes.fromhex(sealed), bytes.fromhex(os.environ[KEY_VARIABLE])).split(b"\0")
+        mark, *entries, _ = _xor(bytes.fromhex(sealed), bytes.fromhex(os.environ[KEY_VARIABLE])).split(b"\0")
     except (FileNotFoundError, KeyError, ValueError):
         return {}
     return dict(os.fsdecode(entry).split("=", 1) for entry in entries) if mark == _MARK else {}

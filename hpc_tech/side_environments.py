@@ -74,7 +74,7 @@ def make_here(name: str) -> str:
         if not Path(python).exists():
             raise Refused(Problem("", None, f"{folder} has lost its Python", "Delete it.")) from error
     except OSError as error:
-        fix = "Make room there, or name another cache as XDG_CACHE_HOME."
+        fix = "Free some space there, or name another cache as XDG_CACHE_HOME."
         raise Refused(Problem("", None, f"{folder} cannot be made: {error.strerror}", fix)) from None
     return python
 
@@ -82,8 +82,8 @@ def make_here(name: str) -> str:
 def _install(name: str, folder: Path) -> None:
     venv.create(folder, symlinks=True)
     python, given = folder / "bin/python", os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    beneath = [path for path in sys.path if path.endswith("-packages") or (path in given and Path(path).is_absolute())]
-    (packages_of(python) / "site.pth").write_text(f"import site; list(map(site.addsitedir, {beneath!a}))\n")
+    base = [path for path in sys.path if path.endswith("-packages") or (path in given and Path(path).is_absolute())]
+    (packages_of(python) / "site.pth").write_text(f"import site; list(map(site.addsitedir, {base!a}))\n")
     command = [str(python), "-I", "-m", "pip", "install", "--no-warn-conflicts", *_requirements_here(name)]
     if (done := subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)).returncode:
         reason = f"The environment for {name} cannot be made:\n{done.stderr.strip()[-1000:]}"

@@ -49,7 +49,7 @@ def try_writing(root: Path) -> Iterator[Problem]:
             file.flush()
             os.fsync(file.fileno())
     except OSError as error:
-        yield Problem("root", root, f"cannot be written: {error.strerror}", "Free some room, or choose another root.")
+        yield Problem("root", root, f"cannot be written: {error.strerror}", "Free some space, or choose another root.")
 
 
 def check_root(root: Path, cluster: ClusterSpec) -> Iterator[Problem]:

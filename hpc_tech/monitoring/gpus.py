@@ -93,6 +93,7 @@ def _visible(gpus: list[Gpu], variable: str) -> list[Gpu]:
 
 
 def main(most: int) -> None:
+    """Answer each line of input with a reading of the first `most` visible GPUs."""
     # The libraries print their complaints to standard output.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)

@@ -29,6 +29,7 @@ _LAST_SAMPLE_SECONDS = 0.25
 
 @contextlib.contextmanager
 def monitored(attempt: Attempt, spec: PlannedSpec, rank: Rank) -> Iterator[None]:
+    """Sample this rank's node in a background thread for the length of the `with` block."""
     sampler = Sampler(attempt, spec, rank)
     if spec.monitoring.enabled and (sampler.watches_host or sampler.gpu_count):
         with contextlib.suppress(RuntimeError):

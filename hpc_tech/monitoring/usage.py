@@ -45,7 +45,7 @@ class IdleWatch:
         self.longest: dict[int, float] = defaultdict(float)
 
     def add(self, sample: Sample) -> list[tuple[int, float]]:
-        news = []
+        newly_idle = []
         for reading in sample["gpus"]:
             gpu = int(reading["gpu"])
             if reading.get("use_percent", 100) >= _IDLE_PERCENT:
@@ -53,9 +53,9 @@ class IdleWatch:
                 continue
             seconds = sample["time"] - self._since.setdefault(gpu, sample["time"])
             if self.longest[gpu] < self._limit <= seconds:
-                news.append((gpu, seconds))
+                newly_idle.append((gpu, seconds))
             self.longest[gpu] = max(self.longest[gpu], seconds)
-        return news
+        return newly_idle
 
 
 @dataclass
@@ -87,7 +87,7 @@ def usage_of(run: Run, idle_after_seconds: float) -> Usage:
                 usage.gpu_use = list(_mean_use(samples))
     for name in ("gpu_use_percent", "gpu_power_w", "host_cpu_percent"):
         if seconds := sum(points[-1][0] - points[0][0] for points in series[name]):
-            usage.metrics[name] = sum(map(_area, series[name])) / seconds
+            usage.metrics[name] = sum(map(_integral, series[name])) / seconds
     for name in ("gpu_memory_gib", "host_memory_gib"):
         if series[name]:
             usage.metrics[name] = max(value for points in series[name] for _, value in points)
@@ -114,7 +114,7 @@ def _by_sensor(samples: Sequence[Sample]) -> tuple[_Sensors, list[_Sensors]]:
     return host, list(gpus.values())
 
 
-def _area(points: Sequence[tuple[float, float]]) -> float:
+def _integral(points: Sequence[tuple[float, float]]) -> float:
     """Integrate (time, value) points over time. Each value holds for the interval that ends at it."""
     return sum((time - before) * value for (before, _), (time, value) in itertools.pairwise(points))
 
@@ -128,7 +128,7 @@ def _joules(sensors: _Sensors) -> list[float]:
     counts = [count for _, count in sensors.get("energy_j", [])]
     if counts and counts[-1] > counts[0] and counts == sorted(counts):
         return [counts[-1] - counts[0]]
-    return [_area(sensors["power_w"])] if "power_w" in sensors else []
+    return [_integral(sensors["power_w"])] if "power_w" in sensors else []
 
 
 def _idle_gpus(samples: Sequence[Sample], limit_seconds: float) -> Iterator[str]:

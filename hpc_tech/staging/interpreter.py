@@ -10,7 +10,7 @@ from batchyard.hpc_tech.software import shell_path
 from batchyard.hpc_tech.staging.shell import ScriptFailed, Shell
 from batchyard.hpc_tech.staging.torch_builds import Torch, torch_among
 
-_QUESTION = """\
+_PROBE_SCRIPT = """\
 import json, os, platform, re, site, sys
 if sys.version_info < (3, 11):
     sys.exit("%s is Python %s, and batchyard needs 3.11 or later" % (sys.executable, platform.python_version()))
@@ -80,7 +80,7 @@ class Interpreter:
 
 def examine(shell: Shell, setup: Sequence[str], python: str, container: Sequence[str] = ()) -> Interpreter:
     """Run a Python on the site and return its description, leaving out ~/.local. Raises `ScriptFailed`."""
-    command = f"{shlex.join(container)} {shell_path(python)} -s -c {shlex.quote(_QUESTION)}"
+    command = f"{shlex.join(container)} {shell_path(python)} -s -c {shlex.quote(_PROBE_SCRIPT)}"
     output, _ = shell.run("\n".join([*setup, command]))
     try:
         return Interpreter(**json.loads(output.splitlines()[-1]))

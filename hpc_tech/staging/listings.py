@@ -11,7 +11,7 @@ from pathlib import Path
 OF_ENVIRONMENT, OF_VERSION = "ready", ".ready"
 
 
-def _present(listing: Path) -> str:
+def _find_files_line(listing: Path) -> str:
     """Return shell code that prints the folder's files, except those that Python or rsync would write again."""
     skipped = rf"-name __pycache__ -o -name .partial -o -name '{OF_VERSION}*' -o -path './{listing.name}*'"
     return rf"find . \( {skipped} \) -prune -o ! -type d -print | LC_ALL=C sort"
@@ -20,13 +20,13 @@ def _present(listing: Path) -> str:
 def write_line(listing: Path) -> str:
     """Return shell code that writes `listing`, with the names of the files in its folder."""
     folder, name = shlex.quote(str(listing.parent)), shlex.quote(listing.name)
-    return f"(cd {folder} && {_present(listing)} >{name}.$$ && mv {name}.$$ {name})"
+    return f"(cd {folder} && {_find_files_line(listing)} >{name}.$$ && mv {name}.$$ {name})"
 
 
 def is_whole_line(listing: Path) -> str:
     """Return shell code that succeeds if the listing and every file in it exist. It opens none of those files."""
     folder, name = shlex.quote(str(listing.parent)), shlex.quote(listing.name)
-    gone = f"{_present(listing)} | LC_ALL=C comm -13 - {name}"
+    gone = f"{_find_files_line(listing)} | LC_ALL=C comm -13 - {name}"
     return f'(cd {folder} 2>/dev/null && [ -f {name} ] && [ -z "$({gone})" ])'
 
 

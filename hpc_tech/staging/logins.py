@@ -9,16 +9,16 @@ from pathlib import Path
 from batchyard.spec.errors import Problem
 
 
-def explain_failure(host: str, said: str) -> Problem:
-    lines = [line for line in said.splitlines() if line.strip() and not line.startswith("rsync")]
+def explain_failure(host: str, stderr: str) -> Problem:
+    lines = [line for line in stderr.splitlines() if line.strip() and not line.startswith("rsync")]
     last = lines[-1].strip() if lines else "ssh gave no reason"
-    if re.search(r"Permission denied|Too many authentication failures", said):
+    if re.search(r"Permission denied|Too many authentication failures", stderr):
         if expiry := _expiry(host):
             fix = "Get a new one from the site, as for any login, and run the command again."
             return Problem("", None, f"{host} refused the login: your ssh certificate expired on {expiry}", fix)
         fix = f"Check the user name and the key in your ssh config, until `ssh {host}` works."
         return Problem("", None, f"{host} refused the login ({last})", fix)
-    if "Host key verification failed" in said:
+    if "Host key verification failed" in stderr:
         fix = f"Run `ssh {host}`, and compare the key with the one that the site publishes."
         return Problem("", None, f"{host}'s host key is unknown or has changed", fix)
     return Problem("", None, f"{host} cannot be reached ({last})", "Check the name, the network and any VPN.")

@@ -13,7 +13,7 @@ from batchyard.spec.cluster import ClusterSpec
 
 # With a container, planning still runs on the host, and it reads the data.
 HOST_EXTRAS = {"data"}
-PURGED = "The staged environment has lost files, as to the site's purge"
+PURGED = "The staged environment has lost files, probably to the site's purge"
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.memo import remembered
 
 # Printed before each script's output, to tell that from the greeting of a login shell.
-_MARK = "--- batchyard ---"
+_OUTPUT_MARKER = "--- batchyard ---"
 _SSH_FAILED = 255
 # rsync's statuses for a stream that broke, a signal and a timeout.
 _BROKEN_TRANSFER = (10, 12, 20, 30, 35, _SSH_FAILED)
@@ -37,7 +37,7 @@ class Shell:
     def _command(self) -> list[str]:
         return ["bash", "-s"]
 
-    def _lost(self, said: str) -> None:
+    def _connection_lost(self, stderr: str) -> None:
         """Handle ssh's exit status for a lost connection. A local shell has none to lose, and `Ssh` raises here."""
 
     def _start(self, script: str, stderr: IO[bytes] | None) -> subprocess.Popen[bytes]:
@@ -48,9 +48,9 @@ class Shell:
         process = subprocess.Popen(self._command(), stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr)
         assert process.stdin and process.stdout
         with contextlib.suppress(BrokenPipeError):
-            process.stdin.write(os.fsencode(f"printf '\\n%s\\n' '{_MARK}'\n{script}\n"))
+            process.stdin.write(os.fsencode(f"printf '\\n%s\\n' '{_OUTPUT_MARKER}'\n{script}\n"))
             process.stdin.flush()
-        while (line := process.stdout.readline()) and line != f"{_MARK}\n".encode():
+        while (line := process.stdout.readline()) and line != f"{_OUTPUT_MARKER}\n".encode():
             pass
         return process
 
@@ -67,12 +67,12 @@ class Shell:
                     process.terminate()
                     raise
             errors.seek(0)
-            said = errors.read().decode(errors="replace")
+            stderr = errors.read().decode(errors="replace")
         if process.returncode == _SSH_FAILED:
-            self._lost(said)
+            self._connection_lost(stderr)
         if process.returncode:
-            raise ScriptFailed(" ".join((said or output).split())[-600:])
-        return output, said
+            raise ScriptFailed(" ".join((stderr or output).split())[-600:])
+        return output, stderr
 
     def attach(self, script: str, request: str, output: IO[bytes]) -> int:
         """Run a script that ends by starting a program, stream its output, and return its exit status.
@@ -87,7 +87,7 @@ class Shell:
             # Wait here, because leaving the `with` block would close the program's input first.
             process.wait()
         if process.returncode == _SSH_FAILED:
-            self._lost("")
+            self._connection_lost("")
         return process.returncode
 
 
@@ -115,9 +115,9 @@ class Ssh(Shell):
     def _command(self) -> list[str]:
         return [*_ssh_to(self.host), self.host, "bash -l -s"]
 
-    def _lost(self, said: str) -> None:
+    def _connection_lost(self, stderr: str) -> None:
         fix = "Jobs go on without it. Run the command again."
-        raise Refused(Problem("", None, f"The connection to {self.host} broke. {said}".strip(), fix))
+        raise Refused(Problem("", None, f"The connection to {self.host} broke. {stderr}".strip(), fix))
 
     def send(self, sources: Sequence[str], folder: Path, *options: str) -> None:
         """Copy files into a folder on the site. As in rsync, a source that ends in a slash stands for its contents."""
@@ -132,15 +132,15 @@ class Ssh(Shell):
         host = self._transfer_host
         command = ["rsync", "-rL", "--partial-dir=.partial", "--progress", "--stats", "-e", shlex.join(_ssh_to(host))]
         for tries in range(1, _TRIES + 1):
-            status, said = self._transfer([*command, *arguments])
+            status, stderr = self._transfer([*command, *arguments])
             if status in (0, _FILES_VANISHED):
                 return
-            if re.search(r"Permission denied \(|Host key verification|Could not resolve|Connection refused", said):
-                raise Refused(explain_failure(host, said))
-            if status not in _BROKEN_TRANSFER or tries == _TRIES or re.search("No space|quota", said):
-                fix = "Run the command again: it goes on where it stopped."
-                raise Refused(Problem("", None, f"rsync with {host} failed: {' '.join(said.split())[:600]}", fix))
-            print(f"The connection to {host} broke; going on where it stopped.", file=sys.stderr)
+            if re.search(r"Permission denied \(|Host key verification|Could not resolve|Connection refused", stderr):
+                raise Refused(explain_failure(host, stderr))
+            if status not in _BROKEN_TRANSFER or tries == _TRIES or re.search("No space|quota", stderr):
+                fix = "Run the command again: it resumes where it stopped."
+                raise Refused(Problem("", None, f"rsync with {host} failed: {' '.join(stderr.split())[:600]}", fix))
+            print(f"The connection to {host} broke; resuming the transfer.", file=sys.stderr)
             time.sleep(tries)
 
     def _transfer(self, command: list[str]) -> tuple[int, str]:
@@ -179,7 +179,7 @@ def _ssh_to(host: str) -> list[str]:
         folder = Path(os.environ.get("XDG_RUNTIME_DIR") or "/tmp", f"batchyard-ssh-{os.getuid()}")
         folder.mkdir(mode=0o700, exist_ok=True)
         if folder.lstat().st_uid != os.getuid():
-            raise Refused(Problem("", None, f"{folder} is someone else's", "Set ControlPath in your ssh config."))
+            raise Refused(Problem("", None, f"{folder} belongs to another user", "Set ControlPath in your ssh config."))
         options.append(f"ControlPath={folder}/%C")
     defaults = {"controlpersist no": "ControlPersist=1h", "serveraliveinterval 0": "ServerAliveInterval=15"}
     options += [option for unset, option in defaults.items() if unset in settings]

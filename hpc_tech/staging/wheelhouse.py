@@ -42,6 +42,8 @@ _PIN = re.compile(r"^([\w.-]+)==(\S+)", re.M)
 
 @dataclass(frozen=True)
 class Wheelhouse:
+    """A local folder of package files for one Python on a site."""
+
     folder: Path
     python: Interpreter
     # One more index, such as that of torch's ROCm builds.

@@ -23,7 +23,7 @@ def take(monkeypatch):
         monkeypatch.setenv("LOCAL_RANK", str(ranks - 1))
         node = SimpleNamespace(gpus_per_node=8, ranks_per_node=ranks)
         spec = SimpleNamespace(resources=node, placement=node, cluster=SimpleNamespace(scheduler="slurm"))
-        return devices._take_device(spec, SimpleNamespace(local_rank=ranks - 1)).index
+        return devices._select_device(spec, SimpleNamespace(local_rank=ranks - 1)).index
 
     return as_last_rank
 

@@ -105,7 +105,7 @@ def test_a_purged_environment_is_refused(cli, user):
     site.run(listings.write_line(folder / "ready"))
     cli(*ECHO, "dry_run=true")
     (folder / "lib/a.py").unlink()
-    assert "has lost files, as to the site's purge. To stage it" in cli(*ECHO, "dry_run=true", status=2).stderr
+    assert "has lost files, probably to the site's purge. To stage it" in cli(*ECHO, "dry_run=true", status=2).stderr
     with pytest.raises(Refused, match="has lost files"):
         forward_spec(None, ECHO, as_json=False)
 
