@@ -160,6 +160,7 @@ def _is_json_file(name: Any) -> bool:
 
 
 def apply_values(tree: keys.Tree, values: Point) -> keys.Tree:
+    """Return the config with a point's values set, and without the keys that those make stale."""
     tree = _clear_other_inputs(tree, {key.removeprefix("data."): None for key in values if key.startswith("data.")})
     if "prompt.name" in values or "prompt.language" in values:
         tree = keys.without(keys.without(tree, "prompt.templates"), "prompt.backward_templates")

@@ -56,15 +56,16 @@ def _parser() -> OverridesParser:
     return OverridesParser.create()
 
 
-def parse_word(word: str, groups: Mapping[str, list[str]]) -> Axis:
-    key, equals, text = word.partition("=")
+def parse_word(override: str, groups: Mapping[str, list[str]]) -> Axis:
+    """Parse one override, such as `KEY=1,2` or `~KEY`, into the values that its key takes."""
+    key, equals, text = override.partition("=")
     if key.startswith("~"):
         if not keys.types_of(key[1:]):
             raise Refused(unknown_key(key[1:], None))
         return Axis.of(key[1:], [DELETE])
     if not equals or not re.fullmatch(r"\+{0,2}[\w-]+(\.[\w-]+)*", key):
         fix = "A command goes first, and a value with spaces needs quotes."
-        raise Refused(Problem("", None, f"{word!r} is not KEY=VALUE", fix))
+        raise Refused(Problem("", None, f"{override!r} is not KEY=VALUE", fix))
     return parse_value(key.lstrip("+"), text, groups)
 
 
@@ -81,15 +82,15 @@ def parse_value(key: str, text: str, groups: Mapping[str, list[str]]) -> Axis:
     if text == "null":
         return Axis.of(key, [None])
     if not _is_text(key, text, groups):
-        return _by_hydra(key, text, groups)
-    whole = _with_params if key.startswith(_NEVER_SPLIT) else Typed
+        return _parse_with_hydra(key, text, groups)
+    whole = _escape_shell_text if key.startswith(_NEVER_SPLIT) else Typed
     if _QUOTED_LIST.fullmatch(text):
-        return Axis.of(key, [whole(value) for value in _by_hydra(key, text, groups).values()])
+        return Axis.of(key, [whole(value) for value in _parse_with_hydra(key, text, groups).values()])
     if key.startswith(_NEVER_SPLIT) or os.path.lexists(text):
         return Axis.of(key, [whole(text)])
     if _SWEEP_FUNCTION.fullmatch(text):
-        return _by_hydra(key, text, groups)
-    return Axis.of(key, [part if _has_reference(part) else Typed(part) for part in _parts(text)])
+        return _parse_with_hydra(key, text, groups)
+    return Axis.of(key, [part if _has_reference(part) else Typed(part) for part in _split_at_commas(text)])
 
 
 def escaped(text: str) -> str:
@@ -97,7 +98,7 @@ def escaped(text: str) -> str:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
-def _with_params(text: str) -> str:
+def _escape_shell_text(text: str) -> str:
     """Escape shell text so that only `${params.KEY}` is interpolated, and any other `${...}` is left to the shell."""
     if len(parts := re.split(r"(\$\{params\.[\w.-]+\})", text)) == 1:
         return Typed(text)
@@ -112,7 +113,7 @@ def _has_reference(text: str) -> bool:
     return bool(re.search(r"\$\{oc\.\w+:", text)) or any(map(keys.types_of, re.findall(r"\$\{(\w+)\.", text)))
 
 
-def _parts(text: str) -> list[str]:
+def _split_at_commas(text: str) -> list[str]:
     """Split at the commas that are outside `${...}`."""
     return re.split(r",(?![^{}]*\})", text) if _has_reference(text) else text.split(",")
 
@@ -141,7 +142,7 @@ def _is_text(key: str, text: str, groups: Mapping[str, list[str]]) -> bool:
     return str in kinds and not looks_like_other
 
 
-def _by_hydra(key: str, text: str, groups: Mapping[str, list[str]]) -> Axis:
+def _parse_with_hydra(key: str, text: str, groups: Mapping[str, list[str]]) -> Axis:
     try:
         override = _parser().parse_override(f"key={text}")
     except HydraException as error:
@@ -155,7 +156,7 @@ def _by_hydra(key: str, text: str, groups: Mapping[str, list[str]]) -> Axis:
     value = override.value()
     if isinstance(value, Glob):
         if key not in groups:
-            raise Refused(Problem(key, text, "glob() chooses among a group's options, and this is no group"))
+            raise Refused(Problem(key, text, "glob() chooses among a group's options, and this key is not a group"))
         return Axis.of(key, value.filter(groups[key]))
     if isinstance(value, IntervalSweep):
         raise Refused(Problem(key, text, "an interval has no points to list", "Use range() or a comma list."))

@@ -22,9 +22,9 @@ _REFERENCE = re.compile(r"(from|best):([\w-]+)(@[0-9]+)?")
 _IN_TEXT = re.compile(r"(?<![^\s='\"])(from|best):([\w-]+)")
 # Keys that are not shared with a pipeline's runs: they describe a single run, or the pipeline as a whole.
 _NEVER_SHARED = ("action", "inherit", "then")
-_OF_THE_WHOLE = ("experiment", "pipeline", "name", "sweep.grid", "sweep.rows")
+_OF_THE_PIPELINE = ("experiment", "pipeline", "name", "sweep.grid", "sweep.rows")
 # Setting a key of the first set also overrides every key of the second that a lower layer has set.
-_DECIDED_TOGETHER = (
+_OVERRIDDEN_TOGETHER = (
     ({"model", "model.name"}, {"model", "model.name", "model.revision"}),
     ({"data", "data.path", "data.sources"}, {"data.path", "data.source", "data.target", "data.sources"}),
     ({"data.source", "data.target"}, {"data.path", "data.sources"}),
@@ -99,19 +99,19 @@ def split_pipelines(points: Sequence[Point], composer: Composer) -> tuple[list[P
 def entries_of(points: Sequence[Point], composer: Composer) -> dict[str, list[Entry]]:
     """Return each run name's entries, ordered so that a name comes after all that it waits for."""
     entries: dict[str, list[Entry]] = {}
-    offered, reached, problems = dict[str, Any](), set[str](), list[Problem]()
+    offered, applied, problems = dict[str, Any](), set[str](), list[Problem]()
     for number, point in enumerate(points):
-        bare = _bare_keys(point, composer)
-        offered |= bare
+        shared = _shared_keys(point, composer)
+        offered |= shared
         for name, (written, typed) in _definitions(point, composer).items():
             try:
-                shared = _reaching(bare, written, typed, composer)
-                own = _over(_over(shared, written), typed)
+                applying = _shared_keys_for(shared, written, typed, composer)
+                own = _overlaid(_overlaid(applying, written), typed)
                 entries.setdefault(name, []).extend(_expanded(name, number, own, composer))
-                reached |= shared.keys()
+                applied |= applying.keys()
             except Refused as refusal:
                 problems += (in_entry(name, problem) for problem in refusal.problems)
-    if problems := problems or [_unreached(key, value) for key, value in offered.items() if key not in reached]:
+    if problems := problems or [_unused_key(key, value) for key, value in offered.items() if key not in applied]:
         raise Refused(*problems)
     return {name: entries[name] for name in _in_order(entries)}
 
@@ -135,7 +135,7 @@ def _flat(tree: keys.Tree) -> dict[str, Any]:
     return flat
 
 
-def _bare_keys(point: Point, composer: Composer) -> dict[str, Any]:
+def _shared_keys(point: Point, composer: Composer) -> dict[str, Any]:
     """Return the keys outside `pipeline`, which its runs share. The command line's win over the pipeline file's."""
     written: dict[str, Any] = {}
     if point.get("experiment"):
@@ -143,7 +143,7 @@ def _bare_keys(point: Point, composer: Composer) -> dict[str, Any]:
         others = _flat(composer.base({**groups, **point, "experiment": None}))
         written = {key: value for key, value in _flat(composer.base(point)).items() if others.get(key) != value}
         written = groups | written
-    return {key: value for key, value in _over(written, point).items() if not _is_under(key, _OF_THE_WHOLE)}
+    return {key: value for key, value in _overlaid(written, point).items() if not _is_under(key, _OF_THE_PIPELINE)}
 
 
 def _definitions(point: Point, composer: Composer) -> dict[str, tuple[Point, Point]]:
@@ -177,27 +177,28 @@ def _definitions(point: Point, composer: Composer) -> dict[str, tuple[Point, Poi
     return found
 
 
-def _left_open(lower: Point, higher: Collection[str]) -> dict[str, Any]:
+def _not_overridden(lower: Point, higher: Collection[str]) -> dict[str, Any]:
     """Return the keys of `lower` that no key in `higher` overrides. Mappings stay, so that they can be merged."""
-    decided = {key for deciding, others in _DECIDED_TOGETHER if not deciding.isdisjoint(higher) for key in others}
+    decided = {key for deciding, others in _OVERRIDDEN_TOGETHER if not deciding.isdisjoint(higher) for key in others}
     return {key: value for key, value in lower.items() if isinstance(value, dict) or key not in {*decided, *higher}}
 
 
-def _over(lower: Point, higher: Point) -> dict[str, Any]:
-    return _left_open(lower, higher) | {key: keys.merged(lower.get(key), value) for key, value in higher.items()}
+def _overlaid(lower: Point, higher: Point) -> dict[str, Any]:
+    """Return the keys of both layers, where `higher` wins and mappings are merged."""
+    return _not_overridden(lower, higher) | {key: keys.merged(lower.get(key), value) for key, value in higher.items()}
 
 
-def _reaching(bare: Point, written: Point, typed: Point, composer: Composer) -> Point:
+def _shared_keys_for(shared: Point, written: Point, typed: Point, composer: Composer) -> Point:
     """Return the shared keys that apply to one run: those that it uses and does not set itself."""
-    own = {key: value for key, value in _over(written, typed).items() if key != "after"}
+    own = {key: value for key, value in _overlaid(written, typed).items() if key != "after"}
     tree = composer.unresolved(own)
     try:
         action = ActionSpec.model_validate(tree.get("action"))
     except ValueError:
         # Planning reports what is wrong with the action.
-        return bare
+        return shared
     translates = "trainer.eval_translations"
-    used = action.used_keys(translates=bool(bare.get(translates) or keys.get(tree, translates)))
+    used = action.used_keys(translates=bool(shared.get(translates) or keys.get(tree, translates)))
     if action.uses is None:
         used = (*action.reads, *action.settings, *(() if action.is_shipped else SHARED_SECTIONS))
     for name, kind in _own_settings(tree).items():
@@ -207,12 +208,12 @@ def _reaching(bare: Point, written: Point, typed: Point, composer: Composer) -> 
     taken = {found.key for found in _references(tree)}
     decided = {*taken, *_swept_by(written), *(["model.random_weights"] if "model.name" in taken else [])}
 
-    def reaches(key: str) -> bool:
+    def applies(key: str) -> bool:
         section = key.partition(".")[0]
         is_general = section in Spec.model_fields and section not in (*SHARED_SECTIONS, *_NEVER_SHARED)
         return is_general or _is_under(key, used) or f"${{{key}}}" in str(tree)
 
-    return {key: value for key, value in _left_open(bare, {*decided, *written}).items() if reaches(key)}
+    return {key: value for key, value in _not_overridden(shared, {*decided, *written}).items() if applies(key)}
 
 
 def _swept_by(written: Point) -> Iterator[str]:
@@ -221,11 +222,11 @@ def _swept_by(written: Point) -> Iterator[str]:
         yield from (key for key, _ in keys.leaves(swept or {}))
 
 
-def _unreached(key: str, value: Any) -> Problem:
+def _unused_key(key: str, value: Any) -> Problem:
     value = None if value is DELETE else value
     if not keys.types_of(key):
         return unknown_key(key, value)
-    reason = "reaches none of the pipeline's runs: each has its own, or does not use it"
+    reason = "applies to none of the pipeline's runs: each sets it itself, or does not use it"
     return Problem(key, value, reason, f"Set it for one, as pipeline.NAME.{key}.")
 
 

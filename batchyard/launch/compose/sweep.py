@@ -27,12 +27,12 @@ class _Sweep(NamedTuple):
         return len(self.rows) * math.prod(axis.count for axis in self.axes)
 
 
-def parse_words(words: Sequence[str], composer: Composer) -> dict[str, Axis]:
+def parse_words(overrides: Sequence[str], composer: Composer) -> dict[str, Axis]:
     """Parse overrides into an axis for each key. The last one for a key wins, and all errors are reported together."""
     axes, problems = {}, list[Problem]()
-    for word in words:
+    for override in overrides:
         try:
-            axis = parse_word(word, composer.groups)
+            axis = parse_word(override, composer.groups)
             axes[axis.key] = axis
         except Refused as refusal:
             problems += refusal.problems
@@ -41,12 +41,13 @@ def parse_words(words: Sequence[str], composer: Composer) -> dict[str, Axis]:
     return axes
 
 
-def expand(words: Sequence[str], composer: Composer) -> list[Point]:
+def expand(overrides: Sequence[str], composer: Composer) -> list[Point]:
     """Return a command's points: each experiment's grid, times its rows, times the overrides, which win over both."""
-    return points_of(parse_words(words, composer), composer)
+    return points_of(parse_words(overrides, composer), composer)
 
 
 def points_of(typed: dict[str, Axis], composer: Composer) -> list[Point]:
+    """Return the points for overrides that are already parsed. This removes `experiment` from `typed`."""
     experiments = typed.pop("experiment", None)
     chosen = [{"experiment": name} for name in experiments.values()] if experiments else [{}]
     sweeps = [_sweep_of(experiment, typed, composer) for experiment in chosen]
@@ -87,10 +88,10 @@ def _points(sweep: _Sweep, typed: dict[str, Axis], composer: Composer) -> Iterat
             point |= {key: value for key, value in row.items() if key not in typed}
             if own := point.keys() - typed.keys():
                 changed = composer.changed_groups({**experiment, **{key: point[key] for key in typed}})
-                lost = {key for key in own if key in replaced or key.partition(".")[0] in changed}
-                point = {key: value for key, value in point.items() if key not in lost}
+                dropped = {key for key in own if key in replaced or key.partition(".")[0] in changed}
+                point = {key: value for key, value in point.items() if key not in dropped}
                 # Points that differed only in a dropped key are now the same.
-                if lost and repr(point) in seen:
+                if dropped and repr(point) in seen:
                     continue
                 seen.add(repr(point))
             yield {**experiment, **point}
