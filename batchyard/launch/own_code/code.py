@@ -62,7 +62,7 @@ class Code:
         self.awaited |= other.awaited
         self.late |= other.late
 
-    def take(self, path: str, project: Project, *, in_place: bool) -> bool:
+    def add_file(self, path: str, project: Project, *, in_place: bool) -> bool:
         """Add a file, and return whether it is read in place, as one that is large or holds a secret must be."""
         content = read_once(path) or b""
         self.digests[path] = _digest_once(content)
@@ -72,7 +72,7 @@ class Code:
         self.copies.setdefault(path, os.fsdecode(content))
         return False
 
-    def is_given(self, path: str, named_by: bytes, project: Project) -> bool:
+    def is_input_file(self, path: str, named_by: bytes, project: Project) -> bool:
         """Tell whether a file is an input: it exists, and is not the output of an earlier run of the text that names
         it.
 
@@ -103,7 +103,7 @@ real_path = remembered(os.path.realpath)
 _digest_once = remembered(digest_of)
 
 
-def may_count(path: str) -> bool:
+def may_be_own_code(path: str) -> bool:
     """Tell whether a file can be the user's code. Installed files are not, nor hidden ones such as .bashrc and .env."""
     folder, name = os.path.split(path)
     return not name.startswith(".") and not name.endswith(".env") and not is_installed(folder)

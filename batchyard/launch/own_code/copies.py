@@ -32,8 +32,8 @@ def as_submitted(line: str, context: Context) -> Iterator[tuple[str, dict[str, s
     try:
         if edited:
             print(f"{code.name_of(edited[0])} has changed since the run was submitted, so this runs its copy.")
-            if not (top := _folder_of(attempt)).exists():
-                _lay_out(code, top)
+            if not (top := _copies_folder(attempt)).exists():
+                _write_copies(code, top)
             yield code.copies[""], _variables(code, top)
         else:
             yield line, {}
@@ -41,10 +41,10 @@ def as_submitted(line: str, context: Context) -> Iterator[tuple[str, dict[str, s
         _note_what_it_wrote(code, attempt)
         _note_late_edits(code, attempt, code.in_place if edited else set(code.digests))
         if edited and _is_last_to_end(context):
-            _hand_back(attempt)
+            _move_outputs_back(attempt)
 
 
-def _folder_of(attempt: Attempt) -> Path:
+def _copies_folder(attempt: Attempt) -> Path:
     """Return the folder for an attempt's copies. It is in the job's folder, which all nodes and containers see."""
     claim = attempt.claim()
     job_folder = attempt.run.root.dir / claim["job"] if claim else attempt.dir
@@ -56,8 +56,8 @@ def _clear_up_after_kills(context: Context) -> None:
     deadline = time.monotonic() + _MOST_WAIT_SECONDS
     for earlier in context.run.attempts()[:-1]:
         if context.rank == 0:
-            _hand_back(earlier)
-        while context.rank and _folder_of(earlier).exists() and time.monotonic() < deadline:
+            _move_outputs_back(earlier)
+        while context.rank and _copies_folder(earlier).exists() and time.monotonic() < deadline:
             time.sleep(0.2)
 
 
@@ -71,7 +71,7 @@ def _variables(code: Code, top: Path) -> dict[str, str]:
     }
 
 
-def _lay_out(code: Code, top: Path) -> None:
+def _write_copies(code: Code, top: Path) -> None:
     """Write each copy at its original's path under `top`, with symlinks to the original's neighbours around it."""
     copies = {Path(path): text for path, text in code.copies.items() if path}
     # The first rank to finish this does it for all.
@@ -92,15 +92,15 @@ def _lay_out(code: Code, top: Path) -> None:
 
 
 def _is_last_to_end(context: Context) -> bool:
-    ended = _folder_of(context.attempt) / _ENDED
+    ended = _copies_folder(context.attempt) / _ENDED
     with contextlib.suppress(OSError):
         (ended / str(context.rank)).touch()
     return sum(name.isdigit() for name in files.names_in(ended)) == context.world_size
 
 
-def _hand_back(attempt: Attempt) -> None:
+def _move_outputs_back(attempt: Attempt) -> None:
     """Move the files that the line wrote beside its copies to the original folders, and remove the copies."""
-    top = _folder_of(attempt)
+    top = _copies_folder(attempt)
     if (listed := files.read_json(top / _ENDED / "copies.json")) is None:
         return
     copies = set(map(Path, listed))
@@ -144,6 +144,6 @@ def _note_late_edits(code: Code, attempt: Attempt, read_in_place: set[str]) -> N
     """Mark the run if a file that is read late changed while the line ran, since it may have run the edit."""
     if edited := kept.changed(code, code.late & read_in_place):
         reason = f"{code.name_of(edited[0])} changed while the line ran"
-        print(f"warning: {reason}, so no later submission takes this run for its own.", file=sys.stderr)
+        print(f"warning: {reason}, so submitting it again starts a new run.", file=sys.stderr)
         with contextlib.suppress(OSError):
             kept.mark_as_edited(attempt, reason)

@@ -31,6 +31,7 @@ def keep(job_folder: Path, codes: Mapping[str, Code]) -> None:
 
 
 def kept_for(attempt: Attempt) -> Code | None:
+    """Return the code that was stored when this attempt was submitted, or None."""
     claim = attempt.claim()
     kept = claim and files.read_json(attempt.run.root.dir / claim["job"] / _NAME)
     if not kept or attempt.run.id not in kept["runs"]:
@@ -59,6 +60,7 @@ def has_other_code(run: Run) -> bool:
 
 
 def changed(code: Code, paths: Iterable[str]) -> list[str]:
+    """Return those of the paths that have been edited or deleted since `code` was read."""
     contents = ((path, read(path)) for path in sorted(paths))
     return [path for path, content in contents if content is None or digest_of(content) != code.digests[path]]
 
@@ -70,6 +72,6 @@ def require_unchanged(attempt: Attempt, spec: PlannedSpec) -> None:
             raise RunError("the record of its code is gone from the job's folder. `resume` the run.")
         return
     # A file outside the project may be invisible in a container, and then it cannot be run either.
-    in_sight = (path for path in code.in_place if path.startswith(f"{code.folder}/") or Path(path).exists())
-    if edited := changed(code, in_sight):
-        raise RunError(f"{edited[0]} has changed since the run was submitted, and no copy can stand in for it. {_FIX}")
+    visible = (path for path in code.in_place if path.startswith(f"{code.folder}/") or Path(path).exists())
+    if edited := changed(code, visible):
+        raise RunError(f"{edited[0]} has changed since the run was submitted, and it cannot be run from a copy. {_FIX}")

@@ -11,7 +11,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from batchyard.launch.own_code.code import SHELL_SUFFIXES, Code, Project, is_installed, may_count, read_once, real_path
+from batchyard.launch.own_code.code import (
+    SHELL_SUFFIXES,
+    Code,
+    Project,
+    is_installed,
+    may_be_own_code,
+    read_once,
+    real_path,
+)
 from batchyard.launch.own_code.python_text import Mentions, mentions_in
 from batchyard.spec.functions import code_folder
 from batchyard.spec.memo import remembered
@@ -35,18 +43,18 @@ class Start:
 
 
 @remembered
-def search_python(start: Start, words: frozenset[str], project: Project) -> tuple[Code, set[Start]]:
+def search_python(start: Start, arguments: frozenset[str], project: Project) -> tuple[Code, set[Start]]:
     """Return a Python program's code, and the processes that it starts.
 
-    Any of its `words` may name a module that it imports.
+    Any of its `arguments` may name a module that it imports.
     """
     search = _Search(start, project)
-    search.run(words)
+    search.run(arguments)
     return search.code, search.children
 
 
-def module_like(words: Iterable[str]) -> frozenset[str]:
-    return frozenset(filter(_DOTTED.fullmatch, words))
+def module_like(arguments: Iterable[str]) -> frozenset[str]:
+    return frozenset(filter(_DOTTED.fullmatch, arguments))
 
 
 class _Search:
@@ -59,12 +67,12 @@ class _Search:
         self.names: set[str] = set()
         self.imports_by_name = False
 
-    def run(self, words: frozenset[str]) -> None:
+    def run(self, arguments: frozenset[str]) -> None:
         if self.start.file:
             self._add([self.start.file], self.start.in_place)
         else:
             self._import(f"{self.start.module}.__main__")
-        self.names |= words
+        self.names |= arguments
         tried: set[str] = set()
         while self.unread:
             while self.unread:
@@ -82,7 +90,7 @@ class _Search:
                 self.unread.append((path, in_place))
 
     def _read(self, path: str, in_place: bool) -> None:
-        self.code.take(path, self.project, in_place=in_place)
+        self.code.add_file(path, self.project, in_place=in_place)
         found = mentions_in(read_once(path) or b"") or Mentions()
         # The program may mean any of these parents of `__file__`, so all are tried.
         around = [str(folder) for folder in Path(path).parents][:4]
@@ -121,9 +129,9 @@ class _Search:
             # The slash may be that of f"{folder}/run.sh".
             paths = [real_path(os.path.join(folder, part)) for part in (name, name.lstrip("/")) for folder in folders]
             path = next(filter(os.path.isfile, paths), paths[0])
-            if path in (named_by, self.start.file) or not may_count(path):
+            if path in (named_by, self.start.file) or not may_be_own_code(path):
                 continue
-            if not self.code.is_given(path, read_once(named_by) or b"", self.project):
+            if not self.code.is_input_file(path, read_once(named_by) or b"", self.project):
                 continue
             if in_place or os.path.isabs(name) or not path.endswith(".py"):
                 self.children.add(Start(path, None, self.start.cwd, self._in_place(os.path.dirname(path)), True))

@@ -20,10 +20,12 @@ MODULE_WORD = _SELF
 
 
 def file_word(word: str) -> str:
+    """Return shell text that expands to this word with its paths replaced by their copies."""
     return f'"$("${PYTHON_VARIABLE}" -IS {_SELF} --file {word})"'
 
 
 def search_path_word(word: str) -> str:
+    """Return shell text that expands to this PYTHONPATH with the copies added."""
     return f'"$(_by_path={word}; "${PYTHON_VARIABLE}" -IS {_SELF} --search-path "$_by_path")"'
 
 

@@ -24,7 +24,7 @@ from batchyard.launch.own_code.code import (
     Code,
     Project,
     is_installed,
-    may_count,
+    may_be_own_code,
     read_once,
     real_path,
 )
@@ -38,10 +38,10 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
 _KEYWORDS = ("if", "then", "else", "elif", "do", "while", "until", "!", "{", "}", "fi", "done", "time", "exec", "env",
              "nohup", "export", "local", "readonly", "declare")  # fmt: skip
 # These commands do not run the files that they name.
-_IDLE = ("echo", "printf", "set", "mkdir", "rm", "ls", "test", "[", "[[", "git", "chmod", "exit", "true", ":", "tee",
-         "touch", "pwd", "dirname", "basename", "realpath", "readlink")  # fmt: skip
+_RUN_NOTHING = ("echo", "printf", "set", "mkdir", "rm", "ls", "test", "[", "[[", "git", "chmod", "exit", "true", ":",
+                "tee", "touch", "pwd", "dirname", "basename", "realpath", "readlink")  # fmt: skip
 # These commands end at once, so the next one does not count as starting late.
-_BRIEF = ("source", ".", "module", "conda", "ulimit", "hostname", "date", "nproc", "nvidia-smi")
+_END_AT_ONCE = ("source", ".", "module", "conda", "ulimit", "hostname", "date", "nproc", "nvidia-smi")
 _INTERPRETER = re.compile(r"python[\d.]*|(ba|da|z)?sh|source|\.")
 _OUTPUT_OPTION = re.compile(r"(^|[-_.])(o|out|output|outfile|save|dump|write|export|dest|log|logfile|results?|report)"
                             r"([-_.](to|as|file|path|config|cfg|json|yaml|toml))*$", re.I)  # fmt: skip
@@ -54,6 +54,7 @@ Values = list[str]
 
 
 def code_of_line(line: str, variables: dict[str, str], project: Project) -> Code:
+    """Return the user's code that a shell line runs."""
     search = _Search(project)
     shell = Shell.starting_in(project.folder, variables)
     search.settings += [(name, value, shell.folders) for name, value in variables.items()]
@@ -62,6 +63,7 @@ def code_of_line(line: str, variables: dict[str, str], project: Project) -> Code
 
 
 def code_of_starts(starts: list[Start], words: frozenset[str], project: Project) -> Code:
+    """Return the user's code that these Python processes run. Any of `words` may name a module."""
     search = _Search(project)
     search.words |= words
     search.starts += [(start, False) for start in starts]
@@ -118,7 +120,7 @@ class _Search:
         edits: Edits = {}
         for command in commands_in(text):
             edits |= self._command(command, shell, in_place)
-            shell.pass_by(command.ended_by)
+            shell.apply_operator(command.ended_by)
         self.reading.pop()
         return edits
 
@@ -135,7 +137,7 @@ class _Search:
         program = os.path.basename(values[0][0]) if words else ":"
         for names in [*(shell.values_of(word.text) for word in command.outputs), *_written_by(program, values[1:])]:
             self.written.update(path for name in names for path in shell.paths_of(name))
-        if shell.obey(program, values[1:]) or program in _IDLE:
+        if shell.apply_builtin(program, values[1:]) or program in _RUN_NOTHING:
             return edits
         steps = self.steps
         edits |= self._program(words, values, shell, in_place)
@@ -143,7 +145,7 @@ class _Search:
             edits |= self._word(word, "<", [], shell, in_place)
         for document in command.documents:
             self._inline(textwrap.dedent(document), shell, in_place=True)
-        self.steps += self.steps == steps and program not in _BRIEF and command.ended_by != "|"
+        self.steps += self.steps == steps and program not in _END_AT_ONCE and command.ended_by != "|"
         return edits
 
     def _assign(self, word: Word, shell: Shell) -> Edits:
@@ -243,17 +245,17 @@ class _Search:
         names = shell.matches(name) if is_script or (is_config and UNKNOWN not in name) else [name]
         for found in (path for name in names for path in shell.paths_of(name)):
             path = f"{found}/__main__.py" if before.startswith("python") and os.path.isdir(found) else found
-            if path in self.written or not may_count(path):
+            if path in self.written or not may_be_own_code(path):
                 continue
             start = _first_line(path)
             # A compiled program after the first step may have been built by that.
             is_program = start.startswith(b"#!") or (is_run and not (start.startswith(b"\x7fELF") and self.steps))
             named_by = os.fsencode(self.reading[-1])
-            if (is_config or is_script or is_program) and self.code.is_given(path, named_by, self.project):
+            if (is_config or is_script or is_program) and self.code.is_input_file(path, named_by, self.project):
                 yield path
 
     def _follow(self, path: str, shell: Shell, arguments: list[Values], *, in_place: bool, run_by: str = "") -> None:
-        in_place = self.code.take(path, self.project, in_place=in_place)
+        in_place = self.code.add_file(path, self.project, in_place=in_place)
         content, start, is_late = read_once(path) or b"", _first_line(path), self.steps > 0
         is_python = b"python" in start if start.startswith(b"#!") else run_by.startswith("python")
         if path.endswith((*CONFIG_SUFFIXES, ".json")):

@@ -16,7 +16,7 @@ _MOST_FOLDERS = 64
 class Shell:
     variables: dict[str, list[str]]
     # The working folders that `)` and `popd` return to.
-    left: list[list[str]] = field(default_factory=list)
+    folder_stack: list[list[str]] = field(default_factory=list)
 
     @classmethod
     def starting_in(cls, folder: str, variables: Mapping[str, str]) -> "Shell":
@@ -55,13 +55,13 @@ class Shell:
     def assign(self, name: str, values: list[str]) -> None:
         self.variables[name] = list(dict.fromkeys([*values, *self.variables.get(name, ())]))
 
-    def pass_by(self, operator: str) -> None:
+    def apply_operator(self, operator: str) -> None:
         if operator == "(":
-            self.left.append(self.folders)
-        elif operator == ")" and self.left:
-            self.variables["PWD"] = self.left.pop()
+            self.folder_stack.append(self.folders)
+        elif operator == ")" and self.folder_stack:
+            self.variables["PWD"] = self.folder_stack.pop()
 
-    def obey(self, program: str, arguments: list[list[str]]) -> bool:
+    def apply_builtin(self, program: str, arguments: list[list[str]]) -> bool:
         """Apply `for`, `cd`, `pushd` or `popd` to the state, and return whether the command was one of them."""
         if program == "for" and arguments:
             items = (item for values in arguments[2:] for value in values for item in value.split())
@@ -76,9 +76,9 @@ class Shell:
     def _change_folder(self, program: str, targets: list[str]) -> None:
         here = self.folders
         if program == "pushd":
-            self.left.append(here)
+            self.folder_stack.append(here)
         if program == "popd":
-            there = self.left.pop() if self.left else here
+            there = self.folder_stack.pop() if self.folder_stack else here
         elif targets == ["-"]:
             there = self.variables.get("OLDPWD", here)
         else:
