@@ -61,4 +61,4 @@ def run_build(site: Site, spec: Spec, lines: list[str], results: Sequence[Path])
     if site.not_whole(results):
         log = site.run(f"tail -n 15 {shlex.quote(str(folder / 'build.log'))} 2>/dev/null; true")
         reason = f"The environment was not built. {folder}/build.log ends:\n{log}" if log else "The job did not run"
-        raise Refused(Problem("", None, reason.strip(), "Mend the cause, and run the command again."))
+        raise Refused(Problem("", None, reason.strip(), "Fix the cause, and run the command again."))

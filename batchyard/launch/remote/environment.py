@@ -65,6 +65,7 @@ class _Build:
         return self.folder(site) / f"lib/python{self.base.version.rpartition('.')[0]}/site-packages"
 
     def lines(self, site: Site) -> list[str]:
+        """Return the shell lines that build the venv, unless it is already complete."""
         folder, wheels = self.folder(site), _wheels_dir(site, self.base)
         paths = [str(wheels / name) for name in self.files]
         # If the user submits with the module loaded, its PYTHONPATH reaches the job, where it would come first.
@@ -151,6 +152,7 @@ def _send_files(site: Site, build: _Build) -> None:
 def _plan(
     site: Site, cluster: ClusterSpec, extras: list[str], preferred: dict[str, str], *, for_ranks: bool, spec: Spec
 ) -> _Build:
+    """Plan the ranks' venv or the host's: examine the site's Python, then choose and download what it lacks."""
     software = cluster.software
     # A module's PYTHONPATH is for the module's Python. It would come before the packages of conda or a venv.
     lines = activation_lines(software) if software.conda or software.venv else loading_lines(software)
@@ -195,11 +197,11 @@ def _plan_side(site: Site, name: str, ranks: _Build) -> _Build:
     print(f"Choosing packages for {name}", flush=True)
     wheelhouse, has = Wheelhouse(ranks.wheelhouse, ranks.base, ranks.index), ranks.base.versions | ranks.versions
     pins = wheelhouse.resolve(SIDE_ENVIRONMENTS[name].requirements_on(ranks.versions), [], ranks.versions)
-    beneath = dataclasses.replace(ranks.base, versions=has, folders=[str(ranks.packages(site)), *ranks.base.folders])
-    is_there = dataclasses.replace(wheelhouse, python=beneath).is_on_site
+    base = dataclasses.replace(ranks.base, versions=has, folders=[str(ranks.packages(site)), *ranks.base.folders])
+    is_there = dataclasses.replace(wheelhouse, python=base).is_on_site
     lacking = {package: version for package, version in pins.items() if not is_there(package, version)}
     files = sorted(str(file.relative_to(ranks.wheelhouse)) for file in wheelhouse.download(lacking))
-    return dataclasses.replace(ranks, base=beneath, files=files, versions=pins)
+    return dataclasses.replace(ranks, base=base, files=files, versions=pins)
 
 
 def _versions_here() -> dict[str, str]:

@@ -45,7 +45,7 @@ def _refuse_other_tokenizers(rows: Sequence[dict[str, Any]], metric: str, count:
     """Refuse to rank by a per-token metric if the tokenizers may differ, judging by their token counts."""
     models, counts = ({row.get(key) for row in rows} for key in ("model.name", count))
     if len(models) > 1 and (len(counts) > 1 or None in counts):
-        reason = "counts by a model's own tokens, and these models may not share a tokenizer"
+        reason = "is measured per token, and these models may not share a tokenizer"
         raise Refused(Problem("--best", metric, reason, "Rank them by chrf or bits_per_byte."))
 
 
@@ -54,15 +54,15 @@ def bring(site: Site, there: Path, run: Run, *, with_model: bool, staged: Sequen
 
     `staged` lists this machine's paths that the site has copies of, among which an adapter's base model may be.
     """
-    left = ["/checkpoints/", ".*", *([] if with_model else ["/model/"])]
+    excluded = ["/checkpoints/", ".*", *([] if with_model else ["/model/"])]
     # result.json marks a run as complete, so it is copied last.
     for also in (["/result.json"], []):
-        site.ssh.receive(there, run.dir, "--times", *(f"--exclude={name}" for name in left + also))
+        site.ssh.receive(there, run.dir, "--times", *(f"--exclude={name}" for name in excluded + also))
     if with_model and (base := adapter_base(run.model_dir)) and Path(base).is_absolute():
-        _name_base_here(site, run, Path(base), staged)
+        _point_at_local_base(site, run, Path(base), staged)
 
 
-def _name_base_here(site: Site, run: Run, base: Path, staged: Sequence[str]) -> None:
+def _point_at_local_base(site: Site, run: Run, base: Path, staged: Sequence[str]) -> None:
     """Point a fetched adapter at its base model on this machine, in place of the site's path.
 
     Only the same files that it was trained on will do.

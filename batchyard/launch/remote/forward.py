@@ -34,11 +34,13 @@ def listing_of(place: Path) -> Path:
 
 
 def as_on_site(cluster: ClusterSpec, places: dict[LocalInput, Path]) -> ClusterSpec:
+    """Return the cluster's settings with each staged input's name replaced by its path on the site."""
     paths = {one.name: str(place) for one, place in places.items()}
     return ClusterSpec(**with_names(cluster.model_dump(), lambda key, name: paths.get(name, name), "cluster"))
 
 
-def link_to(site: Site, specs: Sequence[Spec], words: Sequence[str], environment: StagedEnvironment) -> Link:
+def link_to(site: Site, specs: Sequence[Spec], overrides: Sequence[str], environment: StagedEnvironment) -> Link:
+    """Send the code and config files, and save and return the link for calling batchyard on the site."""
     cluster = specs[0].cluster
     assert cluster.host
     inputs, before = local_inputs(specs), Link.recall(cluster.name, cluster.host)
@@ -55,7 +57,7 @@ def link_to(site: Site, specs: Sequence[Spec], words: Sequence[str], environment
         send_bundle(site, settings, cluster.secrets, own_code=own_code, skipped=specs[0].skip_checks),
         cluster.secrets,
         str(Path.cwd()) if own_code else None,
-        [f"cluster={cluster.name}", *(word for word in words if word.startswith("cluster.host="))],
+        [f"cluster={cluster.name}", *(override for override in overrides if override.startswith("cluster.host="))],
         sorted({*(before.staged if before else ()), *(str(one.path) for one in inputs)}),
     )
     link.remember()
@@ -67,13 +69,13 @@ def _check_staged_torch(spec: Spec, environment: StagedEnvironment, fix: str) ->
     return (dataclasses.replace(problem, fix=fix) for problem in not_overruled(problems, spec.skip_checks))
 
 
-def forward_spec(command: str | None, words: Sequence[str], *, as_json: bool, added: Sequence[str] = ()) -> int:
+def forward_spec(command: str | None, overrides: Sequence[str], *, as_json: bool, added: Sequence[str] = ()) -> int:
     """Check that the site has what a command needs, run the command there, and return its exit status.
 
     `added` are the overrides that the command puts after the user's, with its action first.
     """
-    specs = specs_of([*words, *added])
-    site, fix = Site.open(specs[0]), f"To stage it: {stage_command([*words, *added[:1]])}"
+    specs = specs_of([*overrides, *added])
+    site, fix = Site.open(specs[0]), f"To stage it: {stage_command([*overrides, *added[:1]])}"
     places = staged_places(specs, site)
     # The site's own check finds a missing model, and cannot tell a missing data set from a wrong one.
     datasets = {one: one.mark(site.hub_cache) for one in hub_inputs(specs) if one.kind == "dataset"}
@@ -100,8 +102,8 @@ def forward_spec(command: str | None, words: Sequence[str], *, as_json: bool, ad
     # On the site batchyard runs as a snapshot, which does not know the versions that it needs.
     print_or_refuse(dict.fromkeys(found for spec in specs for found in _check_staged_torch(spec, environment, fix)))
 
-    link = link_to(site, specs, words, environment)
+    link = link_to(site, specs, overrides, environment)
     paths = {one.name: one.named_at(place) for one, place in places.items()} | link.bundle.settings
-    there = [*added, "cluster.host=null", "cluster.transfer_host=null", f"root={site.root.dir}"]
-    request = {"command": command, "typed": list(words), "words": [*words, *there], "paths": paths}
+    on_site = [*added, "cluster.host=null", "cluster.transfer_host=null", f"root={site.root.dir}"]
+    request = {"command": command, "typed": list(overrides), "words": [*overrides, *on_site], "paths": paths}
     return link.call(site, {**request, "json": as_json, "overruled": "queued-scripts" in specs[0].skip_checks})

@@ -38,8 +38,8 @@ def download(wanted: HubInput) -> Iterator[tuple[HubInput, Path]]:
         raise
     # The client lets through the errors of its HTTP library, and the plain RuntimeErrors of its downloader.
     except Exception as error:
-        said = str(error).strip().partition("\n")[0] or type(error).__name__
-        reason = f"The {wanted.kind} {wanted.name} cannot be downloaded: {said}"
+        message = str(error).strip().partition("\n")[0] or type(error).__name__
+        reason = f"The {wanted.kind} {wanted.name} cannot be downloaded: {message}"
         raise Refused(Problem("", None, reason, "Check the spelling, the network and HF_TOKEN.")) from None
     yield wanted, folder
     if (base := locate.adapter_base(folder)) and base != wanted.name:

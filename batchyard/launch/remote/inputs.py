@@ -140,10 +140,10 @@ def with_names(value: Any, change: Callable[[str, str], str], key: str = "") -> 
     return value if changed == value else changed
 
 
-def specs_of(words: Sequence[str]) -> list[Spec]:
+def specs_of(overrides: Sequence[str]) -> list[Spec]:
     """Compose and validate a command's specs. No input is looked up, since it may exist only on the site."""
     composer, specs = Composer(), []
-    single, pipelines = split_pipelines(expand(words, composer), composer)
+    single, pipelines = split_pipelines(expand(overrides, composer), composer)
     trees = list(map(composer.compose, single))
     for points in pipelines:
         trees += [entry.tree for own in entries_of(points, composer).values() for entry in own]

@@ -85,8 +85,8 @@ class Site:
         move = f"find . -type d -exec mkdir -p {final}/{{}} \\; -o -exec mv -f {{}} {final}/{{}} \\;"
         # A purged folder is refilled file by file, since jobs may be reading the rest. mv's complaints about files that
         # are hard links of each other are dropped.
-        mend = f"(cd {unfinished} && {move})"
-        place = f"if [ -d {final} ]; then {mend} 2>/dev/null; rm -rf {unfinished}; else mv {unfinished} {final}; fi"
+        refill = f"(cd {unfinished} && {move})"
+        place = f"if [ -d {final} ]; then {refill} 2>/dev/null; rm -rf {unfinished}; else mv {unfinished} {final}; fi"
         write = listings.write_line(partial / listing.name)
         self.run(f"[ ! -d {unfinished} ] || {{ {write} && {place}; }} && touch {final}")
         if self.not_whole([listing]):

@@ -14,9 +14,9 @@ from batchyard.launch.remote.site import Site
 from batchyard.spec.errors import Problem, Refused
 
 
-def stage(words: Sequence[str]) -> dict[str, Any] | None:
+def stage(overrides: Sequence[str]) -> dict[str, Any] | None:
     """Stage all that the overrides need, and return the root, the Python and the bytes sent. A dry run returns None."""
-    specs = specs_of(words)
+    specs = specs_of(overrides)
     first = specs[0]
     if first.cluster.scheduler == "local":
         raise Refused(Problem("cluster", "local", "needs no staging", "Name a site, or cluster=slurm."))
@@ -49,6 +49,6 @@ def stage(words: Sequence[str]) -> dict[str, Any] | None:
         hub.send(wanted, snapshot, site)
     environment = stage_environment(site, as_on_site(first.cluster, places), specs)
     if site.is_remote:
-        link_to(site, specs, words, environment)
+        link_to(site, specs, overrides, environment)
     sent = site.ssh.bytes_sent if site.is_remote else 0
     return {"root": str(site.root.dir), "python": environment.python, "bytes_sent": sent}

@@ -27,7 +27,7 @@ def update(bundle: Path, folder: Path, root: Root, *, overruled: bool) -> None:
     contents = {name: (bundle / FILES / name).read_bytes() for name in listing}
     there = {name: (folder / name).read_bytes() for name in listing if (folder / name).is_file()}
     changed = [name for name in there if there[name] != contents[name] and not name.startswith("prompts/")]
-    for run, names in itertools.islice(_reached_by(changed, root, folder), 1):
+    for run, names in itertools.islice(_runs_affected_by(changed, root, folder), 1):
         reason = f"{run.id} is queued, and sending the changes to {', '.join(names[:5])} changes what it runs"
         if not overruled:
             raise Refused(Problem("", None, reason, "Wait until it has started, or cancel it.", check="queued-scripts"))
@@ -43,7 +43,7 @@ def update(bundle: Path, folder: Path, root: Root, *, overruled: bool) -> None:
             path.chmod(path.stat().st_mode | 0o100)
 
 
-def _reached_by(changed: list[str], root: Root, folder: Path) -> Iterator[tuple[Run, list[str]]]:
+def _runs_affected_by(changed: list[str], root: Root, folder: Path) -> Iterator[tuple[Run, list[str]]]:
     """Yield the queued runs that read some of these files in place, each with those files."""
     for status in statuses(select_runs(root, None)) if changed else ():
         attempt, claim = status.run.latest_attempt(), status.run.latest_claim()
