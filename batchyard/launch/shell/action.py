@@ -66,10 +66,11 @@ def run(spec: PlannedSpec, context: Context) -> dict[str, Any]:
         env = os.environ | variables | inputs.variables(spec) | launchers.variables(spec, context)
         env |= scripts.Starter(context.rank, os.getpid()).as_variables() | {"BATCHYARD_RUN_DIR": str(context.run_dir)}
         env["PYTHONPATH"] = os.pathsep.join(filter(None, (folder, env.get("PYTHONPATH"))))
-        status, was_warned = _run_line(launchers.placed(inputs.with_folders(line, spec), spec), env, command, context)
+        line = launchers.with_rendezvous(inputs.with_folders(line, spec), spec)
+        status, was_warned = _run_line(line, env, command, context)
         # Many scripts answer the time-limit warning by saving and exiting with 0, so such a line is run again. If it
         # had in fact finished, it only finds that out again.
-        _judge(status, context, has_heeded=was_warned and (status == 0 or command.resumes))
+        _raise_unless_finished(status, context, saved_on_warning=was_warned and (status == 0 or command.resumes))
     if context.rank == 0 and context.run.result_file.exists() and scripts.figures_in(context.run.result_file) is None:
         print("warning: the line's result.json holds no JSON object, so the run has none of its figures.")
     return {}
@@ -99,23 +100,23 @@ def _run_line(line: str, env: dict[str, str], command: CommandSpec, context: Con
     )
     copier = threading.Thread(target=_copy_output, args=(shell.stdout,), daemon=True)
     copier.start()
-    passed_on, was_warned, saving = None, False, list[psutil.Process]()
+    forwarded, was_warned, saving = None, False, list[psutil.Process]()
     try:
         while shell.poll() is None:
             context.read_stop_record()
-            if context.stop_signal != passed_on:
-                passed_on = context.stop_signal
-                told = _pass_on(context, resumes=command.resumes)
-                was_warned |= passed_on == signal.SIGUSR2 and bool(told)
+            if context.stop_signal != forwarded:
+                forwarded = context.stop_signal
+                signalled = _forward_signal(context, resumes=command.resumes)
+                was_warned |= forwarded == signal.SIGUSR2 and bool(signalled)
                 if command.resumes and not scripts.scripts_of(context.attempt):
                     # At once, since Slurm may kill this rank before the line has ended.
                     context.saved(context.attempt.number)
-                    saving += told
+                    saving += signalled
             time.sleep(_POLL_SECONDS)
         # A signal ends the shell at once, and the job must not end before the save does.
         saving += filter(None, (script.running() for script in scripts.scripts_of(context.attempt, context.rank)))
-        if context.stop_signal != passed_on:
-            _pass_on(context, resumes=False)
+        if context.stop_signal != forwarded:
+            _forward_signal(context, resumes=False)
         while any(map(processes.is_running, saving)):
             time.sleep(_POLL_SECONDS)
     except BaseException:
@@ -127,18 +128,18 @@ def _run_line(line: str, env: dict[str, str], command: CommandSpec, context: Con
     return shell.returncode, was_warned
 
 
-def _judge(status: int, context: Context, *, has_heeded: bool) -> None:
+def _raise_unless_finished(status: int, context: Context, *, saved_on_warning: bool) -> None:
     """Raise `Interrupted`, `MachineFault` or `RunError` unless the line has finished its work."""
     if own := scripts.scripts_of(context.attempt, context.rank):
-        _judge_scripts(own, context)
+        _raise_script_outcome(own, context)
     # A program that is told to end may exit with any status, 0 included.
     is_ended = context.is_being_ended(_LATE_SIGNAL_SECONDS)
-    if not own and (has_heeded or (status == scripts.SAVED_STATUS and (context.stop_signal or is_ended))):
+    if not own and (saved_on_warning or (status == scripts.SAVED_STATUS and (context.stop_signal or is_ended))):
         context.saved(context.attempt.number)
         raise Interrupted
     if is_ended:
         raise Interrupted
-    if status and (fault := DEVICE_FAULT.search(_last_words(context))):
+    if status and (fault := DEVICE_FAULT.search(_log_tail(context))):
         raise MachineFault(f"the command failed with a device error: {fault[0]}")
     if status < 0:
         raise RunError(f"the command was killed by signal {-status} ({signal.strsignal(-status)})")
@@ -146,7 +147,7 @@ def _judge(status: int, context: Context, *, has_heeded: bool) -> None:
         raise RunError(f"the command exited with status {status}")
 
 
-def _last_words(context: Context) -> str:
+def _log_tail(context: Context) -> str:
     sys.stdout.flush()
     with contextlib.suppress(OSError), context.attempt.rank_log(context.rank).open("rb") as log:
         log.seek(max(0, log.seek(0, os.SEEK_END) - 8192))
@@ -154,7 +155,7 @@ def _last_words(context: Context) -> str:
     return ""
 
 
-def _judge_scripts(own: list[scripts.Script], context: Context) -> None:
+def _raise_script_outcome(own: list[scripts.Script], context: Context) -> None:
     """Raise the outcome that `batchyard.train` has recorded, if any. A pipe or launcher may lose the exit status."""
     died = [Outcome("fault", "its process died while it trained", one.rank) for one in own if not one.outcome]
     if (cause := first_cause([*died, *(one.outcome for one in own if one.outcome)])) is None:
@@ -175,17 +176,17 @@ def _copy_output(stream: IO[bytes]) -> None:
         sys.stdout.write(decoder.decode(chunk))
 
 
-def _pass_on(context: Context, *, resumes: bool) -> list[psutil.Process]:
+def _forward_signal(context: Context, *, resumes: bool) -> list[psutil.Process]:
     """Forward this rank's stop signal to those of the line's processes that should have it, and return them."""
     number = signal.SIGUSR2 if context.stop_signal == signal.SIGUSR2 else signal.SIGTERM
-    told = scripts.still_training(context.attempt, context.rank)
-    if not told and number == signal.SIGUSR2:
+    signalled = scripts.still_training(context.attempt, context.rank)
+    if not signalled and number == signal.SIGUSR2:
         # The warning would kill a program that does not expect it, so such a one keeps its last minutes.
-        told = list(filter(_handles_warning, processes.descendants()))
-    if not told and (resumes or number == signal.SIGTERM):
-        number, told = signal.SIGTERM, [process for process in processes.descendants() if not _is_tee(process)]
-    processes.send(told, number)
-    return told
+        signalled = list(filter(_handles_warning, processes.descendants()))
+    if not signalled and (resumes or number == signal.SIGTERM):
+        number, signalled = signal.SIGTERM, [process for process in processes.descendants() if not _is_tee(process)]
+    processes.send(signalled, number)
+    return signalled
 
 
 def _is_tee(process: psutil.Process) -> bool:

@@ -30,16 +30,16 @@ def check_programs(spec: PlannedSpec) -> Iterator[Problem]:
     cluster, line = spec.cluster, CommandSpec.of(spec).line or ""
     is_local, path = cluster.scheduler == "local", None
     # Setup and modules may bring programs, and an image has its own.
-    is_as_here = is_local or not (cluster.setup or cluster.software.model_dump(exclude_defaults=True))
-    if is_as_here and "PATH" not in spec.env | cluster.env:
+    is_same_software = is_local or not (cluster.setup or cluster.software.model_dump(exclude_defaults=True))
+    if is_same_software and "PATH" not in spec.env | cluster.env:
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
-    if missing := _first_missing(line, Path.cwd(), path, is_local, is_as_here):
+    if missing := _first_missing(line, Path.cwd(), path, is_local, is_same_software):
         fix = "Correct the name, or submit from the folder that has it."
         yield Problem("command.line", line, missing, fix, "command")
 
 
 @remembered
-def _first_missing(line: str, folder: Path, path: str | None, is_local: bool, is_as_here: bool) -> str | None:
+def _first_missing(line: str, folder: Path, path: str | None, is_local: bool, is_same_software: bool) -> str | None:
     """Describe the first program or script of the line that does not exist, or return None.
 
     The search stops at any command that could create files or change PATH, so that no valid line is refused.
@@ -56,12 +56,12 @@ def _first_missing(line: str, folder: Path, path: str | None, is_local: bool, is
             if not _PLAIN.fullmatch(program) or program.startswith("-"):
                 return None
             for name in filter(None, [program if "/" in program else None, _script_of(program, arguments)]):
-                is_known = is_as_here or not Path(name).is_absolute()
+                is_known = is_same_software or not Path(name).is_absolute()
                 on_path = program in ("bash", "source", ".") and shutil.which(name)
                 if is_known and _PLAIN.fullmatch(name) and not os.path.exists(folder / name) and not on_path:  # noqa: PTH110
                     return f"{folder / name} does not exist"
             is_sought = path and "/" not in program and (is_local or not _OF_GPU_NODES.fullmatch(program))
-            if is_sought and not shutil.which(program, path=path) and program not in _bashs_own():
+            if is_sought and not shutil.which(program, path=path) and program not in _bash_builtins():
                 return f"no program is called {program}"
             if program == "cd" and len(arguments) == 1 and os.path.isdir(folder / arguments[0]):  # noqa: PTH112
                 folder /= arguments[0]
@@ -106,7 +106,7 @@ def _pipes(line: str) -> Iterator[list[list[str]]]:
 
 
 @functools.cache
-def _bashs_own() -> set[str]:
+def _bash_builtins() -> set[str]:
     """Return bash's builtins and keywords, and the functions that it inherits, such as `module`."""
     command = ["bash", "--norc", "-c", "compgen -b -k -A function"]
     return set(subprocess.run(command, capture_output=True, text=True, check=False).stdout.split())

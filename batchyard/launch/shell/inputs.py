@@ -23,7 +23,7 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
     taken = {"model.name": spec.model.name in spec.awaited, "data": spec.data.names_any(spec.awaited)}
     for key in (key for key, is_taken in taken.items() if is_taken):
         if (section := key.partition(".")[0]) not in reads:
-            fix = f'Hand it to the script as "${PATH_VARIABLES[section]}".'
+            fix = f'Pass it to the script as "${PATH_VARIABLES[section]}".'
             yield Problem(key, None, "is taken from another run, and the line does not use it", fix)
     if "model" in reads:
         yield from check_model(spec, needs_gpu=False)
@@ -34,7 +34,7 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
     for key, text in {"command.line": line, **{f"env.{name}": value for name, value in spec.env.items()}}.items():
         for found in _RUN.finditer(text):
             if text.startswith("@", found.end()):
-                fix = f"Give it as model.name, and hand the script ${PATH_VARIABLES['model']}."
+                fix = f"Give it as model.name, and pass the script ${PATH_VARIABLES['model']}."
                 yield Problem(key, None, "names a step of a run, which only a model's name can", fix)
             elif (run_id := found[1]) not in spec.awaited and not root.run(run_id).dir.is_dir():
                 yield Problem(key, None, f"{root.dir} has no run {run_id}", "Give its root with root=DIR.", "command")

@@ -21,9 +21,9 @@ _NODES = ("nnodes", "num_machines", "num_nodes")
 _EACH_NODE = ("nproc_per_node", "nproc", "num_gpus", "num_accelerators")
 _NODE_RANK = ("node_rank", "machine_rank")
 _ADDRESS = ("master_addr", "rdzv_endpoint", "main_process_ip")
-_PLACING = (*_NODES, *_NODE_RANK, *_ADDRESS, "master_port", "main_process_port", "rdzv_id")
+_RENDEZVOUS = (*_NODES, *_NODE_RANK, *_ADDRESS, "master_port", "main_process_port", "rdzv_id")
 # The variables that a job has by the time its line starts.
-_GIVEN = re.compile(r"SLURMD?_\w+|MASTER_(ADDR|PORT)|(NODE_|LOCAL_)?RANK|(LOCAL_)?WORLD_SIZE|RANDOM")
+_SET_IN_JOB = re.compile(r"SLURMD?_\w+|MASTER_(ADDR|PORT)|(NODE_|LOCAL_)?RANK|(LOCAL_)?WORLD_SIZE|RANDOM")
 
 
 def check(spec: PlannedSpec) -> Iterator[Problem]:
@@ -52,10 +52,11 @@ def _check_launch(launch: Launch, line: str, spec: PlannedSpec) -> Iterator[Prob
         better = re.sub(
             r"(\\\n|[ \t])*\0", "", edited(line, {word: new or "\0" for word, new in edits.items()})
         ).strip()
-        return Problem("command.line", None, reason, f"{otherwise}{'se' if otherwise else 'Use'}: {better}", "launcher")
+        fix = f"{otherwise}, or use: {better}" if otherwise else f"Use: {better}"
+        return Problem("command.line", None, reason, fix, "launcher")
 
-    wrong = _misplacing(launch, line, spec)
-    dropped = {word: "" for name in _PLACING if name in launch.options for word in launch.options[name].words}
+    wrong = _unfit_options(launch, line, spec)
+    dropped = {word: "" for name in _RENDEZVOUS if name in launch.options for word in launch.options[name].words}
     dropped |= {word: "" for name in wrong for word in launch.options[name].words}
     texts = [word.text for word in launch.head]
     if launch.launcher == "deepspeed" and placement.nodes > 1 and "no_ssh" not in launch.options:
@@ -70,7 +71,7 @@ def _check_launch(launch: Launch, line: str, spec: PlannedSpec) -> Iterator[Prob
         yield refusal("the line is already started by srun, once a node", edits | dropped)
     elif wrong:
         nodes = launch.number(*_NODES)
-        otherwise = f"Set resources.nodes={nodes}, or u" if nodes and nodes != placement.nodes else ""
+        otherwise = f"Set resources.nodes={nodes}" if nodes and nodes != placement.nodes else ""
         yield refusal("; ".join(wrong.values()), dropped, otherwise)
     elif (count := _processes_a_node(launch, placement)) < placement.gpus_per_node:
         reason = f"{launch.launcher} starts {count} processes a node, and leaves the other GPUs idle"
@@ -78,7 +79,7 @@ def _check_launch(launch: Launch, line: str, spec: PlannedSpec) -> Iterator[Prob
         yield Problem("resources.gpus_per_node", placement.gpus_per_node, reason, fix, "idle-gpus", "warning")
 
 
-def _misplacing(launch: Launch, line: str, spec: PlannedSpec) -> dict[str, str]:
+def _unfit_options(launch: Launch, line: str, spec: PlannedSpec) -> dict[str, str]:
     """Return the launcher's options that do not fit the job, each with the reason."""
     nodes, gpus, wrong = spec.placement.nodes, spec.placement.gpus_per_node, {}
     # Setup lines and sourced files may set any variable.
@@ -87,8 +88,8 @@ def _misplacing(launch: Launch, line: str, spec: PlannedSpec) -> dict[str, str]:
     for name, option in launch.options.items():
         value, number = option.value or "", launch.number(name)
         named = re.findall(r"\$\{?([A-Za-z_]\w*)(?![\w:-])|\$([A-Za-z_]\w*)", value)
-        unset = [one for one in map("".join, named) if one not in variables and not _GIVEN.fullmatch(one)]
-        if unset and is_known and name in (*_PLACING, *_EACH_NODE, "num_processes"):
+        unset = [one for one in map("".join, named) if one not in variables and not _SET_IN_JOB.fullmatch(one)]
+        if unset and is_known and name in (*_RENDEZVOUS, *_EACH_NODE, "num_processes"):
             why = f"names ${unset[0]}, which nothing sets"
         elif name in _NODES and number not in (None, nodes):
             why = f"is not the job's {nodes}"
@@ -97,7 +98,7 @@ def _misplacing(launch: Launch, line: str, spec: PlannedSpec) -> dict[str, str]:
         elif name == "num_processes" and number and (0 < gpus * nodes < number or number % nodes):
             why = f"does not fit {nodes} nodes of {gpus} GPUs"
         elif nodes > 1 and (name == "standalone" or (name in (*_NODE_RANK, *_ADDRESS) and "$" not in value)):
-            why = f"would keep the {nodes} nodes from meeting"
+            why = f"would keep the {nodes} nodes from connecting"
         else:
             continue
         wrong[name] = f"{' '.join(word.text for word in option.words)} {why}"
@@ -130,7 +131,7 @@ def variables(spec: PlannedSpec, context: Context) -> dict[str, str]:
     return given
 
 
-def placed(line: str, spec: PlannedSpec) -> str:
+def with_rendezvous(line: str, spec: PlannedSpec) -> str:
     """Add the rendezvous options to accelerate and deepspeed, which read no variables for them.
 
     The line's own options come later, and so win.
