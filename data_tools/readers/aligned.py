@@ -39,7 +39,7 @@ def _paired(sources: list[Path], targets: list[Path]) -> list[tuple[Path, Path]]
     # Shards often have equal line counts, so only the numbers in their names reveal a missing one.
     for source, target in pairs if len(pairs) > 1 else ():
         if _numbers(source) != _numbers(target):
-            raise RunError(f"{source} would be paired with {target}, which is numbered otherwise. {fix}")
+            raise RunError(f"{source} would be paired with {target}, which has another number. {fix}")
     return pairs
 
 

@@ -89,7 +89,7 @@ class _Cursor:
             try:
                 return self._archive.open(member)
             except RuntimeError:
-                raise RunError(f"{self.path} is encrypted, or packed by a rare method. Unpack it.") from None
+                raise RunError(f"{self.path} is encrypted, or has an unsupported compression. Unpack it.") from None
         if not member.isfile():
             raise RunError(f"{self.path} has {member.name} only as a link. Pack it with tar -h, or unpack it.")
         self.position = member.offset_data + member.size

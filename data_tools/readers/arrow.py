@@ -90,7 +90,7 @@ def hub_dataset(name: str, subset: str | None) -> Any:
     """Load a dataset from the Hub. It stays in Hugging Face's cache, where a job without a network finds it."""
     if isinstance(found := _ask_hub(name, subset), Exception):
         fix = "Check the path, or the id and data.subset; a gated dataset needs `hf auth login`."
-        raise RunError(f"{name} is no file, nor a dataset that the Hub gives ({_first_line(found)}). {fix}")
+        raise RunError(f"{name} is not a file, and cannot be loaded from the Hub ({_first_line(found)}). {fix}")
     return found
 
 

@@ -22,7 +22,7 @@ JSON = rf"\s*(\[\s*)?\{{\s*{_STRING}\s*:"
 # Markup that a model would otherwise learn as text, with its name for the refusal.
 _MARKUP = {
     rf"{_PROLOGUE}<html\b|\s*<!DOCTYPE html": "HTML, perhaps a web page that came in place of a download",
-    rf"\s*(<\?xml|<!DOCTYPE|(<!--.*?-->\s*)?{_TAG}(?=[ \t]*\n|\s*{_TAG}).*</)": "XML or HTML of no kind that is read",
+    rf"\s*(<\?xml|<!DOCTYPE|(<!--.*?-->\s*)?{_TAG}(?=[ \t]*\n|\s*{_TAG}).*</)": "XML or HTML of an unsupported kind",
     r"\{\\rtf": "RTF",
     r"\s*(WEBVTT\b|\d+\n[\d:,.]+ --> \d)": "subtitles with their times",
 }
@@ -39,6 +39,7 @@ def start_of(path: Path, reading: Reading) -> str:
 
 
 def is_in(pattern: str, start: str) -> bool:
+    """Tell whether the start of a file matches a format's pattern."""
     return bool(re.match(pattern, start, re.I | re.S))
 
 

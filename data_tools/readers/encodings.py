@@ -69,7 +69,7 @@ def _guessed(path: Path, head: bytes, blocks: Iterator[bytes], reading: Reading)
         if (accents := accents + len(raw.translate(None, _ASCII))) > _ENOUGH_ACCENTS:
             break
     if _has_utf8(words := _accented_words(ahead)):
-        # This fails at the first byte that is not UTF-8, which is the one to mend.
+        # This fails at the first byte that is not UTF-8, which is the one to fix.
         yield from codecs.iterdecode(itertools.chain([ahead], blocks), "utf-8")
         return
     declaration = [head.partition(b"?>")[0][:200] + b"?>"] if head.startswith(b"<?xml") else []

@@ -95,8 +95,7 @@ def _values(path: Path, reading: Reading) -> Iterator[Any]:
 
 
 def _unwrapped(value: Any) -> list[Any]:
-    """Return the records in a top-level value: those under `data`, the rows of pandas's columns, or the value itself.
-    """
+    """Return the records in a top-level value: those under `data`, the rows of a pandas frame, or the value itself."""
     if not isinstance(value, dict) or not value:
         return [value]
     inner, first = value.get("data"), next(iter(value.values()))

@@ -72,6 +72,7 @@ class Reading:
         return examples
 
     def follow(self, fraction_of_shard: Callable[[], float]) -> None:
+        """Make `fraction` follow this measure of the progress through the current shard."""
         done, count = self._shards
         self.fraction = lambda: (done + fraction_of_shard()) / count
 

@@ -28,7 +28,7 @@ class SecondHeaders:
         labels = _plain([*columns.labels(self._usual), *names])
         self._known, self._starts = {code_of(name) for name in labels if name}, {name[:2] for name in labels}
 
-    def may_be_one(self, row: list[str]) -> bool:
+    def may_be_header(self, row: list[str]) -> bool:
         """Tell quickly whether a row could be a header: a cell begins like a column's name, or looks like `German`."""
         starts = [cell.lstrip(' "')[:2].casefold() for cell in row]
         return not self._starts.isdisjoint(starts) or (row[0].istitle() and row[0].isalpha())
@@ -37,7 +37,7 @@ class SecondHeaders:
         """Tell whether the row repeats the header, which changes no column's meaning."""
         return row[0].strip(' "').casefold() == self._names[0] and _plain(row[: len(self._names)]) == self._names
 
-    def is_one(self, row: list[str]) -> bool:
+    def is_header(self, row: list[str]) -> bool:
         if not any(code_of(row[place]) in self._known for place in (0, *self._places) if place < len(row)):
             return False
         cells = _plain(row)

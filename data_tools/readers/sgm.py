@@ -32,7 +32,7 @@ def _segments(path: Path, reading: Reading) -> dict[_Key, str]:
             continue
         if part[4] == "":
             line = content.count("\n", 0, part.start()) + 1
-            raise RunError(f"{path}, line {line}, has a <seg> that is never closed. Mend it, or download it again.")
+            raise RunError(f"{path}, line {line}, has a <seg> that is never closed. Fix it, or download it again.")
         place = (document.get("docid", ""), _attributes(part[2]).get("id", ""))
         key = (*place, repeats[document.get("sysid"), place])
         repeats[document.get("sysid"), place] += 1

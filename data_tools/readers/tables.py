@@ -38,11 +38,13 @@ def find_header(path: Path, reading: Reading, delimiters: str) -> Header | None:
     return Header(0, [str(number + 1) for number in range(width)], delimiter, is_written=False)
 
 
-def first_line_with(are_names: Callable[[list[str]], bool], path: Path, reading: Reading, marks: str) -> Header | None:
-    """Return the first line whose cells pass `are_names` when it is split at one of the delimiters in `marks`."""
-    head, marks = _head(path, reading, marks)
+def first_line_with(
+    are_names: Callable[[list[str]], bool], path: Path, reading: Reading, delimiters: str
+) -> Header | None:
+    """Return the first line whose cells pass `are_names` when it is split at one of the delimiters."""
+    head, delimiters = _head(path, reading, delimiters)
     for number, line in enumerate(head, 1):
-        for delimiter in sorted(marks, key=line.count, reverse=True):
+        for delimiter in sorted(delimiters, key=line.count, reverse=True):
             if are_names(names := _cells(line, delimiter)):
                 return Header(number, names, delimiter, line.startswith('"'))
     return None
@@ -143,14 +145,14 @@ def records(path: Path, header: Header, reading: Reading) -> Records:
         if not (row and row[0].strip()) and not "".join(row).strip():
             continue
         is_ragged = len(row) != width and (len(row) < width or "".join(row[len(header.names) :]).strip())
-        if wanted and (is_ragged or len(row[first]) <= second_headers.LONGEST_NAME) and headers.may_be_one(row):
+        if wanted and (is_ragged or len(row[first]) <= second_headers.LONGEST_NAME) and headers.may_be_header(row):
             if not is_ragged and headers.is_same(row):
                 reading.dropped["repeating the header"] += 1
                 continue
-            if headers.is_one(row):
+            if headers.is_header(row):
                 raise _second_header(path, number, row, header)
         if is_ragged:
-            cause = "A sentence may hold the delimiter or a line break; mend that line."
+            cause = "A sentence may hold the delimiter or a line break; fix that line."
             raise RunError(f"{path}, line {number}, has {len(row)} columns, and the table has {width}. {cause}")
         yield number, dict(zip(names, row))  # noqa: B905, as the keyword takes a tenth of the reading
 

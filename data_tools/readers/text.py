@@ -26,7 +26,7 @@ def blocks(path: Path, reading: Reading) -> Iterator[str]:
             if "\0" in text:
                 line += text.count("\n", 0, text.index("\0"))
                 fix = "Remove them; or, if it is UTF-16 without a byte order mark, set data.encoding=utf-16le."
-                raise RunError(f"{path}, line {line}, has NUL bytes, which text has not. {fix}")
+                raise RunError(f"{path}, line {line}, has NUL bytes, so it is not plain text. {fix}")
             # The two `in` tests come first, since they are many times quicker than the pattern.
             if ("\u030c" in text or "\u0301" in text) and _LOOSE_ACCENT.search(text):
                 reading.warn(f"{path} has accents stored apart from their letters, which models rarely saw. {_TO_NFC}")
@@ -36,7 +36,7 @@ def blocks(path: Path, reading: Reading) -> Iterator[str]:
     except UnicodeError as error:
         line += error.object.count(b"\n", 0, error.start) if isinstance(error, UnicodeDecodeError) else 0
         encoding = getattr(error, "encoding", "text").replace("charmap", "in its code page").replace("utf", "UTF")
-        raise RunError(f"{path}, line {line}, is not {encoding}. Mend that line, or set data.encoding.") from None
+        raise RunError(f"{path}, line {line}, is not {encoding}. Fix that line, or set data.encoding.") from None
     yield "\n" * len(held)
 
 

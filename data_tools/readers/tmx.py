@@ -1,17 +1,14 @@
 """Read TMX translation memories: each unit is a record, with a column for each language.
 
-They hold millions of units, and building trees with `xml_files` would make their check 1.5 times as slow.
+They hold millions of units, and building trees with `xml_files.units` would make their check 1.5 times as slow.
 """
 
 from pathlib import Path
 from xml.parsers import expat
 
-from batchyard.data_tools.readers import text
-from batchyard.data_tools.readers.reading import MAX_CHARACTERS, MAX_DEPTH, Reading, Records, too_deep, too_long
+from batchyard.data_tools.readers.reading import MAX_DEPTH, Reading, Records, too_deep
+from batchyard.data_tools.readers.xml_files import FORMATTING_TAGS, parsed
 from batchyard.spec.errors import RunError
-
-# These elements hold the original document's formatting codes, which are not part of the sentence.
-_CODES = {"bpt", "ept", "it", "ph", "ut"}
 
 
 class _Units:
@@ -42,7 +39,7 @@ class _Units:
             self._unit = {}
 
     def _characters(self, characters: str) -> None:
-        if "seg" in self._open and "tuv" in self._open and _CODES.isdisjoint(self._open):
+        if "seg" in self._open and "tuv" in self._open and FORMATTING_TAGS.isdisjoint(self._open):
             self._unit[self._language] = self._unit.get(self._language, "") + characters
 
     def _entity(self, name: str, *_: object) -> None:
@@ -51,17 +48,5 @@ class _Units:
 
 
 def records(path: Path, reading: Reading) -> Records:
-    units, count, since_last = _Units(path), 0, 0
-    try:
-        for index, block in enumerate(text.blocks(path, reading)):
-            units.parser.Parse(block if index else block.lstrip())
-            since_last = 0 if units.finished else since_last + len(block)
-            if since_last > MAX_CHARACTERS:
-                raise too_long(path, units.parser.CurrentLineNumber)
-            yield from enumerate(units.finished, count + 1)
-            count += len(units.finished)
-            units.finished.clear()
-        units.parser.Parse("", True)
-    except expat.ExpatError as error:
-        raise RunError(f"{path}, line {error.lineno}, is not valid XML: {expat.ErrorString(error.code)}.") from None
-    yield from enumerate(units.finished, count + 1)
+    units = _Units(path)
+    return enumerate(parsed(path, reading, units.parser, units.finished), 1)

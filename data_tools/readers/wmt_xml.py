@@ -18,13 +18,13 @@ def records(path: Path, reading: Reading) -> Records:
 def _segments(path: Path, reading: Reading) -> Iterator[dict[str, str]]:
     wanted = (reading.data.source_lang, reading.data.target_lang)
     # A year's file has both directions, which are two test sets.
-    has_wanted = any(_goes(unit.element, wanted) for unit in xml_files.units(path, reading, "doc"))
+    has_wanted = any(_has_direction(unit.element, wanted) for unit in xml_files.units(path, reading, "doc"))
     for line, document, _ in xml_files.units(path, reading, "doc"):
         if (source := document.find("src")) is None:
             raise RunError(f"{path}, line {line}, has a doc without a src, so it is not WMT's XML. Save it as a table.")
         references = [(reference.get("lang", ""), dict(_texts(reference))) for reference in document.iterfind("ref")]
         for name, sentence in _texts(source):
-            if has_wanted and not _goes(document, wanted):
+            if has_wanted and not _has_direction(document, wanted):
                 reading.dropped["in another direction" if references else "without a reference"] += 1
                 continue
             record = {source.get("lang", ""): sentence}
@@ -36,7 +36,7 @@ def _segments(path: Path, reading: Reading) -> Iterator[dict[str, str]]:
             yield record
 
 
-def _goes(document: Element, direction: tuple[str, str]) -> bool:
+def _has_direction(document: Element, direction: tuple[str, str]) -> bool:
     sides = zip((document.findall("src"), document.findall("ref")), direction, strict=True)
     return all(any(_fits(tag, text.get("lang", "")) for text in texts) for texts, tag in sides)
 

@@ -20,14 +20,14 @@ def records(path: Path, reading: Reading) -> Records:
 
 
 def _translations(path: Path, reading: Reading) -> Iterator[dict[str, str]]:
-    for _, unit, said in xml_files.units(path, reading, "trans-unit", "unit"):
-        source_lang = said.get("source-language") or said.get("srcLang") or reading.data.source_lang
-        target_lang = said.get("target-language") or said.get("trgLang") or _child(unit, "target").get("xml:lang")
+    for _, unit, attrs in xml_files.units(path, reading, "trans-unit", "unit"):
+        source_lang = attrs.get("source-language") or attrs.get("srcLang") or reading.data.source_lang
+        target_lang = attrs.get("target-language") or attrs.get("trgLang") or _child(unit, "target").get("xml:lang")
         target_lang = target_lang or pairs.other_language(source_lang, reading)
         for source, target, state in _segments_1(unit) if unit.tag == "trans-unit" else _segments_2(unit):
-            if said.get("translate") == "no":
+            if attrs.get("translate") == "no":
                 reading.dropped["marked as not to be translated"] += 1
-            elif said.get("restype") == "x-gettext-domain-header":
+            elif attrs.get("restype") == "x-gettext-domain-header":
                 pass
             elif (translation := xml_files.sentence_in(target)) and state.startswith(("new", "initial", "needs-")):
                 reading.dropped["marked as unfinished"] += 1

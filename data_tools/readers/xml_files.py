@@ -2,13 +2,17 @@
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
 from batchyard.data_tools.readers import text
 from batchyard.data_tools.readers.reading import MAX_CHARACTERS, MAX_DEPTH, Reading, too_deep, too_long
 from batchyard.spec.errors import RunError
+
+# In TMX and XLIFF these elements hold the original document's formatting codes, which are not part of the sentence.
+FORMATTING_TAGS = {"bpt", "ept", "it", "ph", "ut"}
+_Item = TypeVar("_Item")
 
 
 class Unit(NamedTuple):
@@ -60,24 +64,30 @@ class _Parser:
 
 def units(path: Path, reading: Reading, *tags: str) -> Iterator[Unit]:
     """Yield each element with one of these tags, whatever its namespace."""
-    parser, since_last = _Parser(path, tags), 0
+    parser = _Parser(path, tags)
+    return parsed(path, reading, parser.expat, parser.finished)
+
+
+def parsed(path: Path, reading: Reading, parser: expat.XMLParserType, finished: list[_Item]) -> Iterator[_Item]:
+    """Feed a file to an expat parser block by block, and yield the items that its handlers add to `finished`."""
+    since_last = 0
     try:
         for index, block in enumerate(text.blocks(path, reading)):
-            parser.expat.Parse(block if index else block.lstrip())
-            since_last = 0 if parser.finished else since_last + len(block)
+            parser.Parse(block if index else block.lstrip())
+            since_last = 0 if finished else since_last + len(block)
             if since_last > MAX_CHARACTERS:
-                raise too_long(path, parser.expat.CurrentLineNumber)
-            yield from parser.finished
-            parser.finished.clear()
-        parser.expat.Parse("", True)
+                raise too_long(path, parser.CurrentLineNumber)
+            yield from finished
+            finished.clear()
+        parser.Parse("", True)
     except expat.ExpatError as error:
         raise RunError(f"{path}, line {error.lineno}, is not valid XML: {expat.ErrorString(error.code)}.") from None
-    yield from parser.finished
+    yield from finished
 
 
 def sentence_in(element: Element) -> str:
-    """Return the element's text without the original document's formatting codes, as XLIFF marks them."""
+    """Return the element's text without the original document's formatting codes."""
     sentence = element.text or ""
     for child in element:
-        sentence += ("" if child.tag in ("bpt", "ept", "it", "ph", "ut") else sentence_in(child)) + (child.tail or "")
+        sentence += ("" if child.tag in FORMATTING_TAGS else sentence_in(child)) + (child.tail or "")
     return sentence
