@@ -81,9 +81,9 @@ class Batch:
     @remembering()
     def launch(self, points: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
         plan, is_tuning = Plan(), not re.search(r"\.(Basic|Batchyard)Sweeper$", self._config.hydra.sweeper._target_)
-        for number, words in enumerate(points, first_number):
+        for number, overrides in enumerate(points, first_number):
             try:
-                self._add(plan, number, words, is_tuning)
+                self._add(plan, number, overrides, is_tuning)
             except Refused as refusal:
                 plan.problems += refusal.problems
         submission = checked_submission(plan)
@@ -93,12 +93,12 @@ class Batch:
         if is_tuning and final is None:
             # A dry run has no results to tune by.
             sys.exit(0)
-        return [_returned(status, words) for status, words in zip(final, points, strict=True)] if final else []
+        return [_returned(status, overrides) for status, overrides in zip(final, points, strict=True)] if final else []
 
-    def _add(self, plan: Plan, number: int, words: Sequence[str], is_tuning: bool) -> None:
-        groups = tuple(word for word in words if self._needs_composing(word))
-        values = [word for word in words if word not in groups]
-        self._try(groups, values)
+    def _add(self, plan: Plan, number: int, overrides: Sequence[str], is_tuning: bool) -> None:
+        groups = tuple(text for text in overrides if self._needs_composing(text))
+        values = [text for text in overrides if text not in groups]
+        self._check_overrides(groups, values)
         options = self._options(groups)
         if self._options_follow_values:
             options = _launcher_options(hydra_action.with_values(self._bases[groups], values))
@@ -109,32 +109,32 @@ class Batch:
         params = {"payload": str(self._payload_file), "groups": list(groups), "values": values, "number": number}
         wait = True if is_tuning else options["wait"]
         if spec := self._planner.spec_of(self._tree(options) | {"params": params, "wait": wait}, plan.problems):
-            plan.runs.append(PlannedRun(run_id(spec), spec, " ".join(words)))
+            plan.runs.append(PlannedRun(run_id(spec), spec, " ".join(overrides)))
 
-    def _needs_composing(self, word: str) -> bool:
+    def _needs_composing(self, text: str) -> bool:
         """Tell whether an override chooses a group, or is a Hydra setting, which hydra.sweeper.params can sweep."""
-        override = self._parse(word)
+        override = self._parse(text)
         is_choice = self._is_group(override.key_or_group) and not isinstance(override.value(), dict)
         return is_choice or override.is_hydra_override()
 
-    def _try(self, groups: tuple[str, ...], values: list[str]) -> None:
+    def _check_overrides(self, groups: tuple[str, ...], values: list[str]) -> None:
         """Apply each distinct override once, to find a wrong key or type without composing every point."""
-        word = " ".join(groups)
+        text = " ".join(groups)
         try:
             if is_first := groups not in self._bases:
                 self._bases[groups] = self._loader.load_sweep_config(self._config, list(groups))
                 self._trials[groups] = (copy.deepcopy(self._bases[groups]), set())
             trial, tried = self._trials[groups]
-            for word in values:
-                override = self._parse(word)
-                if word not in tried and (is_first or override.type == OverrideType.CHANGE):
-                    tried.add(word)
+            for text in values:
+                override = self._parse(text)
+                if text not in tried and (is_first or override.type == OverrideType.CHANGE):
+                    tried.add(text)
                     ConfigLoaderImpl._apply_overrides_to_config([override], trial)
         except HydraException as error:
             cause = str(error.__cause__ or error.__context__ or "").partition("\n")[0]
-            fix = nearest(word.rpartition("=")[2], getattr(error, "options", None) or [])
+            fix = nearest(text.rpartition("=")[2], getattr(error, "options", None) or [])
             raise Refused(
-                Problem(word, None, f"{str(error).splitlines()[0].rstrip('.')}. {cause}".strip(), fix)
+                Problem(text, None, f"{str(error).splitlines()[0].rstrip('.')}. {cause}".strip(), fix)
             ) from None
 
     def _tree(self, options: dict[str, Any]) -> keys.Tree:
@@ -178,8 +178,8 @@ def _code_folder() -> Path:
     return Path.cwd() if is_installed or script.is_relative_to(Path.cwd()) else script.parent
 
 
-def _returned(status: Status, words: Sequence[str]) -> JobReturn:
+def _returned(status: Status, overrides: Sequence[str]) -> JobReturn:
     if status.state == "completed":
         return hydra_action.read_return(status.run)
     error = RuntimeError(f"{status.id} {status.state}: {status.reason}")
-    return JobReturn(overrides=list(words), status=JobStatus.FAILED, _return_value=error)
+    return JobReturn(overrides=list(overrides), status=JobStatus.FAILED, _return_value=error)
