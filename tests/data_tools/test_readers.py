@@ -86,7 +86,7 @@ def test_a_downloaded_hub_dataset_is_read_offline(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
     assert read(path="owner/pairs") == corpora.AWKWARD
     assert fingerprint(DataSpec(path="owner/pairs"), "") != fingerprint(DataSpec(path="owner/absent"), "")
-    with pytest.raises(RunError, match="owner/absent is no file, nor a dataset that the Hub gives"):
+    with pytest.raises(RunError, match="owner/absent is not a file, and cannot be loaded from the Hub"):
         read(path="owner/absent")
     assert not arrow.would_download("owner/absent")
     monkeypatch.setattr("huggingface_hub.repo_exists", lambda *_, **__: True)

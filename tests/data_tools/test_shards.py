@@ -132,7 +132,7 @@ REFUSED = {
     "b.zip is an archive": lambda folder: pack(folder / "a.tar", {"b.zip": b"PK\x03\x04"}),
     "holds no data files": lambda folder: pack(folder / "a", {"README.md": "a"}),
     "no files named for the split train": lambda folder: pack(folder / "a", {"0.tsv": table(PAIRS), "test.tsv": table(PAIRS)}),
-    "numbered otherwise": lambda folder: pack(folder / "a", dict.fromkeys(("0.en", "1.en", "0.hr", "2.hr"), "a")),
+    "which has another number": lambda folder: pack(folder / "a", dict.fromkeys(("0.en", "1.en", "0.hr", "2.hr"), "a")),
 }  # fmt: skip
 
 

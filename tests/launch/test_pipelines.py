@@ -95,7 +95,7 @@ MISTAKES = {
     "pipeline.adapt.after=test": "so none could start",
     "pipeline.tune.trainer.sed=1": "Did you mean trainer.seed?",
     "trainer.sed=1": "Did you mean trainer.seed?",
-    "serving.engine=tgi": "reaches none of the pipeline's runs",
+    "serving.engine=tgi": "applies to none of the pipeline's runs",
     "pipeline.more.experiment=mt-eval pipeline.more.model.name=from:test": "test leaves no model",
     "pipeline.more.experiment=mt-eval pipeline.more.model.name=from:tune": "more and test are the same run",
     "pipeline.more.experiment=news": "is itself a pipeline",

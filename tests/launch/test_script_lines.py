@@ -129,7 +129,7 @@ def test_a_line_takes_the_best_by_another_lines_own_figure(user, lines):
     [
         ("pipeline.make.command.minimize=null", "pipeline.make.command.maximize or .minimize"),
         ("pipeline.make.command.maximize=score", "maximize or minimize, not both"),
-        ("pipeline.take.command.line=true", 'Hand it to the script as "$BATCHYARD_DATA"'),
+        ("pipeline.take.command.line=true", 'Pass it to the script as "$BATCHYARD_DATA"'),
         ("pipeline.take.command.line=cat $BATCHYARD_DATA from:mkae", "make"),
         ("pipeline.take.command.line=cat $BATCHYARD_DATA best:make@2", "names a step of a run"),
         ("pipeline.take.command.line=cat $BATCHYARD_DATA run:gone-0123456789", "has no run gone-0123456789"),
