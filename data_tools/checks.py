@@ -85,10 +85,15 @@ def describe_sources(spec: PlannedSpec, summary: Summary | None) -> Iterator[Pro
     for name, part in Mixture(spec.data).parts.items() if summary else ():
         if summary and (first := next((one for one in summary.samples if one.origin == name), None)):
             languages = f" from {part.source_lang} to {part.target_lang}" * (part.task == "translation")
-            sides = (side if len(side) <= 60 else f"{side[:59]}…" for side in (first.source, first.target) if side)
+            sides = (_short(side) for side in (first.source, first.target) if side)
             where = " and ".join(Path(one).name for one in part.inputs)
             reason = f"{where} is read as {part.task}{languages}: {' → '.join(map(repr, sides))}"
+            reason += f", preferred to {_short(first.rejected.target)!r}" if first.rejected else ""
             yield Problem("", None, reason, level="note")
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= 60 else f"{text[:59]}…"
 
 
 def found_once(key: Any, corpus: Corpus, remember: bool, find: Callable[[Iterator[Example]], Any]) -> Any:
@@ -133,6 +138,9 @@ def _check_keys(data: DataSpec, split: bool) -> Iterator[Problem]:
     if data.optional_target and (split or data.both_directions):
         reason = "an example with no target can be neither learned nor turned round"
         yield Problem("data.optional_target", "true", reason, "Set it to false.")
+    if data.preferences and (not split or any(part.task == "text" or part.source for part in parts)):
+        reason = "needs files with a chosen and a rejected reply for each prompt, or a generation run, to train on"
+        yield Problem("data.preferences", None, reason, "Give one as data.path to action=preference.")
     if data.exclude and not split:
         yield Problem("data.exclude", data.exclude, "has no effect on a test set", "Give it to the training run.")
     if split and len(data.validation_inputs) > (1 if data.task in ("text", "chat") else 2):
@@ -151,6 +159,7 @@ def _check_source(key: str, source: SourceSpec, data: DataSpec) -> Iterator[Prob
         fix = f"Set {key}.source_lang and {key}.target_lang to the two languages."
         yield Problem(f"{key}.target_lang", data.target_lang, "is also the source language", fix, "languages")
     counts = {"text": (1,), "completion": (2, 1) if data.optional_target else (2,)}.get(data.task, (1, 2))
+    counts = (3, 2) if data.preferences else counts
     if source.columns and len(set(source.columns)) != len(source.columns):
         yield Problem(f"{key}.columns", source.columns, "names one column twice")
     elif source.columns and len(source.columns) not in counts:
@@ -159,6 +168,9 @@ def _check_source(key: str, source: SourceSpec, data: DataSpec) -> Iterator[Prob
 
 def _check_directions(corpus: Corpus, split: bool) -> Iterator[Problem]:
     data, root = corpus.data, corpus.root
+    if data.preferences:
+        # Their replies are a model's, which may well copy the source or write in another script.
+        return
     for (key, source), part in zip(_keyed_sources(data), corpus.mixture.parts.values(), strict=True):
         if part.task == "translation":
             yield from check_direction(key, Reading(source, part, root, "train" if split else "test"))

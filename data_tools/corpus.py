@@ -54,7 +54,9 @@ class Corpus:
         if self.data.random_examples:
             return
         examples = self._training_data() if self.split else self._test_sets()
-        yield from self._in_both_directions(examples) if self.data.both_directions else examples
+        # A preference cannot be turned round, so a generation run's pairs come in the directions that it wrote.
+        turns = self.data.both_directions and not self.data.preferences
+        yield from self._in_both_directions(examples) if turns else examples
         if self._position:
             self._position[1].fraction = lambda: 1.0
 

@@ -18,12 +18,16 @@ class Example(NamedTuple):
     origin: str = ""
     # As JSON: a conversation's tools and template variables, and what each turn has besides its role and content.
     details: str = ""
+    # Of a preference pair, whose `target` is the chosen reply: the same example with the rejected reply.
+    rejected: "Example | None" = None
+    # Of a preference pair: the reference translation, if it has one. Nothing may be scored against the chosen reply.
+    reference: str = ""
 
     @property
     def size(self) -> int:
         """In bytes of UTF-8."""
         text = "".join(content for _, content in self.messages) if self.messages else self.source + self.target
-        return len((text + self.details).encode())
+        return len((text + self.details).encode()) + (self.rejected.size if self.rejected else 0)
 
     def conversation(self) -> tuple[list[dict[str, Any]], list[Any] | None]:
         """Give its messages and its tools, as a chat template takes them."""

@@ -16,6 +16,8 @@ _MANY_TRANSLATIONS = 20
 
 def key_of(example: Example) -> int:
     """The same for a pair in either direction. It has no seed, so that all runs are validated on the same examples."""
+    if example.rejected:
+        return _hash(f"{key_of(example._replace(rejected=None))} {key_of(example.rejected)}")
     if example.messages:
         return _hash(repr(example.messages) + example.details)
     source, target = example.source, example.target

@@ -44,13 +44,13 @@ def locate_data(spec: Spec, root: Root, awaited: Mapping[str, PlannedSpec]) -> D
 
 
 def _with_awaited_tasks(data: DataSpec, awaited: Mapping[str, PlannedSpec]) -> DataSpec:
-    """There is no file to look into yet. What a run holds out has that run's task."""
+    """There is no file to look into yet. What a run holds out, or ranks, has that run's task."""
 
     def task(key: str, source: SourceSpec) -> str | None:
         earlier = awaited.get((source.path or "").removeprefix(inputs.RUN_PREFIX))
         if earlier is None or source.task or data.task != "auto":
             return source.task
-        if earlier.action.data_file or len(Mixture(earlier.data).tasks) > 1:
+        if (earlier.action.data_file and not data.preferences) or len(Mixture(earlier.data).tasks) > 1:
             reason = f"cannot be told from what {earlier.name} has not written yet"
             raise Refused(Problem(f"{key}.task", None, reason, "Set it to translation, chat, completion or text."))
         return earlier.data.task

@@ -101,6 +101,8 @@ class SentenceSearch:
         texts: Sequence[str] = example[:2]
         if example.messages:
             texts = [prompt_of(example), *(text for _, text in example.messages)]
+        if example.rejected:
+            texts = [*texts, example.rejected.target]
         for text in map(plain, texts):
             if (number := self._numbers.get(hash(text))) is not None:
                 found.append(number)

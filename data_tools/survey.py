@@ -63,7 +63,11 @@ class Summary(NamedTuple):
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Summary":
         def examples(rows: list[Any]) -> tuple[Example, ...]:
-            return tuple(Example._make([*row[:3], tuple(map(tuple, row[3])), *row[4:]]) for row in rows)
+            return tuple(map(example, rows))
+
+        def example(row: list[Any]) -> Example:
+            found = Example(*row)
+            return found._replace(messages=tuple(map(tuple, row[3])), rejected=found.rejected and example(row[7]))
 
         return cls(**values)._replace(
             samples=examples(values["samples"]),
@@ -105,7 +109,7 @@ class _Tally:
 
     def add(self, examples: Iterable[Example], samples: dict[Any, Example]) -> None:
         for example in examples:
-            if example.messages or not self.count:
+            if example.messages or example.rejected or not self.count:
                 _note_shape(example, samples)
                 size = example.size
             else:
@@ -203,7 +207,8 @@ def _scale_of(part: Part, sample: Sample, scales: dict[str, float]) -> float:
 
 
 def _directions(origin: str, corpus: Corpus) -> int:
-    return 2 if corpus.data.both_directions and corpus.mixture.data_of(origin).task == "translation" else 1
+    turns = corpus.data.both_directions and not corpus.data.preferences
+    return 2 if turns and corpus.mixture.data_of(origin).task == "translation" else 1
 
 
 def _times(part: Part, scale: float) -> Part:
@@ -240,4 +245,7 @@ def _shortened(example: Example, characters: int) -> Example:
         return text if len(text) <= characters else text[: characters // 2] + text[-characters // 2 :]
 
     messages = tuple((role, cut(text)) for role, text in example.messages)
-    return example._replace(source=cut(example.source), target=cut(example.target), messages=messages)
+    rejected = example.rejected and _shortened(example.rejected, characters)
+    return example._replace(
+        source=cut(example.source), target=cut(example.target), messages=messages, rejected=rejected
+    )

@@ -194,8 +194,17 @@ def _as_record(example: Example, mixture: Mixture) -> dict[str, Any]:
     record: dict[str, Any] = {"set": example.origin} if example.origin else {}
     if data.task == "chat":
         given = zip(("tools", "chat_template_kwargs"), example.template_inputs(), strict=True)
-        return record | {"messages": example.conversation()[0]} | {name: value for name, value in given if value}
+        turns = example.conversation()[0]
+        record |= (
+            {"chosen": turns, "rejected": example.rejected.conversation()[0]}
+            if example.rejected
+            else {"messages": turns}
+        )
+        return record | {name: value for name, value in given if value}
     if data.task == "text":
         return record | {"text": example.target}
     names = (data.source_lang, data.target_lang) if data.task == "translation" else ("prompt", "completion")
+    if example.rejected:
+        record |= {names[0]: example.source} | ({names[1]: example.reference} if example.reference else {})
+        return record | {"chosen": example.target, "rejected": example.rejected.target}
     return record | {names[0]: example.source, names[1]: example.target}

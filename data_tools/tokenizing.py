@@ -26,6 +26,11 @@ class Tokenized(NamedTuple):
     # Which tokens the loss covers; never the first. It is by position, so an end token that is also the pad counts.
     learned: np.ndarray
 
+    def sides(self) -> tuple["Tokenized", "Tokenized"]:
+        """Split a preference pair, which is stored as the prompt, the chosen reply, the prompt and the rejected one."""
+        end = int((self.learned[:-1] & ~self.learned[1:]).argmax()) + 1
+        return Tokenized(self.ids[:end], self.learned[:end]), Tokenized(self.ids[end:], self.learned[end:])
+
 
 class TokenizedDataset(Sequence[Tokenized]):
     @abc.abstractmethod
@@ -109,8 +114,9 @@ class Encoder:
             if self.renderers[origin].task == "text":
                 yield from self._blocks(list(group))
             elif examples := list(self.without_shots(group)):
-                for example, tokens in zip(examples, self._pairs(examples), strict=True):
-                    if tokens and (not self._limit or len(tokens.ids) <= self._limit):
+                encode = self._preferences if examples[0].rejected else self._within_limit
+                for example, tokens in zip(examples, encode(examples), strict=True):
+                    if tokens:
                         yield example, tokens
                     else:
                         self.dropped[self.too_long] += 1
@@ -122,6 +128,15 @@ class Encoder:
 
     def _render(self, example: Example) -> tuple[str, str]:
         return self.renderers[example.origin].render(example)
+
+    def _within_limit(self, examples: Sequence[Example]) -> Iterator[Tokenized | None]:
+        return (one if one and len(one.ids) <= (self._limit or len(one.ids)) else None for one in self._pairs(examples))
+
+    def _preferences(self, examples: Sequence[Example]) -> Iterator[Tokenized | None]:
+        """Encode each preference pair as one example, so that no step or rank parts it. The limit is for each side."""
+        others = [one.rejected._replace(origin=one.origin) for one in examples if one.rejected]
+        for chosen, rejected in zip(self._within_limit(examples), self._within_limit(others), strict=True):
+            yield chosen and rejected and Tokenized(*map(np.concatenate, zip(chosen, rejected, strict=True)))
 
     def _pairs(self, examples: Sequence[Example]) -> Iterator[Tokenized | None]:
         """Give None for an example that is far too long, which is not tokenized to its end."""

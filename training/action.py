@@ -1,12 +1,13 @@
 """The `training` and `finetuning` actions."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import transformers
 
 from batchyard.data_tools.examples import Example
@@ -47,7 +48,13 @@ class _Data:
 
 def train(spec: PlannedSpec, context: Context) -> dict[str, Any]:
     context.begin("starting")
-    device = devices.connect(spec, context)
+    return train_with(RunTrainer, spec, context, devices.connect(spec, context))
+
+
+def train_with(
+    make_trainer: Callable[..., RunTrainer], spec: PlannedSpec, context: Context, device: torch.device
+) -> dict[str, Any]:
+    """Tokenize, train, validate and save on connected ranks. `make_trainer` takes `RunTrainer`'s arguments."""
     precision = devices.resolve_precision(spec.model.precision, device)
     source = ModelSource(spec).open()
     data = _random_data(source) if spec.data.random_examples else _tokenized_data(source, context)
@@ -72,7 +79,7 @@ def train(spec: PlannedSpec, context: Context) -> dict[str, Any]:
         unsuited = "NEFTune's noise depends on a row's length" if arguments.neftune_noise_alpha else why_unsuited(model)
         if unsuited and context.rank == 0:
             print(f"Examples are padded, not packed: {unsuited}.")
-        trainer = RunTrainer(
+        trainer = make_trainer(
             spec,
             context,
             checkpoints,

@@ -35,6 +35,9 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
     yield from check_model(spec)
     if spec.model.name is None:
         return
+    if spec.data.preferences and "preference" not in spec.action.settings:
+        reason = f"action={spec.action.name} would learn the rejected replies too"
+        yield Problem("data.preferences", None, reason, "Use action=preference, or leave it out.")
     summary, problems = check_data(spec, split=True)
     lengths = Lengths(spec, summary, split=True)
     yield from check_positions(

@@ -73,7 +73,7 @@ def check_memory(spec: PlannedSpec, lengths: Lengths) -> Iterator[Problem]:
     steps = range(_LENGTH_STEP, settings.length, _LENGTH_STEP)
     if fitting := bisect.bisect(steps, False, key=lambda length: not fits(settings_at(length))):
         loss = "" if lengths.is_blocks else ", which leaves out longer examples"
-        fix = f"It fits with data.max_length={steps[fitting - 1]}{loss}. {fix}"
+        fix = f"It fits with data.max_length={steps[fitting - 1] // lengths.sequences}{loss}. {fix}"
     if not memory.holds(needed := peak_bytes(shape, settings)):
         yield memory.too_small(spec, "training", needed, settings.length, fix)
     if host and not host.holds(needed := on_host(settings)):

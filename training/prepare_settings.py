@@ -8,7 +8,7 @@ from batchyard.spec.section import Count, Duration, Text
 from batchyard.spec.settings import Settings
 from batchyard.spec.spec import PlannedSpec
 
-_TRAIN = "batchyard.training.action:train"
+_READS_TOKENS = ("batchyard.training.action:train", "batchyard.training.preference.action:prefer")
 
 
 class PrepareSpec(Settings):
@@ -64,7 +64,7 @@ class PrepareSpec(Settings):
 
 def _is_worth_a_job(spec: PlannedSpec) -> bool:
     """Whether GPUs would wait while a corpus is tokenized of which the checks saw only a sample."""
-    if spec.action.run != _TRAIN or not spec.placement.gpus_per_node or "data" not in spec.fingerprints:
+    if spec.action.run not in _READS_TOKENS or not spec.placement.gpus_per_node or "data" not in spec.fingerprints:
         return False
     from batchyard.data_tools.sizes import is_large
 

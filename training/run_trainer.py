@@ -25,9 +25,11 @@ from batchyard.training.validation import Validator
 class RunTrainer(StepTrainer):
     """Start it with `recovery.train`."""
 
+    validator_class = Validator
+
     def __init__(self, spec: PlannedSpec, context: Context, checkpoints: Checkpoints, **options: Any) -> None:
         super().__init__(spec, context, **options)
-        self.recorder, self.validator = Recorder(self), Validator(self)
+        self.recorder, self.validator = Recorder(self), self.validator_class(self)
         self.recovery = Recovery(
             self,
             spec,
@@ -70,14 +72,17 @@ class RunTrainer(StepTrainer):
                 # Without ZeRO, DeepSpeed sets its optimizer up by a step on zero gradients, which Adam would count.
                 self.model_wrapped.optimizer.optimizer.state.clear()
                 self.model_wrapped.optimizer.refresh_fp32_params()
-        is_at_start = self.state.global_step == self.spec.first_step
-        if is_at_start and self.spec.first_step:
+        if self.spec.first_step and self.state.global_step == self.spec.first_step:
             # A cooldown begins at the rate that the checkpoint had got to. Its own checkpoints keep this.
             self.lr_scheduler.base_lrs = list(self.lr_scheduler.get_last_lr())
-        if is_at_start and self.eval_dataset:
-            self.validator.record_baseline()
+        self.before_steps()
         devices.forget_peak_memory(self.args.device)
         return prepared
+
+    def before_steps(self) -> None:
+        """Do what needs the model ready on its devices, before this attempt's first step."""
+        if self.eval_dataset and self.state.global_step == self.spec.first_step:
+            self.validator.record_baseline()
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         self.recorder.start_step()
@@ -95,6 +100,7 @@ class RunTrainer(StepTrainer):
         row = self.recorder.end_step(
             step, loss=tr_loss.clone(), grad_norm=grad_norm, learning_rate=learning_rate, epoch=self.state.epoch
         )
+        row |= self.step_figures
         tr_loss.zero_()
 
         epoch_ended = step == total or float(self.state.epoch).is_integer()

@@ -65,6 +65,8 @@ class StepTrainer(transformers.Trainer):
         self.micro_batch = batching.MicroBatch(choice.tokens, examples, packed, head_share)
         # Of the last step: its real tokens on all ranks, and this rank's floating-point operations.
         self.step_tokens, self.step_operations = 0, 0.0
+        # What a subclass wants recorded of the last step, beside its loss.
+        self.step_figures: dict[str, float] = {}
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         prepared = super()._prepare_for_training(*args, **kwargs)
@@ -110,8 +112,11 @@ class StepTrainer(transformers.Trainer):
                     loss += super().training_step(model, {"examples": _Examples(batch)}, learned_tokens)
         self.accelerator.gradient_state._set_sync_gradients(True)
         self.step_tokens = int(self.train_dataset.lengths(inputs["step"]).sum())
-        self.step_operations = sum(self._work.of_batch(batch, packed=self.likelihood.packed) for batch in batches)
+        self.step_operations = sum(map(self.operations_of, batches))
         return loss
+
+    def operations_of(self, batch: list[Tokenized]) -> float:
+        return self._work.of_batch(batch, packed=self.likelihood.packed)
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None

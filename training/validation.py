@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from batchyard.data_tools.batching import MicroBatch
 from batchyard.data_tools.examples import Example
 from batchyard.data_tools.mixture import Mixture
 from batchyard.data_tools.tokenizing import Encoder
@@ -37,6 +38,21 @@ class Validator:
         self.seconds = 0.0
         # The indices of each source's held-out examples.
         self.by_source: dict[str, np.ndarray] = {}
+
+    @property
+    def micro_batch(self) -> MicroBatch:
+        """The most that one pass without gradients takes."""
+        limit, size = self._trainer.micro_batch, self._spec.trainer.per_device_eval_batch_size
+        return dataclasses.replace(limit, examples=size) if size else limit
+
+    @contextlib.contextmanager
+    def without_gradients(self) -> Iterator[Any]:
+        """Give the model to call for passes that train nothing."""
+        trainer = self._trainer
+        model = trainer.model_wrapped if trainer.is_deepspeed_enabled else trainer.model
+        model.eval()
+        with torch.no_grad(), trainer.accelerator.autocast():
+            yield model
 
     def record_baseline(self) -> None:
         scores = self._measure()
@@ -92,17 +108,15 @@ class Validator:
                 files.remove_folder(other)
 
     def _measure(self) -> dict[str, float]:
-        trainer, began = self._trainer, time.monotonic()
-        model = trainer.model_wrapped if trainer.is_deepspeed_enabled else trainer.model
-        model.eval()
-        with torch.no_grad(), trainer.accelerator.autocast(), self._context.busy("validating"):
-            scores = self._losses(model)
+        began = time.monotonic()
+        with self.without_gradients() as model, self._context.busy("validating"):
+            scores = self.losses(model)
             scores |= self._translation_scores() if self._spec.trainer.eval_translations else {}
         self.seconds = time.monotonic() - began
         return scores
 
-    def _losses(self, model: Any) -> dict[str, float]:
-        """Over tokens, unlike `Trainer.evaluate`, whose mean over batches depends on their size."""
+    def losses(self, model: Any) -> dict[str, float]:
+        """Give the mean loss of the held-out tokens. That of `Trainer.evaluate` would depend on the batch size."""
         sets = self.by_source or {"": np.arange(len(self._trainer.eval_dataset))}
         sums = {name: self._summed_loss(model, indices) for name, indices in sets.items()}
         loss, tokens = map(sum, zip(*sums.values(), strict=True))
@@ -111,9 +125,7 @@ class Validator:
         return {"eval_loss": loss / tokens, **own}
 
     def _summed_loss(self, model: Any, indices: np.ndarray) -> tuple[float, int]:
-        trainer, context, limit = self._trainer, self._context, self._trainer.micro_batch
-        if size := self._spec.trainer.per_device_eval_batch_size:
-            limit = dataclasses.replace(limit, examples=size)
+        trainer, context, limit = self._trainer, self._context, self.micro_batch
         total, tokens = torch.zeros((), dtype=torch.float64, device=trainer.args.device), 0
         at_once = _EXAMPLES_PER_RANK_AT_ONCE * context.world_size
         with trainer.likelihood.active():
@@ -158,7 +170,9 @@ class Validator:
         # Rows of format 1 name no source, and all of its sources are alike.
         unnamed = "" if self._spec.data.validation_inputs else next(iter(mixture.parts))
         for row in files.read_json_lines(self._context.run.validation_file):
-            if (data := mixture.data_of(origin := row.get("set", unnamed))).task == "translation":
+            data = mixture.data_of(origin := row.get("set", unnamed))
+            # A preference pair may have no reference.
+            if data.task == "translation" and data.target_lang in row:
                 pair = Example(row[data.source_lang], row[data.target_lang], origin=origin)
                 by_origin.setdefault(origin, []).append(pair)
         in_turn = (pair for row in itertools.zip_longest(*by_origin.values()) for pair in row if pair)

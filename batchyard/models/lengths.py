@@ -33,13 +33,15 @@ class Lengths:
         self._limit = (spec.data.max_length if split else None) or self._positions
         self._wrapping = max(_wrapping_bytes(mixture.prompt_of(name, spec.prompt)) for name in mixture.parts)
         self._wrapping += _TEMPLATE_TOKENS * mixture.uses_chat_template(spec.prompt)
+        # How many sequences make an example. The limit is for each, and the lengths given here are of all together.
+        self.sequences = 2 if spec.data.preferences else 1
 
     @property
     def at_most(self) -> int:
         """Bound the longest by its bytes, since no token is shorter than one."""
         if self.is_blocks or not self._summary:
-            return self._spec.data.block_length
-        return max(self._block, min(self._bytes, self._limit or self._bytes))
+            return self._spec.data.block_length * self.sequences
+        return max(self._block, min(self._bytes, (self._limit or self._bytes) * self.sequences))
 
     @property
     def longest(self) -> int:
@@ -97,7 +99,7 @@ class Lengths:
     @property
     def _bytes(self) -> int:
         assert self._summary
-        return self._summary.longest_bytes + self._wrapping + 2
+        return self._summary.longest_bytes + (self._wrapping + 2) * self.sequences
 
     @functools.cached_property
     def _counted(self) -> Counts | str | None:

@@ -22,9 +22,9 @@ _CHUNK = {"cpu": 1 << 19, "cuda": LOSS_CHUNK}
 
 
 class Likelihood:
-    def __init__(self, model: Any, device: torch.device, *, packed: bool) -> None:
+    def __init__(self, model: Any, device: torch.device, *, packed: bool, with_router_loss: bool = True) -> None:
         self._model, self._device, self.packed = model, device, packed
-        self._router_loss = RouterLoss.of(model)
+        self._router_loss = RouterLoss.of(model) if with_router_loss else None
 
     def active(self) -> contextlib.AbstractContextManager[None]:
         """Around the backward pass too, which may run layers again."""

@@ -233,7 +233,8 @@ def _search(texts: list[str], run: _Learned, remember: bool) -> list[int] | None
 
     def find(examples: Iterator[Example]) -> list[int]:
         search, task_of = SentenceSearch(texts), Mixture(run.data).task_of
-        trained = (example for example in examples if not (example.held_out or example.backward))
+        # A backward example repeats a forward one, unless it is a preference pair.
+        trained = (one for one in examples if not one.held_out and (one.rejected or not one.backward))
         return sorted({number for example in trained for number in search.found_in(example, task_of(example))})
 
     try:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from batchyard.spec.section import Count, Fraction, Number, Positive, Section, Text, Whole
+from batchyard.spec.section import Count, Fraction, NonNegative, Number, Positive, Section, Text, Whole
 
 INPUT_KEYS = ("path", "source", "target")
 Task = Literal["auto", "translation", "text", "completion", "chat"]
@@ -60,8 +60,8 @@ class Input(Section):
     """One of two line-aligned files."""
     target: Text | None = None
     """The other."""
-    columns: Annotated[list[Text], Field(min_length=1, max_length=2)] | None = None
-    """By name, or by number from 1 in a table without a header."""
+    columns: Annotated[list[Text], Field(min_length=1, max_length=3)] | None = None
+    """By name, or by number from 1 in a table without a header. Preferences have three: prompt, chosen, rejected."""
     encoding: Annotated[Text, AfterValidator(_check_encoding)] | None = None
     """Where it is not UTF-8, in place of a guess."""
     subset: Text | None = None
@@ -95,6 +95,17 @@ class SourceSpec(Input):
         return bool(self.task or self.source_lang or self.target_lang or self.prompt)
 
 
+class PreferencesSpec(Section):
+    """How a generation run's outputs become preference pairs: for each source, the best against the worst."""
+
+    metric: Text | None = None
+    """The one that ranks them. Unset, the first that the generation run scored."""
+    with_reference: bool = False
+    """Rank the reference translation with the outputs."""
+    min_margin: NonNegative = 0
+    """Leave out a pair whose scores differ by less."""
+
+
 class DataSpec(Input):
     task: Task = "auto"
     """`auto` goes by the columns."""
@@ -108,6 +119,8 @@ class DataSpec(Input):
     """The same for the target."""
     optional_target: bool | None = None
     """Read sources and prompts that have no target too, as `action=generation` does."""
+    preferences: PreferencesSpec | None = None
+    """Read a chosen and a rejected reply for each prompt, as `action=preference` does."""
     both_directions: bool = False
     """Use every pair both ways."""
     max_length: Count | None = None

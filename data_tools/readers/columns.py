@@ -7,7 +7,7 @@ from batchyard.data_tools import format_1_languages
 from batchyard.data_tools.examples import Example
 from batchyard.data_tools.inputs import RUN_PREFIX
 from batchyard.data_tools.languages import code_of, labels_for
-from batchyard.data_tools.readers import conversations, format_1, generations
+from batchyard.data_tools.readers import conversations, format_1, generations, preferences
 from batchyard.data_tools.readers.conversations import text_of
 from batchyard.data_tools.readers.reading import Reading, Records
 from batchyard.spec.data import Task
@@ -43,6 +43,8 @@ def are_numbers(reading: Reading) -> bool:
 def _candidates_of(reading: Reading) -> list[Choice]:
     """In order of preference."""
     task, languages = reading.data.task, (reading.data.source_lang, reading.data.target_lang)
+    if reading.data.preferences:
+        return [Choice(*found) for found in preferences.candidates(reading)]
     if named := tuple(reading.source.columns or ()):
         has_source = len(named) == 2 or reading.data.optional_target
         return [Choice(task if task != "auto" else "translation" if has_source else "text", named)]
@@ -99,16 +101,21 @@ def not_found(where: str, names: Iterable[str], reading: Reading) -> RunError:
     return RunError(f"{where} has the columns {has}; it needs text under {needs}. Name others as data.columns.")
 
 
-def flattened(records: Records) -> Records:
+def flattened(records: Records, reading: Reading) -> Records:
     """The Hub's translation corpora keep the languages one level down."""
+    if reading.data.preferences:
+        yield from records
+        return
     for number, record in records:
         inner = record.get("translation")
         yield number, inner if isinstance(inner, dict) else generations.as_example(record)
 
 
 def task_of(records: Records, reading: Reading) -> Task | None:
-    for _, record in flattened(records):
+    for _, record in flattened(records, reading):
         if choice := choose(tuple(record), reading):
+            if reading.data.preferences:
+                return preferences.task_of(record, *choice)
             return "chat" if isinstance(record[choice.names[0]], list) else choice.task
         break
     return None
@@ -121,7 +128,7 @@ def examples(records: Records, where: str, reading: Reading) -> Iterator[Example
     # What a run held out of each source is a subset of its file.
     subset = reading.source.subset if where.startswith(RUN_PREFIX) else None
     records = ((number, record) for number, record in records if record.get("set") == subset) if subset else records
-    for count, (number, record) in enumerate(flattened(records)):
+    for count, (number, record) in enumerate(flattened(records, reading)):
         if pair := sides.get(names := tuple(record)):
             source, target = record[pair[0]], record[pair[1]]
             # Most records of a large corpus, which are spared the tests for all other kinds.
@@ -130,12 +137,16 @@ def examples(records: Records, where: str, reading: Reading) -> Iterator[Example
                 continue
         if names not in choices:
             found = choices[names] = choose(names, reading)
-            if found and found.task == "translation" and len(found.names) == 2 and not _is_alpaca(found):
+            is_plain = found and len(found.names) == 2 and not (_is_alpaca(found) or reading.data.preferences)
+            if found and is_plain and found.task == "translation":
                 sides[names] = found.names
             seen |= dict.fromkeys(names)
         if choice := choices[names]:
             complete = True
             try:
+                if reading.data.preferences:
+                    yield preferences.example_of(record, *choice, reading.data)
+                    continue
                 is_open = reading.data.optional_target and len(choice.names) == 1
                 yield _example(*(_answered(record, choice) if is_open else (record, choice)), reading.format_version)
             except conversations.LeftOut as reason:

@@ -22,7 +22,7 @@ class LeftOut(Exception):
 def example_of(turns: Sequence[Any], record: Mapping[str, Any]) -> Example:
     """Raises ValueError for what cannot be honoured."""
     if record.get("chosen") or record.get("rejected"):
-        raise ValueError("has chosen and rejected replies, as a preference file does. Make `chosen` the last turn")
+        raise ValueError("has chosen and rejected replies, as a preference file does. Use action=preference")
     if media := next((name for name in ("images", "image", "audios", "videos") if record.get(name)), None):
         raise ValueError(f"has {media}, and only text is trained on")
     messages = [_message(turn) for turn in turns]
@@ -50,6 +50,19 @@ def example_of(turns: Sequence[Any], record: Mapping[str, Any]) -> Example:
 
 def awaits_reply(turns: Sequence[Any]) -> bool:
     return bool(turns) and _message(turns[-1])["role"] != "assistant"
+
+
+def has_question(turns: Sequence[Any]) -> bool:
+    return any(_message(turn)["role"] == "user" for turn in turns)
+
+
+def begins_with(turns: Sequence[Any], opening: Sequence[Any]) -> bool:
+    return list(map(_message, turns[: len(opening)])) == list(map(_message, opening))
+
+
+def unlearned(turns: Sequence[Any]) -> list[Message]:
+    """Give these turns with their replies only seen, whatever weights they have."""
+    return [_turn(turn) | {"weight": 0} for turn in turns]
 
 
 def refuse_unwanted(record: Mapping[str, Any]) -> None:

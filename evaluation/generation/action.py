@@ -70,12 +70,20 @@ def generate(spec: PlannedSpec, context: Context) -> dict[str, Any]:
     for reason, number in dropped.items():
         print(f"Left out: {number:,} {reason}.")
     counts = {"examples": count, "outputs": len(everything), "cut_short": sum(one.cut_short for one in everything)}
+    scores = [_of_outputs(own, spec.generation.num_return_sequences) for own in scores]
     return counts | _means(scores, spec.metrics) | {"dropped": dict(dropped)}
 
 
 def _scored(batch: Sequence[tuple[Example, list[Translation]]], spec: PlannedSpec) -> list[Scores]:
-    """Score each output of these examples, which are all of one test set, by each metric."""
-    flat = [(example.source, output.text, example.target) for example, outputs in batch for output in outputs]
+    """Score each output of these examples, which are all of one test set, by each metric.
+
+    A reference is scored after them as one more output, so that preference tuning can rank it with them.
+    """
+    flat = [
+        (example.source, text, example.target)
+        for example, outputs in batch
+        for text in [output.text for output in outputs] + [example.target] * bool(example.target)
+    ]
     sources, hypotheses, references = map(list, zip(*flat, strict=True))
     language, scores = Mixture(spec.data).languages_of(batch[0][0])[1], [Scores() for _ in batch]
     for name in spec.metrics:
@@ -88,7 +96,10 @@ def _scored(batch: Sequence[tuple[Example, list[Translation]]], spec: PlannedSpe
 def _row(example: Example, outputs: list[Translation], scores: Scores, mixture: Mixture) -> dict[str, Any]:
     """Make one example's row of `generations.jsonl`."""
     row: dict[str, Any] = {"source": example.source, "reference": example.target or None}
-    row |= {"outputs": [one.text for one in outputs], "scores": scores, "cut_short": [one.cut_short for one in outputs]}
+    row |= {"outputs": [one.text for one in outputs], "scores": _of_outputs(scores, len(outputs))}
+    row["cut_short"] = [one.cut_short for one in outputs]
+    if of_reference := {name: values[-1] for name, values in scores.items() if len(values) > len(outputs)}:
+        row["reference_scores"] = of_reference
     if mixture.task_of(example) == "translation":
         row["source_lang"], row["target_lang"] = mixture.languages_of(example)
     elif example.messages:
@@ -96,6 +107,10 @@ def _row(example: Example, outputs: list[Translation], scores: Scores, mixture: 
         row |= {"messages": turns[:-1]} | ({"tools": tools} if tools else {})
         row |= {"chat_template_kwargs": variables} if variables else {}
     return row | ({"set": name} if (name := set_of(example, mixture)) else {})
+
+
+def _of_outputs(scores: Scores, count: int) -> Scores:
+    return {name: values[:count] for name, values in scores.items()}
 
 
 def _means(scores: Sequence[Scores], metrics: Sequence[str]) -> dict[str, float]:

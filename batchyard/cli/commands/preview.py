@@ -81,12 +81,14 @@ def _row(example: Any, tokens: Any, encoder: Any) -> dict[str, Any]:
     labels = [token if learned else _IGNORED_LABEL for token, learned in zip(ids, tokens.learned, strict=True)]
     # A block of running text holds several documents, or a part of one.
     target = encoder.tokenizer.decode(ids) if encoder.renderers[example.origin].task == "text" else example.target
-    return {"source": example.source, "target": target, "input_ids": ids, "labels": labels}
+    rejected = {"rejected": example.rejected.target} if example.rejected else {}
+    return {"source": example.source, "target": target, **rejected, "input_ids": ids, "labels": labels}
 
 
 def _lines(number: int, row: dict[str, Any], tokenizer: Any) -> Iterator[str]:
     is_learned = [label != _IGNORED_LABEL for label in row["labels"]]
     yield f"Example {number}: {len(is_learned)} tokens, {sum(is_learned)} learned"
+    verbs = iter(("prefers", "rejects")) if "rejected" in row else itertools.repeat("learns")
     for learned, part in itertools.groupby(zip(is_learned, row["input_ids"], strict=True), key=lambda pair: pair[0]):
         # As a literal, so that spaces and line breaks show, and no sentence can drive the terminal.
-        yield f"  {'learns' if learned else 'sees':<8}{tokenizer.decode([token for _, token in part])!r}"
+        yield f"  {next(verbs) if learned else 'sees':<8}{tokenizer.decode([token for _, token in part])!r}"

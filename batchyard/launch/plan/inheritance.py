@@ -79,7 +79,8 @@ def _inherit_from(spec: Spec, point: Point, run_id: str, trained: PlannedSpec) -
 
 def _data(own: DataSpec, point: Point, run_id: str, trained: DataSpec) -> DataSpec:
     values = {name: getattr(trained, name) for name in _DATA_KEYS}
-    if own.path and own.path.startswith(SAMPLE_PREFIX):
+    # What a run held out has no rejected replies.
+    if own.path and own.path.startswith(SAMPLE_PREFIX) and not own.preferences:
         values["path"] = RUN_PREFIX + run_id
     return own.model_copy(update={name: value for name, value in values.items() if f"data.{name}" not in point})
 

@@ -1,0 +1,1 @@
+"""Preference tuning: DPO and CPO, with the losses of TRL's trainers."""

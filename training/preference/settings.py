@@ -1,0 +1,56 @@
+"""Which preference loss is trained with. The keys are TRL's own."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from batchyard.spec.section import NonNegative, Number, Positive, Text
+from batchyard.spec.settings import Settings
+
+# The keys that only one method has.
+OWN_KEYS = {
+    "dpo": ("loss_weights", "ld_alpha", "f_divergence_type", "f_alpha_divergence_coef", "discopop_tau"),
+    "cpo": ("cpo_alpha", "simpo_gamma", "alpha"),
+}
+
+
+class PreferenceSpec(Settings):
+    """All but `method` are those of TRL's `DPOConfig` or `CPOConfig`; unset, they keep its default."""
+
+    method: Literal["dpo", "cpo"] = "dpo"
+    """DPO compares with the run's starting model. CPO has no reference, and also learns the chosen reply."""
+    beta: Positive = 0.1
+    """The higher, the less the model moves."""
+    loss_type: Text | Annotated[list[Text], Field(min_length=1)] = "sigmoid"
+    """One of [TRL's](preference.md#methods-and-losses). DPO also takes a list, and sums them."""
+    label_smoothing: Annotated[NonNegative, Field(lt=0.5)] | None = None
+    """The share of pairs that are taken to be the wrong way round."""
+    disable_dropout: bool = True
+    """Turn off the model's dropout, and the adapter's."""
+
+    loss_weights: list[NonNegative] | None = None
+    """DPO: one for each `loss_type`."""
+    ld_alpha: Annotated[NonNegative, Field(le=1)] | None = None
+    """DPO: the weight of the tokens by which one reply is longer than the other."""
+    f_divergence_type: Literal["reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"] | None = None
+    """DPO: how the distance from the reference model is measured."""
+    f_alpha_divergence_coef: Positive | None = None
+    """DPO: for `alpha_divergence`."""
+    discopop_tau: Positive | None = None
+    """DPO: the temperature of `discopop`."""
+
+    cpo_alpha: NonNegative | None = None
+    """CPO: the weight of the chosen reply's own loss."""
+    simpo_gamma: NonNegative | None = None
+    """CPO: the margin of `simpo`."""
+    alpha: Annotated[float, Field(allow_inf_nan=False), Number] | None = None
+    """CPO: the shape of AlphaPO's reward."""
+
+    @property
+    def loss_types(self) -> list[str]:
+        return [self.loss_type] if isinstance(self.loss_type, str) else self.loss_type
+
+    def for_trl(self) -> dict[str, Any]:
+        """Give the arguments of the method's config in TRL."""
+        given = self.model_dump(include={"beta", "label_smoothing", *OWN_KEYS[self.method]}, exclude_none=True)
+        return given | {"loss_type": self.loss_types if self.method == "dpo" else self.loss_types[0]}
