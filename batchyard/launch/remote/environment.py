@@ -5,7 +5,6 @@ unless their torch does not run batchyard there.
 """
 
 import dataclasses
-import hashlib
 import importlib.metadata
 import json
 import os
@@ -34,6 +33,7 @@ from batchyard.launch.remote.build_job import run_build
 from batchyard.launch.remote.own_packages import is_project, stamp_of_own_packages
 from batchyard.launch.remote.site import Site
 from batchyard.spec.cluster import ClusterSpec
+from batchyard.spec.digest import json_digest
 from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.spec import Spec
 
@@ -58,8 +58,7 @@ class _Build:
     def folder(self, site: Site) -> Path:
         """Return the venv's folder. Its name is a hash of all that goes into it, so a change makes a new venv."""
         content = [dataclasses.asdict(self.base), self.site_folders, self.container[-1:], self.files]
-        digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-        return site.root.staged_dir / "environments" / digest[:12]
+        return site.root.staged_dir / "environments" / json_digest(content, 12)
 
     def packages(self, site: Site) -> Path:
         return self.folder(site) / f"lib/python{self.base.version.rpartition('.')[0]}/site-packages"
