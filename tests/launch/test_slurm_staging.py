@@ -84,7 +84,7 @@ def test_staging_goes_on_and_changes_nothing_under_a_queued_job(laptop, home, cl
         (sshd.dir / "cut").touch()
         done = laptop.run(*stage, "--json")
         first = json.loads(done.stdout)
-        assert "broke; going on" in done.stderr
+        assert "broke; resuming" in done.stderr
         packages = sum(path.stat().st_size for path in root.glob("staged/wheels/**/*.*") if path.is_file())
         assert first["bytes_sent"] < left + packages + 2_000_000
         assert not cluster.queue()
