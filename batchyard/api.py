@@ -45,6 +45,8 @@ class RunPlan:
     name: str | None = None
     # The ids of the runs that it waits for.
     after: list[str] = field(default_factory=list)
+    # `seconds`, `cost`, a `time` limit to suit, and the run that they are `based_on`. None without such a run.
+    estimate: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,8 @@ def plans_of(submission: Submission) -> list[RunPlan]:
         cost = Cost(round(amount, 6), run.spec.cluster.billing.unit, round(most, 6))
         script = (job.script or None) if job else None
         placed, links = (where.qos, where.partition, where.nodes), (run.spec.label, list(run.after))
-        plans.append(RunPlan(run.id, *placed, cost, script, run.point, not job, run.spec, *links))
+        estimate = vars(found) if (found := submission.estimates.get(run.id)) else None
+        plans.append(RunPlan(run.id, *placed, cost, script, run.point, not job, run.spec, *links, estimate))
     return plans
 
 

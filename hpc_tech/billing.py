@@ -7,18 +7,32 @@ from batchyard.spec.cluster import ClusterSpec, Placement
 
 
 def job_cost(cluster: ClusterSpec, placement: Placement) -> float:
-    """The cost of one job that runs to its time limit."""
+    """Return the cost of one job that runs to its time limit."""
+    return allocation_cost(cluster, placement, 60 * (placement.minutes or 0))
+
+
+def allocation_cost(
+    cluster: ClusterSpec, placement: Placement, seconds: float, gpus: int | None = None, memory_gb: float | None = None
+) -> float:
+    """Return the cost of holding a placement's nodes. `gpus` and `memory_gb` are a node's, where Slurm has told them.
+
+    The cores are always those that were asked for, since some sites' Slurm counts threads.
+    """
     if cluster.scheduler == "local":
         return 0.0
+    # What a passed-through option adds is not in the placement, so until it is known, the most is stated.
+    unknown = ("exclusive",) if memory_gb else ("exclusive", "mem")
+    may_take_all = any(value and name.startswith(unknown) for name, value in cluster.sbatch.items())
+    if gpus or memory_gb:
+        given = {"gpus_per_node": gpus or placement.gpus_per_node, "memory_gb": memory_gb or placement.memory_gb}
+        placement = placement.model_copy(update=given)
     rate = (placement.queue and placement.queue.per_node_hour) or cluster.billing.per_node_hour
-    return placement.nodes * (placement.minutes or 0) / 60 * rate * _billed_share(cluster, placement)
+    return placement.nodes * seconds / 3600 * rate * (1.0 if may_take_all else _billed_share(cluster, placement))
 
 
 def _billed_share(cluster: ClusterSpec, placement: Placement) -> float:
     billing, node = cluster.billing, placement.node
-    # What a passed-through option adds is not in the placement, so the most that it could cost is stated.
-    may_take_all = any(value and name.startswith(("exclusive", "mem")) for name, value in cluster.sbatch.items())
-    if not billing.shares or node is None or takes_whole_nodes(placement) or may_take_all:
+    if not billing.shares or node is None or takes_whole_nodes(placement):
         return 1.0
     shares = {
         "gpus": placement.gpus_per_node / (node.gpus or math.inf),

@@ -53,6 +53,8 @@ def check_passed_options(cluster: ClusterSpec, placement: Placement) -> Iterator
         key = f"cluster.sbatch.{name}"
         if owner := _owner_of(name):
             yield Problem(key, value, "batchyard sets this option", f"Use {owner} instead.", "managed-option")
+        elif cluster.mail and name.startswith("mail"):
+            yield Problem(key, value, "cluster.mail sets this option", "Leave one of them out.", "managed-option")
         elif not re.fullmatch(r"[a-z][a-z0-9-]+", name):
             yield Problem(
                 key, value, "not the long name of an sbatch option", "Write it like cluster.sbatch.mail-type."
@@ -101,6 +103,9 @@ def sbatch_options(cluster: ClusterSpec, placement: Placement, warning_seconds: 
         # B: only the batch script is signalled, and it passes the warning on.
         "signal": f"B:USR2@{min(warning_seconds, 65535)}",
         cluster.gpu_option: _gpu_request(cluster, placement),
+        "mail-user": cluster.mail,
+        # Until the supervisor starts: see launch/job/mail.py.
+        "mail-type": "FAIL" if cluster.mail else None,
     }
     passed = _passed_through(cluster)
     if options.get("gres") and isinstance(extra := passed.get("gres"), str) and "gpu" not in extra:

@@ -57,6 +57,11 @@ class Status:
     def is_active(self) -> bool:
         return self.state in ("pending", "running")
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether it ended without a result, and not to go on."""
+        return self.state in ("failed", "cancelled")
+
     def as_json(self) -> dict[str, Any]:
         fields = {"job_id": self.job_id, "dir": str(self.run.dir), "step": self.step, "reason": self.reason}
         return {

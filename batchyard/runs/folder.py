@@ -90,6 +90,9 @@ class Attempt:
     def rank_log(self, rank: int) -> Path:
         return self.dir / f"rank-{rank}.log"
 
+    def usage_file(self, rank: int) -> Path:
+        return self.dir / f"usage-{rank}.jsonl"
+
     def read(self, record: str) -> Any:
         # Making a Path takes as long as reading the file.
         return files.read_json(f"{self.dir}/{record}.json")

@@ -51,6 +51,15 @@ class TableSpec(Section):
     """Those of the action's own metrics. Scores, losses and speeds in tokens are plotted anyway."""
 
 
+class TimingSpec(Section):
+    """How a run's time is estimated from a completed run of the same model and layout."""
+
+    keys: list[Text] = []
+    """The keys and sections that must also be the same in both."""
+    scale: FunctionName | None = None
+    """Takes the spec, the earlier run and its seconds, and returns seconds or None. Unset, the time is the same."""
+
+
 class ActionSpec(Section):
     name: Text
     """Opens the run's id where no experiment does."""
@@ -77,6 +86,8 @@ class ActionSpec(Section):
     """The file in the run's folder that `data.path=run:RUN` reads. Unset, what it held out."""
     extras: list[Text] = []
     """batchyard's extras that `stage` installs for it, besides those that follow from `reads`."""
+    timing: TimingSpec | None = None
+    """Unset, no time is estimated before the queue."""
     table: TableSpec | None = None
     """Unset, `report` shows all that it returns."""
 

@@ -91,6 +91,8 @@ class Billing(Section):
     """What counts as a whole node's cores, where that is more than a job can ask for."""
     memory_gb: Positive | None = None
     """The same for memory."""
+    balance_command: Text | None = None
+    """The site's command for the allocation's balance, whose output `usage` shows. Only a profile can set it."""
 
 
 class Purge(Section):
@@ -161,6 +163,8 @@ class ClusterSpec(Section):
     """Slurm's name for the GPUs to ask for, which also picks the queues that have them. Unset: `node.gpu_type`."""
     slurm_cluster: SlurmName | None = None
     """What Slurm's commands need after `-M`, where a login node serves several clusters. Unset: `$SLURM_CLUSTERS`."""
+    mail: Annotated[str, StringConstraints(pattern=r"^\w[\w.+@,-]*$")] | None = None
+    """An address to which Slurm sends one mail when a run, a sweep or a pipeline is over."""
     sbatch: dict[str, bool | str | None] = {}
     """More sbatch options, by their long names. `true` gives a bare flag."""
     srun: list[str] = []

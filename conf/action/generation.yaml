@@ -7,6 +7,8 @@ action:
   uses: [generation, metrics, peft.method]
   leaves: [data]
   data_file: generations.jsonl
+  timing:
+    keys: [data, prompt, generation, metrics, peft.method, rehearse, fingerprints.data]
   table:
     set_up: [model.name, model.precision, data.path, generation.num_return_sequences, generation.num_beams,
              generation.do_sample, generation.temperature]

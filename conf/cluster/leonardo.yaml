@@ -31,4 +31,4 @@ storage:
   root: $WORK/batchyard-$USER
   purged: [{path: $CINECA_SCRATCH, days: 40}]
   node_local: [/tmp]
-billing: {unit: core-hours, per_node_hour: 32, shares: [gpus, cores, memory]}
+billing: {unit: core-hours, per_node_hour: 32, shares: [gpus, cores, memory], balance_command: saldo -b}

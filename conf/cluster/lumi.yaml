@@ -32,3 +32,4 @@ billing:
   round_up_to_gpus: true
   cores: 64
   memory_gb: 512
+  balance_command: lumi-allocations

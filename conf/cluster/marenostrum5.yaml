@@ -27,4 +27,4 @@ env:
 storage:
   root: /gpfs/projects/$account/batchyard-$USER
   node_local: [/tmp, /scratch/tmp]
-billing: {unit: core-hours, per_node_hour: 80, shares: [gpus, cores]}
+billing: {unit: core-hours, per_node_hour: 80, shares: [gpus, cores], balance_command: bsc_acct}

@@ -8,18 +8,18 @@ from batchyard.console.messages import command_line, counted, site_words, warn
 from batchyard.console.tables import print_table
 from batchyard.launch.control.cleanup import Cleaner
 from batchyard.launch.control.leftover import sizes
-from batchyard.launch.control.select import select_runs
+from batchyard.launch.control.select import select_several
 from batchyard.runs.folder import Root
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_shared(parser, "root", "any_run", "json")
+    add_shared(parser, "root", "any_runs", "json")
     parser.add_argument("--yes", action="store_true", help="remove what is listed")
 
 
 def run(options: argparse.Namespace) -> int:
     root = Root.locate(options.root)
-    cleaner = Cleaner(root, select_runs(root, options.run) if options.run else None)
+    cleaner = Cleaner(root, select_several(root, options.runs) if options.runs else None)
     leftovers = cleaner.find()
     if options.yes:
         done = list(cleaner.remove(leftovers))
@@ -40,6 +40,6 @@ def run(options: argparse.Namespace) -> int:
     else:
         print_table([(f"{size / 1e6:,.1f} MB", item.path.relative_to(root.dir), item.why) for item, size, _ in done])
         where = site_words() + (["--root", options.root] if options.root else [])
-        again = command_line("clean", *filter(None, [options.run]), *where, "--yes")
+        again = command_line("clean", *options.runs, *where, "--yes")
         print(f"Removed {total}." if options.yes else f"To remove {total}: {again}")
     return int(any(errors for _, _, errors in done))

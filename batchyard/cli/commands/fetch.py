@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from batchyard.cli.remote import require_link
     from batchyard.launch.control.headlines import caveats
+    from batchyard.launch.control.ranking import best_of
     from batchyard.launch.remote import fetch
     from batchyard.spec.storage import load_spec
 
@@ -45,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
         return rows
 
     if options.best:
-        best = fetch.best_of(link.ask(site, ["report", options.run, *where]), options.best)
+        best = best_of(link.ask(site, ["report", options.run, *where]), options.best)
         counts = "".join(f", {CAVEATS[name]}: {count}" for name, count in caveats(best).items())
         print(f"The best {options.best} is {best[options.best]:.4g}, of {best['id']}{counts}.", file=sys.stderr)
         rows, spec = bring(best["id"]), load_spec(here.run(best["id"]).spec_file)

@@ -45,7 +45,7 @@ def carry_out(
         supervisor = submit.start_in_background(jobs[0])
         summary.show_started(jobs, handle, waits=waits)
     elif jobs:
-        summary.show_queued(jobs, submit.queue_on_slurm(jobs), handle)
+        summary.show_queued(submission, jobs, submit.queue_on_slurm(jobs), handle)
     if not waits:
         return None
     final = _wait(submission, supervisor, from_attempt=attempts[0].number if attempts else None)

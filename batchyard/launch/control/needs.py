@@ -43,6 +43,12 @@ class Needs:
         spent = f"{os.path.realpath(self._root.staged_dir)}/"
         named = (place for text in others for place in self._named(text, cwd))
         self._places.update(place for place in named if not (is_completed and place.startswith(spent)))
+        self.add_links(run)
+
+    def __bool__(self) -> bool:
+        return bool(self._places)
+
+    def add_links(self, run: Run) -> None:
         links = (path for path in files_in(run.dir.resolve()) if path.is_symlink())
         # What DeepSpeed converts links to the checkpoint that it came from.
         self._places.update(f"{os.path.realpath(link)}/" for link in links if link.parent.name != "resharded")

@@ -93,7 +93,8 @@ def _claim_job(job: Job, folder: Path, next_job: str | None, submission: Submiss
     carried |= overriding_copies(cluster.software.container, (queue.env if queue else {}) | cluster.env | carried)
     lanes, versions = [[run.id for run in lane] for lane in job.lanes], ranks_versions(job.spec)
     versions = versions and recorded_versions(versions)
-    Manifest(lanes, job.width, str(Path.cwd()), carried, versions, job.spec.sweep.throttle, next_job).write(folder)
+    throttle, mails = job.spec.sweep.throttle, bool(cluster.mail and job.script)
+    Manifest(lanes, job.width, str(Path.cwd()), carried, versions, throttle, next_job, mails).write(folder)
     if job.script:
         files.write_text(folder / executor.SCRIPT_NAME, job.script)
     shared: Claim = {

@@ -6,18 +6,19 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from batchyard.console.messages import as_text, command_line, counted, site_words
-from batchyard.console.tables import print_table
+from batchyard.console.tables import print_table, terminal_width, wrapped
 from batchyard.launch.control.headlines import in_brief, in_words
 from batchyard.launch.control.submit import ClaimedJob
 from batchyard.launch.control.tree import as_tree
 from batchyard.launch.job.policy import max_requeues
+from batchyard.launch.plan.estimate import Estimate
 from batchyard.launch.plan.jobs import Job, links_in
 from batchyard.launch.plan.planned import PlannedRun
 from batchyard.launch.plan.submission import Submission
 from batchyard.launch.snapshot import snapshot_of
 from batchyard.launch.status import Status
 from batchyard.runs.folder import Root, Run
-from batchyard.spec.durations import to_text
+from batchyard.spec.durations import to_rough_text, to_text
 from batchyard.spec.storage import load_spec
 
 _MOST_LISTED = 20
@@ -53,6 +54,7 @@ def show_plan(submission: Submission, *, scripts: bool) -> None:
         print("In this order:")
         _list(_rows(submission.runs))
     _show_cost(submission.jobs)
+    show_estimates(submission)
 
 
 def _show_differences(first: str, script: str) -> None:
@@ -114,6 +116,32 @@ def _show_cost(jobs: Sequence[Job]) -> None:
         print(f"Cost: at most {_amount(once)} {unit}{requeues}.")
 
 
+def show_estimates(submission: Submission) -> None:
+    """Print the expected time and cost of each job's runs, and say which runs no earlier run is like."""
+    unknown, timed = [], [run for job in submission.jobs for run in job.runs if run.spec.action.timing]
+    groups: dict[tuple[int, str | None], list[Estimate]] = {}
+    for number, job in enumerate(submission.jobs):
+        for run in job.runs:
+            if estimate := submission.estimates.get(run.id):
+                groups.setdefault((number, run.entry or run.id.rpartition("-")[0]), []).append(estimate)
+            elif run.spec.action.timing and not run.spec.rehearse:
+                unknown.append(run)
+    for (number, label), own in groups.items():
+        job, longest = submission.jobs[number], max(own, key=lambda estimate: estimate.seconds)
+        times = dict.fromkeys(to_rough_text(pick(one.seconds for one in own)) for pick in (min, max))
+        text = f"Time{f' of {label}' * (len(own) < len(timed))}: about {' to '.join(times)}{' a run' * (len(own) > 1)}"
+        if job.script:
+            cost = float(f"{sum(estimate.cost for estimate in own):.2g}")
+            text += f" and {_amount(cost)} {job.spec.cluster.billing.unit}{' in all' * (len(own) > 1)}"
+        text += f", going by {longest.based_on}." + f" resources.time={longest.time} would suit." * bool(job.script)
+        print(wrapped(as_text(text), terminal_width()))
+    if unknown:
+        which = f" for {counted(len(unknown), 'run')}" * (len(unknown) < len(timed))
+        fix = " rehearse=true measures it." * any(run.spec.action.trains for run in unknown)
+        text = f"Time: not known{which}, as no run of the same model, layout and settings has completed here.{fix}"
+        print(wrapped(text, terminal_width()))
+
+
 def _amount(cost: float) -> str:
     return f"{cost:,.2f}".rstrip("0").rstrip(".")
 
@@ -160,7 +188,7 @@ def show_started(jobs: Sequence[ClaimedJob], handle: str, *, waits: bool) -> Non
         print(f"Follow it with: {_about('status', handle, jobs[0].job.runs[0].run.root)}")
 
 
-def show_queued(jobs: Sequence[ClaimedJob], job_ids: Sequence[str | None], handle: str) -> None:
+def show_queued(submission: Submission, jobs: Sequence[ClaimedJob], job_ids: Sequence[str | None], handle: str) -> None:
     print(f"Submitted {handle}")
     for job, job_id in zip(jobs, job_ids, strict=True):
         title = f"Job {job_id}" if job_id else "Once that has ended and the queue has room"
@@ -168,6 +196,7 @@ def show_queued(jobs: Sequence[ClaimedJob], job_ids: Sequence[str | None], handl
         if handle not in rows[0]:
             _list(rows)
     _show_cost([job.job for job in jobs])
+    show_estimates(submission)
     print(f"Follow it with: {_about('status', handle, jobs[0].job.runs[0].run.root)}", flush=True)
 
 

@@ -22,6 +22,8 @@ class Manifest:
     throttle: int | None = None
     # The folder of the job that this one queues as it ends.
     next_job: str | None = None
+    # Whether the submission's last job asks Slurm for a mail.
+    mails: bool = False
 
     def write(self, job_folder: Path) -> None:
         files.write_json(job_folder / "manifest.json", dataclasses.asdict(self))

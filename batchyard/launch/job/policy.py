@@ -96,6 +96,12 @@ def may_leave(attempt: Attempt, spec: PlannedSpec) -> bool:
     return len(allocations | {THIS_ALLOCATION}) <= max_requeues(spec)
 
 
+def requeues_left(attempt: Attempt, spec: PlannedSpec, *, is_running: bool) -> int:
+    """Count the jobs that a run may still have after the one that is running or pending."""
+    allocations = {allocation_of(earlier) for earlier in _history(attempt) if earlier.has_started()}
+    return max(0, max_requeues(spec) + is_running - len(allocations))
+
+
 def _counted_faults(outcome: Outcome, attempt: Attempt, spec: PlannedSpec) -> list[Outcome]:
     """Give the faults that count against the run: not those on a node that it can leave."""
     ends = ((earlier, earlier.outcome() or outcome) for earlier in _history(attempt))

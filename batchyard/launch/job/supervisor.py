@@ -13,7 +13,7 @@ from pathlib import Path
 
 from batchyard.hpc_tech import secrets
 from batchyard.launch.choice import settle_choice
-from batchyard.launch.job import bad_nodes, policy
+from batchyard.launch.job import bad_nodes, mail, policy
 from batchyard.launch.job.dependencies import dependencies_of, move_waiting_jobs
 from batchyard.launch.job.lane import Lane
 from batchyard.launch.job.manifest import Manifest
@@ -79,6 +79,8 @@ class Supervisor:
             print(f"The ranks start in the job's folder, as this node cannot enter the user's: {error}")
 
     def run(self) -> int:
+        if self.manifest.mails:
+            mail.turn_off()
         while self._take_turn() and not self.on_slurm and not self.cause:
             pass
         if self.on_slurm:
@@ -88,6 +90,9 @@ class Supervisor:
         if self.manifest.next_job:
             with _shielded():
                 queue_next_job(self.folder, self._hidden_variables())
+        if self.manifest.mails:
+            with _shielded():
+                mail.send_if_all_is_over(self.folder)
         return int(self.has_failures)
 
     def _take_turn(self) -> bool:

@@ -28,7 +28,7 @@ from batchyard.spec.validation import unknown_key
 from batchyard.spec.yaml_files import read_yaml
 
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z]{34}\b")
-_SAME_FOR_ALL = ("root", "dry_run", "wait", "budget", "cluster.scheduler")
+_SAME_FOR_ALL = ("root", "dry_run", "wait", "budget", "cluster.scheduler", "cluster.mail")
 
 
 def check_runs(runs: Sequence[PlannedRun]) -> Iterator[Problem]:

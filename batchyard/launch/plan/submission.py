@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from batchyard.launch import lost_files
 from batchyard.launch.compose.overrides import within_run
 from batchyard.launch.plan.checks import check_runs, check_skipped_names, not_overruled
+from batchyard.launch.plan.estimate import Estimate, estimates_of
 from batchyard.launch.plan.job_checks import check_totals, check_with_slurm, is_on_site
 from batchyard.launch.plan.jobs import Job, lay_out, sample_jobs
 from batchyard.launch.plan.planned import Plan, PlannedRun
@@ -36,6 +38,11 @@ class Submission:
     notes: list[Problem]
     on_site: bool
     name: str | None = None
+
+    @functools.cached_property
+    def estimates(self) -> dict[str, Estimate]:
+        """The expected time and cost of the runs to start, by id, where an earlier run tells them."""
+        return estimates_of([run for job in self.jobs for run in job.runs])
 
     @property
     def skipped(self) -> list[PlannedRun]:

@@ -1,0 +1,105 @@
+"""List runs to remove, or only their weights; with --yes, remove them."""
+
+import argparse
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+
+from batchyard.cli.arguments import add_shared
+from batchyard.cli.reporting import entries_of
+from batchyard.console.messages import as_text, command_line, counted, site_words, warn
+from batchyard.console.tables import print_table
+from batchyard.launch.control import removal
+from batchyard.launch.control.leftover import sizes
+from batchyard.launch.control.ranking import best_of
+from batchyard.launch.control.select import select_several
+from batchyard.launch.status import Status, statuses
+from batchyard.models.locate import source_run
+from batchyard.runs.folder import Root, Run
+from batchyard.runs.rates import finite
+from batchyard.spec.errors import Problem, Refused, nearest
+from batchyard.spec.metrics import METRICS, is_function
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_shared(parser, "root", "runs", "json")
+    parser.add_argument("--weights", action="store_true", help="only models and checkpoints; results and logs stay")
+    parser.add_argument(
+        "--keep-best", metavar="METRIC", help="only the weights of all but the run with the best eval_loss, chrf, ..."
+    )
+    parser.add_argument("--yes", action="store_true", help="remove what is listed")
+
+
+def run(options: argparse.Namespace) -> int:
+    root, only_weights = Root.locate(options.root), bool(options.weights or options.keep_best)
+    runs, kept = select_several(root, options.runs), list[str]()
+    if options.keep_best:
+        runs, kept = _losers(statuses(runs), options.keep_best)
+    listed = removal.plan_removal(root, runs, only_weights=only_weights)
+    if options.yes:
+        done = [removal.remove(status, leftovers) for status, leftovers in listed]
+    else:
+        each = sizes([leftover for _, leftovers in listed for leftover in leftovers])
+        done = [(sum(next(each) for _ in leftovers), []) for _, leftovers in listed]
+    rows = [
+        {"id": status.id, "name": status.name, "bytes": size, "removed": options.yes and not errors}
+        | {"paths": [str(leftover.path) for leftover in leftovers]}
+        for (status, leftovers), (size, errors) in zip(listed, done, strict=True)
+    ]
+    for row, (_, errors) in zip(rows, done, strict=True):
+        if errors:
+            warn(f"{counted(len(errors), 'file')} of {row['id']} could not be removed: {errors[0].strerror}")
+    if options.json:
+        print(json.dumps(rows))
+    else:
+        _show([status for status, _ in listed], [size for size, _ in done], kept, options)
+    return int(any(errors for _, errors in done))
+
+
+def _losers(found: Sequence[Status], metric: str) -> tuple[list[Run], list[str]]:
+    """Return the runs whose weights can go, and a sentence on each that is kept.
+
+    A run is ranked by its own figure, or by that of its evaluation among `found`. Each step of a pipeline has its best.
+    """
+    if metric not in METRICS and not is_function(metric):
+        raise Refused(Problem("--keep-best", metric, "ranks no runs", nearest(metric, METRICS)))
+    by_run, steps = {status.run: status for status in found}, defaultdict(list)
+    for status, entry in zip(found, entries_of(found), strict=True):
+        scored = source_run(str(entry.settings.get("model.name")), status.run.root) if entry.scored else status.run
+        if scored in by_run and entry.state == "completed" and finite(entry.metrics.get(metric)) is not None:
+            row = entry.settings | entry.metrics | {"id": scored.id, "state": entry.state, "test_set": entry.test_set()}
+            steps[by_run[scored].name if scored.is_in_pipeline() else None].append(row)
+    if not steps:
+        raise Refused(
+            Problem("--keep-best", metric, "no completed run of these has it", "`report` shows their figures.")
+        )
+    winners = {best["id"]: best[metric] for rows in steps.values() for best in [best_of(rows, metric, "--keep-best")]}
+    ranked = {row["id"] for rows in steps.values() for row in rows}
+    losers = [
+        status.run for status in found if status.id not in winners and (status.id in ranked or status.state == "failed")
+    ]
+    kept = [f"Keeping {run_id}, with the best {metric}: {value:.4g}." for run_id, value in winners.items()]
+    unranked = (status for status in found if status.id not in ranked and status.run not in losers)
+    kept += [f"Keeping {one.id}, which has no {metric}." for one in unranked if removal.weight_folders(one.run)]
+    return losers, kept
+
+
+def _show(listed: Sequence[Status], freed: Sequence[int], kept: Sequence[str], options: argparse.Namespace) -> None:
+    has_names, width = any(status.name for status in listed), len(f"{max(freed, default=0) / 1e6:,.1f}")
+    rows = [
+        (*[status.name] * has_names, status.id, status.state, f"{size / 1e6:{width},.1f} MB")
+        for status, size in zip(listed, freed, strict=True)
+    ]
+    print_table(rows)
+    for sentence in kept:
+        print(as_text(sentence))
+    what = "the weights of " * bool(options.weights or options.keep_best) + counted(len(listed), "run")
+    if not listed:
+        print("Nothing to remove.")
+    elif options.yes:
+        print(f"Removed {what}, {sum(freed) / 1e6:,.1f} MB.")
+    else:
+        mode = ["--keep-best", options.keep_best] if options.keep_best else ["--weights"] * options.weights
+        where = site_words() + (["--root", options.root] if options.root else [])
+        again = command_line("remove", *options.runs, *mode, *where, "--yes")
+        print(as_text(f"To remove {what}, {sum(freed) / 1e6:,.1f} MB: {again}"))
