@@ -20,6 +20,7 @@ from batchyard.hpc_tech.staging.needs import extras_for
 from batchyard.hpc_tech.staging.record import StagedEnvironment, record_file
 from batchyard.hpc_tech.staging.shell import Shell, Ssh
 from batchyard.hpc_tech.staging.wheelhouse import Wheelhouse
+from batchyard.launch.control.ranking import best_of
 from batchyard.launch.remote import environment, fetch, hub, work_folder
 from batchyard.launch.remote.forward import forward_spec
 from batchyard.launch.remote.inputs import HubInput, LocalInput, specs_of
@@ -229,25 +230,25 @@ def test_the_best_is_a_completed_run_by_the_metrics_own_direction(capsys, cli):
         {"id": "unfinished", "state": "running", "eval_loss": 1.0},
     ]
     rows = [row | {"test_set": "same"} for row in rows]
-    assert [fetch.best_of(rows, name)["id"] for name in ("chrf", "ter", "eval_loss")] == ["high", "low", "high"]
+    assert [best_of(rows, name)["id"] for name in ("chrf", "ter", "eval_loss")] == ["high", "low", "high"]
     assert "leaves out 1 unfinished run" in capsys.readouterr().err
     with pytest.raises(Refused, match="They have eval_loss, chrf, ter"):
-        fetch.best_of(rows, "bleu")
+        best_of(rows, "bleu")
     assert "chrf" in cli("fetch", "RUN", "cluster=lumi", "--best", "chrF1", status=2).stderr
 
 
 def test_losses_over_different_tokens_are_not_ranked():
     rows = [{"id": n, "state": "completed", "test_set": "same", "model.name": n, "eval_loss": n} for n in (2, 1)]
-    assert fetch.best_of([row | {"eval_tokens": 50} for row in rows], "eval_loss")["id"] == 1
+    assert best_of([row | {"eval_tokens": 50} for row in rows], "eval_loss")["id"] == 1
     with pytest.raises(Refused, match="may not share a tokenizer"):
-        fetch.best_of([row | {"eval_tokens": 50 * row["id"]} for row in rows], "eval_loss")
+        best_of([row | {"eval_tokens": 50 * row["id"]} for row in rows], "eval_loss")
 
 
 def test_only_runs_of_one_test_set_are_ranked(cli, user):
     copy_project(user)
 
     def best(metric):
-        return fetch.best_of(json.loads(cli("report", "--json").stdout), metric)["id"]
+        return best_of(json.loads(cli("report", "--json").stdout), metric)["id"]
 
     for original, metric, scored in (
         (SCORED, "chrf", "predictions.jsonl"),

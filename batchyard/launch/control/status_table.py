@@ -14,6 +14,7 @@ from batchyard.spec.durations import to_rough_text
 _SETTING = re.compile(r"(?:^| )([\w.]+)=")
 _HASH = re.compile(r"[^ ]+-(?=[0-9a-f]{10}(-\d+)?$)")
 _MOST_IDS_IN_A_NOTE = 3
+_SHORTEST_TEXT = 11
 _DAY = 24 * 3600
 
 
@@ -46,11 +47,19 @@ def _table(rows: Sequence[Status], branches: Sequence[str], width: float) -> Ite
         columns["ID"] = Column("ID", [_HASH.sub("", cell) for cell in columns["ID"].cells])
     if is_too_wide():
         columns.pop("JOB", None)
-    texts = [name for name, column in columns.items() if not column.is_number and name not in ("ID", "STATE", "TIME")]
-    for most in range(int(min(width, max((columns[name].width for name in texts), default=0))), 0, -1):
+    if is_too_wide() and "NAME" in columns and len(set(columns["NAME"].cells)) == 1:
+        yield tables.shortened(columns.pop("NAME"), width - 1).cells[0] + ":"
+    whole = dict(columns)
+    texts = [name for name in columns if name == "NAME" or (name.endswith("=") and not columns[name].is_number)]
+    for most in range(int(min(width, max((columns[name].width for name in texts), default=0))), _SHORTEST_TEXT, -1):
         if is_too_wide():
-            columns |= {name: tables.shortened(columns[name], most) for name in texts}
-    yield from tables.lines_of(list(columns.values()))
+            columns |= {name: tables.shortened(whole[name], most) for name in texts}
+    # The swept keys that still find no room stand below, beside the ids again.
+    blocks = [[column for name, column in columns.items() if not name.endswith("=")]]
+    for column in (column for name, column in columns.items() if name.endswith("=")):
+        blocks += [[columns["ID"]]] * (tables.table_width([*blocks[-1], column]) > width)
+        blocks[-1].append(column)
+    yield "\n\n".join("\n".join(tables.lines_of(block)) for block in blocks)
     yield from _notes([(row, row.reason) for row in rows if row.reason] if reasons else [], width)
 
 

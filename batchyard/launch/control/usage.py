@@ -74,9 +74,7 @@ def usage_of(root: Root, found: Sequence[Status]) -> Usage:
         if status.is_active and (claim := status.run.latest_claim()) and (spec := specs.get(claim["job"])):
             usage.charges.append(_still_to_come(status, spec, _width_of(root.dir / claim["job"])))
     if unaccounted:
-        usage.notes.append(
-            f"Slurm's accounting lacks {counted(unaccounted, 'job')}, so the run folders' times are used"
-        )
+        usage.notes.append(f"{counted(unaccounted, 'job')} not in Slurm's accounting: the run folders' times are used")
     if lost := {entry.job for entry in entries} - specs.keys():
         usage.notes.append(f"Left out: {counted(len(lost), 'job')} whose runs have no readable spec.yaml")
     return usage

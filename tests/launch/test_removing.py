@@ -1,0 +1,115 @@
+import json
+import shutil
+
+import pytest
+
+from batchyard.runs import files, processes
+
+from support.records import write_run
+
+
+@pytest.fixture
+def trained(user, planned, tiny_model):
+    """Writes a run of training with a model and a checkpoint."""
+
+    def write(name, *words, loss=1.0, model=tiny_model, **options):
+        (spec,) = planned("experiment=mt-train", f"model.name={model}", *words)
+        run = write_run(user, name, spec, {"eval_loss": loss, "eval_tokens": 9, "steps": 5}, **options)
+        shutil.copytree(tiny_model, run.model_dir)
+        user.write(run.checkpoints_dir / "checkpoint-5/optimizer.pt", "x" * 1000)
+        user.write(run.validation_file, '{"source": "a", "target": "b"}\n')
+        run.rename("sweep")
+        return run
+
+    return write
+
+
+def with_weights(*runs):
+    return [run.model_dir.exists() or run.checkpoints_dir.exists() for run in runs]
+
+
+def test_remove_lists_first_and_then_takes_only_what_was_named(cli, trained, user):
+    one, other = trained("one"), trained("other")
+    outside = user.write("mine/keep.txt", "mine")
+    (one.dir / "link").symlink_to(outside.parent)
+    size = sum(path.lstat().st_size for path in one.dir.rglob("*") if path.is_symlink() or path.is_file())
+    assert f"remove {one.id} --yes" in cli("remove", one.id).stdout
+    assert [(row["bytes"], row["removed"]) for row in json.loads(cli("remove", one.id, "--json").stdout)] == [
+        (size, False)
+    ]
+    assert with_weights(one, other) == [True, True]
+    assert json.loads(cli("remove", one.id, "--yes", "--json").stdout)[0]["bytes"] == size
+    assert [path.name for path in one.dir.parent.iterdir()] == [other.id]
+    assert outside.read_text() == "mine" and with_weights(other) == [True]
+
+
+def test_weights_go_and_results_stay(cli, trained):
+    run = trained("one", loss=1.5)
+    cli("remove", run.id, "--weights", "--yes")
+    assert with_weights(run) == [False]
+    assert json.loads(cli("report", "--json").stdout)[0]["eval_loss"] == 1.5
+    assert "fresh=true" in cli("experiment=mt-eval", f"model.name={run.id}", status=2).stderr
+    assert "Nothing to remove" in cli("remove", run.id, "--weights").stdout
+
+
+@pytest.mark.parametrize("link", ["model", ""])
+@pytest.mark.parametrize("mode", [["--weights"], []])
+def test_what_a_link_leads_to_is_never_removed(cli, trained, user, link, mode):
+    run = trained("one")
+    moved = (run.dir / link).rename(user.cwd / "elsewhere")
+    (run.dir / link).symlink_to(moved)
+    before = set(moved.rglob("*"))
+    cli("remove", run.id, *mode, "--yes")
+    assert set(moved.rglob("*")) == before
+
+
+def test_keep_best_keeps_the_winner_and_what_it_cannot_rank(cli, trained):
+    runs = [trained("a", loss=2.0), trained("b", loss=1.0), trained("c", failure="nan"), trained("d", loss=None)]
+    assert f"Keeping {runs[1].id}, with the best eval_loss" in cli("remove", "sweep", "--keep-best=eval_loss").stdout
+    assert "no completed run" in cli("remove", "sweep", "--keep-best=chrf", "--yes", status=2).stderr
+    assert "eval_loss" in cli("remove", "sweep", "--keep-best=evalloss", "--yes", status=2).stderr
+    cli("remove", "sweep", "--keep-best=eval_loss", "--yes")
+    assert with_weights(*runs) == [False, True, False, True]
+
+
+def test_keep_best_refuses_runs_that_were_scored_on_other_data(cli, trained, user):
+    runs = [trained("a"), trained("b")]
+    user.write(runs[1].validation_file, '{"source": "c", "target": "d"}\n')
+    assert "same test set" in cli("remove", "sweep", "--keep-best=eval_loss", "--yes", status=2).stderr
+    assert with_weights(*runs) == [True, True]
+
+
+def test_keep_best_ranks_models_by_their_evaluations(cli, trained, planned, user):
+    runs = [trained("a", loss=1.0), trained("b", loss=2.0)]
+    for run, chrf in zip(runs, (20.0, 30.0), strict=True):
+        (spec,) = planned("experiment=mt-eval", f"model.name={run.id}")
+        test = write_run(user, f"test-{chrf}", spec, {"chrf": chrf})
+        user.write(test.predictions_file, '{"source": "a", "reference": "b", "hypothesis": "c"}\n')
+        test.rename("sweep")
+    cli("remove", "sweep", "--keep-best=chrf", "--yes")
+    assert with_weights(*runs) == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("kind", "needs_weights"), [("adapter", True), ("unfinished", True), ("link", True), ("completed", False)]
+)
+def test_what_another_run_stands_on_is_refused(cli, trained, tiny_model, kind, needs_weights):
+    base = trained("base")
+    model = base.id if kind in ("unfinished", "completed") else tiny_model
+    later = trained("later", model=model, failure="it failed" * (kind == "unfinished"))
+    if kind == "adapter":
+        files.write_json(later.model_dir / "adapter_config.json", {"base_model_name_or_path": str(base.model_dir)})
+    elif kind == "link":
+        (later.dir / "weights").symlink_to(base.model_dir / "model.safetensors")
+    assert later.id in cli("remove", base.id, "--yes", status=2).stderr
+    cli("remove", base.id, "--weights", "--yes", status=2 * needs_weights)
+    assert with_weights(base) == [needs_weights]
+    cli("remove", base.id, later.id, "--yes")
+    assert not (base.dir.exists() or later.dir.exists())
+
+
+def test_an_active_run_is_refused(cli, trained):
+    run = trained("one", failure="it failed")
+    run.add_attempt(2, run.latest_claim(), {"id": "local-1", "process": processes.identify()})
+    assert "Cancel it first" in cli("remove", run.id, "--weights", "--yes", status=2).stderr
+    assert with_weights(run) == [True]
