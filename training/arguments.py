@@ -21,7 +21,7 @@ def training_arguments(
     done_here = {"save_total_limit", "load_best_model_at_end", "metric_for_best_model"}
     options = trainer.model_dump(exclude=OWN | done_here, exclude_none=True)
     options.setdefault("per_device_train_batch_size", 1)
-    options.setdefault("run_name", output_dir.parents[1].name)
+    options.setdefault("run_name", spec.name or output_dir.parents[1].name)
     options.setdefault("eval_strategy", "steps" if trainer.eval_steps else "no")
     if trainer.save_strategy == "steps" and trainer.save_steps is None:
         # Recovery then saves by the clock alone.

@@ -15,7 +15,7 @@ from typing import Any
 import psutil
 
 from batchyard.hpc_tech.drivers import has_driver
-from batchyard.hpc_tech.monitoring.usage import IdleWatch, Sample, usage_file
+from batchyard.hpc_tech.monitoring.usage import IdleWatch, Sample
 from batchyard.hpc_tech.ranks import Rank
 from batchyard.runs import files
 from batchyard.runs.folder import Attempt
@@ -58,7 +58,7 @@ class Sampler(threading.Thread):
     def __init__(self, attempt: Attempt, spec: PlannedSpec, rank: Rank) -> None:
         super().__init__(name="monitoring", daemon=True)
         self.watches_host, self.gpu_count = rank.local_index == 0, _gpus_to_watch(spec, rank)
-        self._file = usage_file(attempt, rank.index)
+        self._file = attempt.usage_file(rank.index)
         self._node = os.environ.get("SLURMD_NODENAME") or os.uname().nodename
         self._interval = to_seconds(spec.monitoring.interval)
         self._idle = IdleWatch(to_seconds(spec.monitoring.idle_after))

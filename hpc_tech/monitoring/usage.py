@@ -4,7 +4,6 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NotRequired, TypedDict
 
 from batchyard.runs import files
@@ -24,10 +23,6 @@ class Sample(TypedDict):
     gpus: list[dict[str, float]]
     cpu_percent: NotRequired[float]
     memory_gib: NotRequired[float]
-
-
-def usage_file(attempt: Attempt, rank: int) -> Path:
-    return attempt.dir / f"usage-{rank}.jsonl"
 
 
 def read_samples(attempt: Attempt) -> list[list[Sample]]:

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from batchyard.hpc_tech.monitoring import gpus
-from batchyard.hpc_tech.monitoring.usage import usage_file, usage_of
+from batchyard.hpc_tech.monitoring.usage import usage_of
 from batchyard.runs import files
 from batchyard.runs.folder import Run
 
@@ -96,7 +96,7 @@ def test_samples_add_up_over_time_gpus_and_attempts(tmp_path):
     def attempt(number, *rows):
         run.attempt(number).dir.mkdir(parents=True)
         samples = [{"time": time, "node": "n1", "gpus": [{"gpu": 0, **reading}]} for time, reading in rows]
-        files.append_json_lines(usage_file(run.attempt(number), 0), samples)
+        files.append_json_lines(run.attempt(number).usage_file(0), samples)
 
     # 100 s at 20% with a counter; then 400 s with a counter that was reset, the last 300 of them idle.
     attempt(1, (0, {"use_percent": 0, "energy_j": 500}), (100, {"use_percent": 20, "energy_j": 4100}))

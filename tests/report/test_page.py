@@ -8,7 +8,6 @@ import shutil
 import pytest
 from sacrebleu import CHRF
 
-from batchyard.hpc_tech.monitoring.usage import usage_file
 from batchyard.runs import files
 from batchyard.spec.yaml_files import read_yaml
 
@@ -78,7 +77,7 @@ def test_the_page_shows_its_plots_and_keeps_markup_as_text(user, planned, cli, b
     served = write_run(user, "served", spec, loads[-1] | {"sets": loads})
     gpus = [{"gpu": 0, "use_percent": 80}, {"gpu": 1, "use_percent": 0}]
     files.append_json_lines(
-        usage_file(served.attempt(1), 0), [{"time": 60 * n, "node": "n1", "gpus": gpus} for n in range(9)]
+        served.attempt(1).usage_file(0), [{"time": 60 * n, "node": "n1", "gpus": gpus} for n in range(9)]
     )
     cli("report", "--html", "page.html", "--tokens", "1B")
 

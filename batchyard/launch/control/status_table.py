@@ -54,10 +54,11 @@ def _table(rows: Sequence[Status], branches: Sequence[str], width: float) -> Ite
     for most in range(int(min(width, max((columns[name].width for name in texts), default=0))), _SHORTEST_TEXT, -1):
         if is_too_wide():
             columns |= {name: tables.shortened(whole[name], most) for name in texts}
-    # The swept keys that still find no room stand below, beside the ids again.
-    blocks = [[column for name, column in columns.items() if not name.endswith("=")]]
-    for column in (column for name, column in columns.items() if name.endswith("=")):
-        blocks += [[columns["ID"]]] * (tables.table_width([*blocks[-1], column]) > width)
+    # The columns that still find no room stand below, beside the ids again.
+    blocks: list[list[Column]] = [[]]
+    for column in columns.values():
+        if len(blocks[-1]) > 1 and tables.table_width([*blocks[-1], column]) > width:
+            blocks.append([columns["ID"]])
         blocks[-1].append(column)
     yield "\n\n".join("\n".join(tables.lines_of(block)) for block in blocks)
     yield from _notes([(row, row.reason) for row in rows if row.reason] if reasons else [], width)

@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import json
+import math
 import os
 import shlex
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from batchyard.console.messages import SITE_VARIABLE
+from batchyard.console.tables import terminal_width
 from batchyard.hpc_tech.secrets import named
 from batchyard.hpc_tech.staging import listings
 from batchyard.hpc_tech.staging.shell import Ssh
@@ -75,6 +77,7 @@ class Link:
             "HF_DATASETS_CACHE": str(site.root.cache_dir / "datasets"),
             **({} if self.internet else {"HF_HUB_OFFLINE": "1"}),
             SITE_VARIABLE: shlex.join(self.words),
+            **({"COLUMNS": str(width)} if (width := terminal_width()) < math.inf else {}),
         }
         python, cwd = shlex.quote(self.python), shlex.quote(self.bundle.cwd)
         script = [
