@@ -12,11 +12,12 @@ from pathlib import Path
 from support.user import SHARED_DATA, User
 
 NTREX = [
-    f"data.{side}={SHARED_DATA}/ntrex/newstest2019-{name}.txt"
-    for side, name in (("source", "src.eng"), ("target", "ref.hrv"))
+    f"data.source={SHARED_DATA}/ntrex/newstest2019-src.eng.txt",
+    f"data.target={SHARED_DATA}/ntrex/newstest2019-ref.hrv.txt",
 ]
 TATOEBA = [
-    f"data.{side}={SHARED_DATA}/tatoeba/tatoeba.hrv-eng.{name}" for side, name in (("source", "eng"), ("target", "hrv"))
+    f"data.source={SHARED_DATA}/tatoeba/tatoeba.hrv-eng.eng",
+    f"data.target={SHARED_DATA}/tatoeba/tatoeba.hrv-eng.hrv",
 ]
 # What both runs share, what the first adds, and what the predicted one adds.
 CASES = {

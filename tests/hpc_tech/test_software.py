@@ -142,7 +142,7 @@ def test_the_manuals_profiles_and_commands(cli, user):
         user.write(block.split()[1], block)
     assert "apptainer exec" in cli(*ECHO, "cluster=vega", "dry_run=true", "skip_checks=[software]").stdout
     staging = re.findall(r"^batchyard (stage .*)", pages[2], re.M)
-    assert len(staging) == 5
+    assert len(staging) == 6
     for line in staging:
         assert "SmolLM2-135M" in cli(*line.split(), "dry_run=true").stdout
 
