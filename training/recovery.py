@@ -14,6 +14,7 @@ from batchyard.runs.checkpoints import Checkpoints
 from batchyard.spec.durations import to_seconds
 from batchyard.spec.errors import Interrupted, RunError
 from batchyard.spec.spec import PlannedSpec
+from batchyard.training.loss_watch import LossWatch
 from batchyard.training.saving import Saver
 
 # A slow shared file system, assumed until a save has been timed.
@@ -57,12 +58,13 @@ class Recovery(TrainerCallback):
         self._before_saving, self._validation_seconds = before_saving, validation_seconds
         self._in_background = in_background
         self.saver = Saver(checkpoints, spec.placement, self._expect_save_to_take)
+        self._watch = LossWatch(spec, checkpoints)
         self._closed_step = self._saved_step = 0
         self._saved_at = time.monotonic()
         self._has_epoch_ended = self._is_stopping = self._had_finished = False
 
     def train(self, resume_from: str | None, **options: Any) -> Any:
-        """Train to the end, or save and raise `Interrupted`."""
+        """Train to the end. Told to stop, it saves and raises `Interrupted`; if the loss diverges, a `RunError`."""
         # A callback cannot resume or save, so these are all the private methods that recovery rests on.
         wrappers: dict[str, Callable[..., Any]] = {
             "_run_epoch": self._run_epoch,
@@ -71,7 +73,7 @@ class Recovery(TrainerCallback):
             "_get_output_dir": lambda method, trial: str(self._checkpoints.staging_dir),
         }
         try:
-            with attached(self._trainer, self, **wrappers):
+            with attached(self._trainer, self._watch), attached(self._trainer, self, **wrappers):
                 return self._trainer.train(resume_from_checkpoint=resume_from, **options)
         except Exception:
             # The checkpoint that is being written is from before the failure, and worth having.
@@ -85,6 +87,8 @@ class Recovery(TrainerCallback):
         is_own = (self._checkpoints.dir / f"checkpoint-{state.global_step}").is_dir()
         self._had_finished = state.global_step >= state.max_steps or (is_own and stored.get("should_training_stop"))
         self._expect_save_to_take(self._first_guess_of_save_seconds())
+        if self._watch.stops_run:
+            raise self._watch.error()
         self._context.stop_if_asked()
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
@@ -118,12 +122,19 @@ class Recovery(TrainerCallback):
         self.saver.raise_if_failed()
         self._is_stopping = self._context.should_stop()
         saves = self._is_stopping or trainer.control.should_save or self._is_time_to_save()
+        if saves or trainer.control.should_training_stop:
+            # The rows that are still held back may show a divergence.
+            self._before_saving()
+        if has_diverged := self._watch.stops_run:
+            saves = self._is_stopping = True
         self._context.step_done(state.global_step, state.max_steps)
         if saves and self._saved_step != state.global_step:
             trainer._save_checkpoint(trainer.model_wrapped, trial=None)
             # A callback may read the checkpoint, which a thread may not have written yet.
             if not self._in_background:
                 trainer.control = trainer.callback_handler.on_save(trainer.args, state, trainer.control)
+        if has_diverged:
+            raise self._watch.error()
         if self._is_stopping:
             raise Interrupted
 

@@ -76,6 +76,8 @@ class Checkpoints:
     def __init__(self, context: Context, keep: int | None, stays: Callable[[int], bool] = lambda step: False) -> None:
         """It keeps the last `keep` checkpoints, and those of the steps for which `stays` holds."""
         self.context, self.keep, self.stays = context, keep, stays
+        # While later steps are in doubt, the last checkpoint up to this one stays too.
+        self.good_until: int | None = None
         self.dir = context.run.checkpoints_dir
         # Ranks write here; `commit` moves a whole checkpoint out.
         self.staging_dir = self.dir / "unfinished"
@@ -94,8 +96,9 @@ class Checkpoints:
             folder.rename(self.dir / folder.name)
             context.saved(step)
             self.discard_unfinished()
+            last_good = None if (limit := self.good_until) is None else context.run.last_checkpoint_by(limit)
             for old_step, old in list(saved_checkpoints(context.run).items())[: -self.keep] if self.keep else []:
-                if not self.stays(old_step):
+                if not self.stays(old_step) and old_step != last_good:
                     files.remove_folder(old)
         peers.barrier()
 

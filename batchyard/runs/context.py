@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from batchyard.runs import files
-from batchyard.runs.folder import Attempt, Progress, Run
+from batchyard.runs.folder import Attempt, Progress, Run, WarningRecord
 from batchyard.spec.errors import Interrupted
 
 # Unlike the time limit's warning, these reach a rank's children too.
@@ -61,6 +61,8 @@ class Context:
     local_rank: int = 0
     peers: Peers = field(default_factory=Peers)
     show_progress: Callable[[Progress], None] = lambda progress: None
+    # Gets each row that this rank logs.
+    on_log: Callable[[dict[str, Any]], None] = lambda row: None
     # The signal that asked this rank to stop.
     stop_signal: int | None = None
     # Until an action first asks `should_stop`, it has nothing to save and may be ended at once.
@@ -130,6 +132,21 @@ class Context:
             files.append_json_lines(self.run.metrics_file, [row])
         if isinstance(row.get("loss"), int | float):
             self._progress["loss"] = row["loss"]
+        self.on_log(row)
+
+    def warn(self, topic: str, text: str, *, good_until: int | None = None) -> None:
+        """Record a warning for `status` and `report`, in place of the last one on that topic.
+
+        `good_until` is the last step whose checkpoint the trouble has not touched.
+        """
+        if self.rank == 0:
+            record = WarningRecord(text=text, good_until=good_until)
+            files.write_json(self.run.warnings_file, self.run.warning_records() | {topic: record})
+
+    def withdraw_warning(self, topic: str) -> None:
+        if self.rank == 0 and topic in (records := self.run.warning_records()):
+            del records[topic]
+            files.write_json(self.run.warnings_file, records)
 
     def resume_from(self, step: int) -> None:
         """Say where this attempt starts. Later rows leave `metrics.jsonl`, because their steps are run again."""

@@ -57,6 +57,11 @@ class Progress(TypedDict, total=False):
     slow_nodes: list[str]  # those that the other nodes keep waiting for
 
 
+class WarningRecord(TypedDict):
+    text: str
+    good_until: int | None  # the last step whose checkpoint is sound, where later ones may not be
+
+
 def exclusion_mark(sweep_dir: Path, run_id: str, node: str) -> Path:
     return sweep_dir / "excluded" / f"{node}@{run_id}"
 
@@ -185,6 +190,10 @@ class Run:
         return self.dir / "result.json"
 
     @property
+    def warnings_file(self) -> Path:
+        return self.dir / "warnings.json"
+
+    @property
     def predictions_file(self) -> Path:
         return self.dir / "predictions.jsonl"
 
@@ -215,6 +224,24 @@ class Run:
     def metrics(self) -> dict[str, Any]:
         """Those of its result: none until it has completed."""
         return (self._result() or {}).get("metrics", {})
+
+    def warning_records(self) -> dict[str, WarningRecord]:
+        """Give the run's warnings by topic. A user's script may write a file of this name, which then holds none."""
+        found = files.read_json(self.warnings_file)
+        records = found.items() if isinstance(found, dict) else ()
+        return {topic: one for topic, one in records if isinstance(one, dict) and one.keys() == {"text", "good_until"}}  # type: ignore[misc]
+
+    def warnings(self) -> list[str]:
+        return [record["text"] for record in self.warning_records().values()]
+
+    def last_good_step(self) -> int | None:
+        """Give the step of the last checkpoint from before what the run warns of, if there is such a checkpoint."""
+        limits = [limit for record in self.warning_records().values() if (limit := record["good_until"]) is not None]
+        return self.last_checkpoint_by(min(limits)) if limits else None
+
+    def last_checkpoint_by(self, step: int) -> int | None:
+        found = (re.fullmatch(r"checkpoint-(\d+)", name) for name in files.names_in(self.checkpoints_dir))
+        return max((saved for match in found if match and (saved := int(match[1])) <= step), default=None)
 
     def attempt(self, number: int) -> Attempt:
         return Attempt(self.dir / f"attempts/{number}")

@@ -32,6 +32,8 @@ class RecoverySpec(Section):
     """How long after the first rank the others may take to start, and then to connect."""
     slow_phase_limit: Duration = "2h"
     """Silence that is a hang while loading, saving or validating."""
+    stop_diverged: bool = True
+    """Save and fail once the loss has [plainly diverged](training.md#a-loss-that-explodes). Otherwise only warn."""
 
 
 class SweepSpec(Section):

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 import batchyard
+from batchyard.runs.folder import Run
 
 from support import scripts
 from support.manual import write_named_blocks
@@ -96,6 +97,19 @@ def test_a_trainer_that_stops_and_goes_on_ends_as_it_does_outside_a_run(user, cl
         scores = {row["step"]: row["eval_loss"] for row in read_rows(run / "metrics.jsonl") if "eval_loss" in row}
         assert result(run)["eval_loss"] == scores[result(run)["best_step"]] == min(scores.values())
     cli("experiment=mt-eval", f"model.name={run.name}", "dry_run=true")
+
+
+def test_a_loss_that_diverges_across_a_stop_ends_the_run_at_the_same_step(user, cli, words):
+    ruined = {"learning_rate": 1, "max_steps": 24, "save_steps": 100}
+    cli(*words(**ruined), status=1)
+    (unbroken,) = user.root.glob("runs/*")
+    cli(*words(**ruined, warn_at="[5]"), status=1)
+    (run,) = set(user.root.glob("runs/*")) - {unbroken}
+    assert len(losses(run)) == 5 and not Run(run).warnings()
+    assert "the loss diverged" in cli("resume", run.name, status=1).stderr
+    assert losses(run) == losses(unbroken) and len(losses(run)) < 24
+    assert Run(run).warnings() == Run(unbroken).warnings() != []
+    assert (run / f"checkpoints/checkpoint-{len(losses(run))}").is_dir()
 
 
 def test_a_checkpoint_that_is_cut_short_is_passed_over(user, cli, words, unbroken):

@@ -46,6 +46,7 @@ def check_runs(runs: Sequence[PlannedRun]) -> Iterator[Problem]:
             # The action's checks have looked at this Python, which is not the one that the ranks run.
             problems = [problem for problem in problems if problem.check != "packages"]
         problems += check_software(spec)
+        problems += _check_earlier_attempt(run)
         if (request := (id(spec.cluster), id(spec.placement), spec.root, *spec.skip_checks)) not in seen:
             seen.add(request)
             problems += check_site(spec.cluster, spec.placement)
@@ -73,6 +74,13 @@ def check_skipped_names(specs: Sequence[PlannedSpec]) -> Iterator[Problem]:
 
 def not_overruled(problems: Iterable[Problem], skipped: Sequence[str]) -> Iterator[Problem]:
     return (problem for problem in problems if not (problem.check and problem.check in skipped))
+
+
+def _check_earlier_attempt(planned: PlannedRun) -> Iterator[Problem]:
+    """Repeat what a run that goes on has warned of. That is no error, so that the rest of a sweep can be resumed."""
+    if (warnings := planned.run.warnings()) and not planned.run.is_completed() and planned.spec.recovery.stop_diverged:
+        fix = "A run that has diverged stops again as it starts, unless you add recovery.stop_diverged=false."
+        yield Problem("", None, f"In {planned.id}, {'; '.join(warnings)}", fix, level="warning")
 
 
 def _check_action(spec: PlannedSpec) -> Iterator[Problem]:
