@@ -27,7 +27,7 @@ def _outermost(folders: Iterable[Path]) -> list[Path]:
     return sorted(folder for folder in distinct if not distinct & set(folder.parents))
 
 
-def container_words(
+def container_command(
     container: Container, folders: Iterable[Path], *, vendor: str | None = None, variables: Iterable[str] = ()
 ) -> list[list[str]]:
     """Return the arguments that start a rank in the container, grouped into the lines of a job script.

@@ -81,7 +81,7 @@ def node_local_folder(root: Path, cluster: ClusterSpec) -> str | None:
     return next((name for name in _TEMPORARY if real.is_relative_to(name) and mount.fstype in _ON_A_DISK), None)
 
 
-def check_room(root: Path, bytes_by_run: list[int]) -> Iterator[Problem]:
+def check_disk_space(root: Path, bytes_by_run: list[int]) -> Iterator[Problem]:
     """Check that the disk has space for the runs' checkpoints and models.
 
     If each run fits alone it is only a warning, since finished runs can be cleaned while the sweep goes on.

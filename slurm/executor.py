@@ -54,19 +54,19 @@ def submit(
     job_folder: Path,
     *options: str,
     variables: Mapping[str, str | None] | None = None,
-    lane: int = 0,
+    task: int = 0,
     cluster: str | None = None,
 ) -> str:
     """Queue the folder's script once, to run in that folder, and return the job's id.
 
-    sbatch may time out after the job was accepted, so then the queue is searched for one that holds `lane`.
+    sbatch may time out after the job was accepted, so then the queue is searched for one that holds `task`.
     """
     command = ["sbatch", *_literal_log(job_folder.resolve()), *options, SCRIPT_NAME]
-    # A follow-on job has the folder and the lane of the job that submits it.
+    # A follow-on job has the folder and the task of the job that submits it.
     own = os.environ.get("SLURM_ARRAY_JOB_ID") or os.environ.get("SLURM_JOB_ID")
 
     def accepted() -> list[str]:
-        return [job for job in map(str, states.jobs_from(job_folder, user_name(), lane, cluster)) if job != own]
+        return [job for job in map(str, states.jobs_from(job_folder, user_name(), task, cluster)) if job != own]
 
     for tries in itertools.count(1):
         try:

@@ -33,8 +33,8 @@ class JobState:
         return self.state in ("RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "SIGNALING", "STAGE_OUT")
 
 
-def job_key(job_folder: str | Path, lane: int) -> JobKey:
-    return str(job_folder).rpartition("/")[2], lane
+def job_key(job_folder: str | Path, task: int) -> JobKey:
+    return str(job_folder).rpartition("/")[2], task
 
 
 def _indices(text: str) -> Iterator[int]:
@@ -68,12 +68,12 @@ def waiting_jobs(user: str, field: str = "%E") -> dict[JobKey, JobState]:
     return parse_jobs(call(*command, variables=_WHOLE_LISTS))
 
 
-def jobs_from(job_folder: Path, user: str, lane: int, cluster: str | None) -> list[int]:
-    """Give the ids of the queued jobs from a folder that hold a lane, the oldest first. An array has one id."""
+def jobs_from(job_folder: Path, user: str, task: int, cluster: str | None) -> list[int]:
+    """Give the ids of the queued jobs from a folder that hold a task, the oldest first. An array has one id."""
     command = ["squeue", "--noheader", "--all", f"--user={user}", "--format=%i|%T|%r|%Z"]
     records = _RECORD.findall(call(*command, variables=_WHOLE_LISTS, cluster=cluster))
-    own = (record for record in records if job_key(record[-1], lane) == job_key(job_folder, lane))
-    return sorted({int(job) for job, indices, *_ in own if lane in _indices(indices or "0")})
+    own = (record for record in records if job_key(record[-1], task) == job_key(job_folder, task))
+    return sorted({int(job) for job, indices, *_ in own if task in _indices(indices or "0")})
 
 
 def ended_jobs(job_ids: Collection[str], cluster: str | None = None) -> dict[JobKey, JobState]:

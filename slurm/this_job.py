@@ -25,7 +25,7 @@ def job_id() -> str:
     return os.environ["SLURM_JOB_ID"]
 
 
-def lane() -> int:
+def array_index() -> int:
     return int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))
 
 

@@ -42,7 +42,7 @@ def is_disk_full(error: BaseException, folder: Path) -> bool:
     return any(map(_DISK_FULL.search, _chain(error))) or shutil.disk_usage(folder).free < 1 << 16
 
 
-def make_room(context: Context) -> None:
+def free_disk_space(context: Context) -> None:
     """Free enough of a full disk to write down the failure."""
     context.attempt.release_reserve()
     Checkpoints(context, keep=None).discard_unfinished()

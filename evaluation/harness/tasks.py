@@ -10,7 +10,7 @@ from typing import Any
 
 from batchyard.data_tools import findings
 from batchyard.hpc_tech import side_environments
-from batchyard.hpc_tech.containers import container_words
+from batchyard.hpc_tech.containers import container_command
 from batchyard.models import fingerprints, locate
 from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.memo import remembered
@@ -80,7 +80,7 @@ def tasks_of(spec: PlannedSpec, names: Sequence[str], include_path: str | None) 
     """Look up tasks with the harness that the run will use. Raises `Refused` for an unknown name."""
     container, folder = spec.cluster.software.container, Path(include_path) if include_path else None
     mounts = [Path(spec.root), Path(__file__).parent, *filter(None, [folder])]
-    in_container = container_words(container, mounts)[0] if container.image else []
+    in_container = container_command(container, mounts)[0] if container.image else []
     return _tasks((*in_container, spec.environments["harness"]), tuple(names), folder, spec.root, not spec.dry_run)
 
 

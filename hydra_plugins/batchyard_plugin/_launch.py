@@ -26,7 +26,7 @@ from omegaconf import DictConfig, OmegaConf
 from batchyard.console.messages import print_problems
 from batchyard.launch import hydra_action
 from batchyard.launch.compose.overrides import Typed, count_points
-from batchyard.launch.compose.sweep import parse_words, refuse_too_many
+from batchyard.launch.compose.sweep import parse_overrides, refuse_too_many
 from batchyard.launch.control.carry_out import carry_out
 from batchyard.launch.plan.identity import run_id
 from batchyard.launch.plan.planned import Plan, PlannedRun
@@ -141,7 +141,7 @@ class Batch:
         if (key := str(options)) not in self._trees:
             composer = self._planner.composer
             point = {name: _as_typed(value) for name, value in as_settings(options).items()}
-            for name, axis in parse_words(options["settings"], composer).items():
+            for name, axis in parse_overrides(options["settings"], composer).items():
                 if axis.count != 1:
                     raise Refused(Problem("hydra.launcher.settings", name, "takes one value, not a sweep"))
                 point[name] = axis.first

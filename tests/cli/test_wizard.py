@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from batchyard.cli.wizard.asking import selection
 from batchyard.cli.wizard.device import detect_device
 from batchyard.cli.wizard.interview import override_for
-from batchyard.launch.compose.overrides import parse_word
+from batchyard.launch.compose.overrides import parse_override
 
 from support.fake_primus import write_checkout
 from support.user import all_logs
@@ -151,7 +151,7 @@ def test_selections():
 @example(["null"])
 @example(["${env.X}", "a\\", "\\'"])
 def test_typed_values_reach_the_run_unchanged(values):
-    assert list(parse_word(override_for("env.X", values), {}).values()) == values
+    assert list(parse_override(override_for("env.X", values), {}).values()) == values
 
 
 @pytest.mark.slow

@@ -43,10 +43,10 @@ def test_an_array_with_gaps_is_read_whole_whatever_the_user_has_set(cluster, mon
         monkeypatch.setenv(name, value)
     with cluster.closed():
         job_id = cluster.call("sbatch", "--parsable", f"--array={','.join(map(str, indices))}", "--wrap=true")
-        assert [lane for _, lane in states.queued_jobs([user_name()])] == indices
+        assert [task for _, task in states.queued_jobs([user_name()])] == indices
         commands.cancel([job_id])
         assert not cluster.queue()
-    wait_until(lambda: [lane for _, lane in states.ended_jobs([job_id])] == indices, 60, "accounting to show them")
+    wait_until(lambda: [task for _, task in states.ended_jobs([job_id])] == indices, 60, "accounting to show them")
 
 
 def test_limits_are_those_of_the_association_and_qos_that_a_job_would_get(slurm_installed):

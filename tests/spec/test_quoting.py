@@ -1,13 +1,13 @@
 import pytest
 
-from batchyard.launch.compose.overrides import parse_word
+from batchyard.launch.compose.overrides import parse_override
 from batchyard.spec.quoting import override_value, quoted
 
 TEXTS = ["a,b", "null", "1e3", "4bit", "run:a@2", "it's", 'a "b"', "ends\\", "a\\'b", 'a\\"b', "a\\\n", "č", ""]
 
 
 def read(key, text):
-    (value,) = parse_word(f"{key}={text}", {}).values()
+    (value,) = parse_override(f"{key}={text}", {}).values()
     return value
 
 

@@ -59,7 +59,7 @@ def as_rank_of_run(arguments: Any, starter: Starter) -> Iterator[Context]:
             _leave(starter)
         except BaseException as error:
             if disk_full := failures.is_disk_full(error, context.run_dir):
-                failures.make_room(context)
+                failures.free_disk_space(context)
             report(*failures.explain(error, Redactor(secrets).whole, disk_full=disk_full, memory_fix=_MEMORY_FIX))
             if isinstance(error, RunError):
                 # The rank that started it says why.

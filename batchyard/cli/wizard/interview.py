@@ -11,7 +11,7 @@ from batchyard.cli.wizard.asking import ask, ask_lines, choose_one, choose_some,
 from batchyard.cli.wizard.configs import Config
 from batchyard.cli.wizard.device import detect_device
 from batchyard.launch.compose.composer import Composer
-from batchyard.launch.compose.overrides import parse_word
+from batchyard.launch.compose.overrides import parse_override
 from batchyard.spec.errors import Refused
 from batchyard.spec.quoting import quoted
 from batchyard.spec.secrets import is_credential
@@ -95,7 +95,7 @@ def ask_overrides(*, for_primus: bool, after_refusal: bool = False) -> list[str]
             return f"~{key}"
         override = f"{key}={value}"
         try:
-            parse_word(override, groups)
+            parse_override(override, groups)
         except Refused as refusal:
             raise ValueError(str(refusal)) from None
         return override

@@ -56,7 +56,7 @@ def _parser() -> OverridesParser:
     return OverridesParser.create()
 
 
-def parse_word(override: str, groups: Mapping[str, list[str]]) -> Axis:
+def parse_override(override: str, groups: Mapping[str, list[str]]) -> Axis:
     """Parse one override, such as `KEY=1,2` or `~KEY`, into the values that its key takes."""
     key, equals, text = override.partition("=")
     if key.startswith("~"):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from batchyard.launch.compose.composer import Composer, Point
-from batchyard.launch.compose.overrides import DELETE, Axis, parse_value, parse_word
+from batchyard.launch.compose.overrides import DELETE, Axis, parse_override, parse_value
 from batchyard.launch.compose.rows import read_rows
 from batchyard.spec import keys
 from batchyard.spec.data import INPUT_KEYS
@@ -27,12 +27,12 @@ class _Sweep(NamedTuple):
         return len(self.rows) * math.prod(axis.count for axis in self.axes)
 
 
-def parse_words(overrides: Sequence[str], composer: Composer) -> dict[str, Axis]:
+def parse_overrides(overrides: Sequence[str], composer: Composer) -> dict[str, Axis]:
     """Parse overrides into an axis for each key. The last one for a key wins, and all errors are reported together."""
     axes, problems = {}, list[Problem]()
     for override in overrides:
         try:
-            axis = parse_word(override, composer.groups)
+            axis = parse_override(override, composer.groups)
             axes[axis.key] = axis
         except Refused as refusal:
             problems += refusal.problems
@@ -43,7 +43,7 @@ def parse_words(overrides: Sequence[str], composer: Composer) -> dict[str, Axis]
 
 def expand(overrides: Sequence[str], composer: Composer) -> list[Point]:
     """Return a command's points: each experiment's grid, times its rows, times the overrides, which win over both."""
-    return points_of(parse_words(overrides, composer), composer)
+    return points_of(parse_overrides(overrides, composer), composer)
 
 
 def points_of(typed: dict[str, Axis], composer: Composer) -> list[Point]:

@@ -42,9 +42,9 @@ def cancel(runs: Sequence[Run]) -> list[Status]:
         assert claim is not None
         if claim["scheduler"] == "slurm" and status.job_id and not is_elsewhere(claim):
             # A job that holds other runs stays; its supervisor sees the mark.
-            lanes = _lanes(status.run.root.dir / claim["job"])
-            lane = [status.run.root.run(run_id) for run_id in lanes[claim["lane"]]] if lanes else []
-            if not any(_is_wanted(run) for run in lane if run not in unmarked):
+            tasks = _tasks(status.run.root.dir / claim["job"])
+            task = [status.run.root.run(run_id) for run_id in tasks[claim["lane"]]] if tasks else []
+            if not any(_is_wanted(run) for run in task if run not in unmarked):
                 job_ids.setdefault(status.slurm_cluster, set()).add(status.job_id)
             elif status.run in unmarked:
                 spared.append(status)
@@ -72,7 +72,7 @@ def cancel(runs: Sequence[Run]) -> list[Status]:
 
 
 @remembered
-def _lanes(job_folder: Path) -> list[list[str]]:
+def _tasks(job_folder: Path) -> list[list[str]]:
     return Manifest.read(job_folder).lanes if job_folder.exists() else []
 
 

@@ -29,7 +29,7 @@ def carry_out(
     is_local = spec.cluster.scheduler == "local"
     waits = is_local if spec.wait is None else spec.wait
     sweep_id, jobs = submit.claim(submission) if submission.jobs else ("", [])
-    attempts = [attempt for job in jobs for lane in job.attempts for attempt in lane]
+    attempts = [attempt for job in jobs for task in job.attempts for attempt in task]
     handle = submission.runs[0].id if len(submission.runs) == 1 else sweep_id
     handle = handle or latest_sweep_of([run.run for run in submission.runs])
     summary.show_taken(submission, len(attempts))

@@ -12,7 +12,7 @@ from pathlib import Path
 from batchyard.hpc_tech import secrets
 from batchyard.hpc_tech.caches import HUB_VARIABLES
 from batchyard.hpc_tech.containers import overriding_copies
-from batchyard.launch.job.dependencies import submit_lanes
+from batchyard.launch.job.dependencies import submit_tasks
 from batchyard.launch.job.manifest import Manifest
 from batchyard.launch.job.records import recorded_versions
 from batchyard.launch.own_code import kept
@@ -34,7 +34,7 @@ from batchyard.spec.storage import dump_spec
 class ClaimedJob:
     job: Job
     dir: Path
-    # By lane. A run that another shell claimed first is not among them.
+    # By task. A run that another shell claimed first is not among them.
     attempts: list[list[Attempt]]
 
     def record_process(self, pid: int | None = None) -> None:
@@ -56,13 +56,13 @@ def claim(submission: Submission) -> tuple[str, list[ClaimedJob]]:
             sweep_dir / "sweep.json", {"runs": [run.id for run in submission.runs], "name": submission.name}
         )
         folders = [sweep_dir / f"job-{os.urandom(5).hex()}" for _ in submission.jobs]
-        relayed = [
-            folder.name if job.is_relayed else None for job, folder in zip(submission.jobs, folders, strict=True)
+        deferred = [
+            folder.name if job.is_deferred else None for job, folder in zip(submission.jobs, folders, strict=True)
         ]
         lost: set[str] = set()
         jobs = [
             _claim_job(job, folder, next_job, submission, lost)
-            for job, folder, next_job in zip(submission.jobs, folders, [*relayed[1:], None], strict=True)
+            for job, folder, next_job in zip(submission.jobs, folders, [*deferred[1:], None], strict=True)
         ]
     except OSError as error:
         raise Refused(Problem("root", root.dir, f"cannot be written: {error.strerror}")) from None
@@ -91,10 +91,10 @@ def _claim_job(job: Job, folder: Path, next_job: str | None, submission: Submiss
     kept.keep(folder, {run.id: code_of(run.spec) for run in job.runs})
     cluster, queue, carried = job.spec.cluster, job.placement.queue, _hub_variables(job)
     carried |= overriding_copies(cluster.software.container, (queue.env if queue else {}) | cluster.env | carried)
-    lanes, versions = [[run.id for run in lane] for lane in job.lanes], ranks_versions(job.spec)
+    tasks, versions = [[run.id for run in task] for task in job.tasks], ranks_versions(job.spec)
     versions = versions and recorded_versions(versions)
     throttle, mails = job.spec.sweep.throttle, bool(cluster.mail and job.script)
-    Manifest(lanes, job.width, str(Path.cwd()), carried, versions, throttle, next_job, mails).write(folder)
+    Manifest(tasks, job.width, str(Path.cwd()), carried, versions, throttle, next_job, mails).write(folder)
     if job.script:
         files.write_text(folder / executor.SCRIPT_NAME, job.script)
     shared: Claim = {
@@ -109,16 +109,16 @@ def _claim_job(job: Job, folder: Path, next_job: str | None, submission: Submiss
         "point": "",
         "cluster": limits.of(cluster.slurm_cluster).cluster_name if job.script else None,
         "slurm_cluster": cluster.slurm_cluster,
-        "relayed": job.is_relayed,
+        "relayed": job.is_deferred,
     }
-    attempts: list[list[Attempt]] = [[] for _ in job.lanes]
-    for lane, runs in enumerate(job.lanes):
+    attempts: list[list[Attempt]] = [[] for _ in job.tasks]
+    for task, runs in enumerate(job.tasks):
         for run in runs:
             # The number that follows what `status` saw: of two shells that saw the same, only one gets it.
             number = earlier.attempt + 1 if (earlier := submission.earlier.get(run.id)) else 1
             own: Claim = {
                 **shared,
-                "lane": lane,
+                "lane": task,
                 "after": list(run.after),
                 "follows": run.follows,
                 "point": run.point,
@@ -127,7 +127,7 @@ def _claim_job(job: Job, folder: Path, next_job: str | None, submission: Submiss
                 "shell_line": run.spec.shell_line,
             }
             if lost.isdisjoint(run.after) and (attempt := _claim_run(run, number, own, folder)):
-                attempts[lane].append(attempt)
+                attempts[task].append(attempt)
             else:
                 lost.add(run.id)
     return ClaimedJob(job, folder, attempts)
@@ -172,18 +172,18 @@ def queue_on_slurm(jobs: Sequence[ClaimedJob]) -> list[str | None]:
         seal = None
         for job in jobs:
             # The job that queues this one has only its own key.
-            seal = seal if seal and job.job.is_relayed else secrets.seal(job.job.spec.cluster)
+            seal = seal if seal and job.job.is_deferred else secrets.seal(job.job.spec.cluster)
             seal.write(job.dir)
-            if not (job.job.is_relayed and job_ids):
-                # Lanes that another shell took whole are not queued a second time.
-                held = {lane: attempts for lane, attempts in enumerate(job.attempts) if attempts}
-                job_ids[job.dir] = submit_lanes(job.dir, held, seal.variables)
+            if not (job.job.is_deferred and job_ids):
+                # Tasks that another shell took whole are not queued a second time.
+                held = {task: attempts for task, attempts in enumerate(job.attempts) if attempts}
+                job_ids[job.dir] = submit_tasks(job.dir, held, seal.variables)
     except commands.Unanswered as error:
         # The claims stay open, so a job that was accepted runs, and `status` finds it by its folder.
         fix = "Submit the same command again when it answers: that queues only what is missing."
         raise Refused(Problem("", None, f"Slurm does not answer, so some jobs may be queued: {error}", fix)) from None
     except (commands.SlurmError, OSError) as error:
-        for attempt in (attempt for job in jobs for lane in job.attempts for attempt in lane):
+        for attempt in (attempt for job in jobs for task in job.attempts for attempt in task):
             attempt.end(Outcome("cancelled", f"sbatch refused the submission: {error}"))
         for job in (job for job in jobs if job.dir in job_ids):
             with contextlib.suppress(commands.SlurmError):

@@ -12,7 +12,7 @@ from batchyard.launch.control.submit import ClaimedJob
 from batchyard.launch.control.tree import as_tree
 from batchyard.launch.job.policy import max_requeues
 from batchyard.launch.plan.estimate import Estimate
-from batchyard.launch.plan.jobs import Job, links_in
+from batchyard.launch.plan.jobs import Job, follow_up_depths
 from batchyard.launch.plan.planned import PlannedRun
 from batchyard.launch.plan.submission import Submission
 from batchyard.launch.snapshot import snapshot_of
@@ -82,8 +82,8 @@ def _request(job: Job) -> str:
     queue = ", ".join(filter(None, (placement.partition, placement.qos)))
     text = f"on {counted(placement.nodes, 'node')} × {each} for up to {to_text(60 * (placement.minutes or 0))}"
     text += f" ({queue})" if queue else ""
-    if (chains := list(links_in(job.runs).values()).count(0)) > len(job.lanes) * job.width:
-        text += f", {counted(len(job.lanes), 'job')} taking turns at {chains:,} points to stay within Slurm's limits"
+    if (chains := list(follow_up_depths(job.runs).values()).count(0)) > len(job.tasks) * job.width:
+        text += f", {counted(len(job.tasks), 'job')} taking turns at {chains:,} points to stay within Slurm's limits"
     return text
 
 
@@ -175,7 +175,7 @@ def show_taken(submission: Submission, claimed: int) -> None:
 
 
 def _claimed_rows(jobs: Sequence[ClaimedJob]) -> list[tuple[str, ...]]:
-    claimed = {attempt.run.id for job in jobs for lane in job.attempts for attempt in lane}
+    claimed = {attempt.run.id for job in jobs for task in job.attempts for attempt in task}
     return _rows([run for job in jobs for run in job.job.runs if run.id in claimed])
 
 

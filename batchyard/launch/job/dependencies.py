@@ -13,10 +13,10 @@ from batchyard.runs.folder import Attempt, Root, Run
 from batchyard.slurm import commands, executor, states
 
 
-def dependencies_of(lanes: Sequence[Sequence[Run]]) -> list[list[str]]:
-    """Give for each lane what it waits for, as Slurm's terms, such as `afterok:12_3`."""
-    needs = [_needs(lane) for lane in lanes]
-    awaited = {run for lane in needs for own in lane for run in own if not run.is_completed()}
+def dependencies_of(tasks: Sequence[Sequence[Run]]) -> list[list[str]]:
+    """Give for each task what it waits for, as Slurm's terms, such as `afterok:12_3`."""
+    needs = [_needs(task) for task in tasks]
+    awaited = {run for task in needs for own in task for run in own if not run.is_completed()}
     holders = {status.run: status for status in statuses(list(awaited)) if status.is_active and status.job_id}
     manifests: dict[str, Manifest] = {}
 
@@ -27,10 +27,10 @@ def dependencies_of(lanes: Sequence[Sequence[Run]]) -> list[list[str]]:
             manifests[claim["job"]] = Manifest.read(status.run.root.dir / claim["job"])
         return set(map(status.run.root.run, manifests[claim["job"]].lanes[claim["lane"]]))
 
-    def terms(lane: list[set[Run]]) -> list[str]:
-        needed_by_all = set.intersection(*lane) if lane else set()
-        jobs = {holders[run].job_id: holders[run] for own in lane for run in own if run in holders}
-        # A job fails if any of its runs does. Only if that dooms this whole lane may Slurm drop it unstarted.
+    def terms(task: list[set[Run]]) -> list[str]:
+        needed_by_all = set.intersection(*task) if task else set()
+        jobs = {holders[run].job_id: holders[run] for own in task for run in own if run in holders}
+        # A job fails if any of its runs does. Only if that dooms this whole task may Slurm drop it unstarted.
         return sorted(
             f"{'afterok' if neighbours(one) <= needed_by_all else 'afterany'}:{job}" for job, one in jobs.items()
         )
@@ -38,29 +38,29 @@ def dependencies_of(lanes: Sequence[Sequence[Run]]) -> list[list[str]]:
     return list(map(terms, needs))
 
 
-def _needs(lane: Sequence[Run]) -> list[set[Run]]:
-    """Give for each unfinished run the runs outside the lane that it waits for, also by way of the lane's own."""
+def _needs(task: Sequence[Run]) -> list[set[Run]]:
+    """Give for each unfinished run the runs outside the task that it waits for, also by way of the task's own."""
     found: dict[Run, set[Run]] = {}
-    for run in lane:
+    for run in task:
         found[run] = {outer for earlier in run.waits_for() for outer in found.get(earlier, {earlier})}
     return [own for run, own in found.items() if not run.is_completed()] if any(found.values()) else []
 
 
-def submit_lanes(folder: Path, lanes: Mapping[int, Sequence[Attempt]], variables: dict[str, str | None]) -> str:
-    """Queue these lanes of a job, each behind the jobs that it waits for. Returns the job's id."""
+def submit_tasks(folder: Path, tasks: Mapping[int, Sequence[Attempt]], variables: dict[str, str | None]) -> str:
+    """Queue these tasks of a job, each behind the jobs that it waits for. Returns the job's id."""
     manifest, options = Manifest.read(folder), bad_nodes.sbatch_options(folder)
-    if len(lanes) < len(manifest.lanes):
-        options.append(f"--array={','.join(map(str, lanes))}" + f"%{manifest.throttle}" * bool(manifest.throttle))
-    waiting = dependencies_of([[attempt.run for attempt in lane] for lane in lanes.values()])
+    if len(tasks) < len(manifest.lanes):
+        options.append(f"--array={','.join(map(str, tasks))}" + f"%{manifest.throttle}" * bool(manifest.throttle))
+    waiting = dependencies_of([[attempt.run for attempt in task] for task in tasks.values()])
     is_alike = all(terms == waiting[0] for terms in waiting)
     # An array has one dependency at first, so it waits for the whole of each job until its tasks get their own.
     whole = sorted({f"afterany:{_array_of(term.partition(':')[2])}" for terms in waiting for term in terms})
     options += executor.waiting_for(waiting[0] if is_alike else whole)
-    first, (attempt, *_) = next(iter(lanes.items()))
+    first, (attempt, *_) = next(iter(tasks.items()))
     cluster = claim.get("slurm_cluster") if (claim := attempt.claim()) else None
-    job_id = executor.submit(folder, *options, variables=variables, lane=first, cluster=cluster)
-    task_ids = [f"{job_id}_{number}" if len(manifest.lanes) > 1 else job_id for number in lanes]
-    for task_id, attempts in zip(task_ids, lanes.values(), strict=True):
+    job_id = executor.submit(folder, *options, variables=variables, task=first, cluster=cluster)
+    task_ids = [f"{job_id}_{number}" if len(manifest.lanes) > 1 else job_id for number in tasks]
+    for task_id, attempts in zip(task_ids, tasks.values(), strict=True):
         for attempt in attempts:
             attempt.write("job", {"id": task_id})
     if not is_alike:
@@ -81,14 +81,14 @@ def move_waiting_jobs(root: Root, job_id: str, runs: Collection[Run]) -> None:
     }
     folders = {name: found for name, _ in waiting if (found := next(root.sweeps_dir.glob(f"*/{name}"), None))}
     manifests = {name: Manifest.read(folder) for name, folder in folders.items()}
-    lanes = {
-        job.id: lane
+    tasks = {
+        job.id: task
         for (name, number), job in waiting.items()
         if name in manifests
-        and (lane := list(map(root.run, manifests[name].lanes[number])))
-        and any(earlier in runs for own in _needs(lane) for earlier in own)
+        and (task := list(map(root.run, manifests[name].lanes[number])))
+        and any(earlier in runs for own in _needs(task) for earlier in own)
     }
     # Another job that they wait for may be handing over at the same time, and the last to write must know of both.
     written = None
-    while (current := dict(zip(lanes, dependencies_of(list(lanes.values())), strict=True))) != written:
+    while (current := dict(zip(tasks, dependencies_of(list(tasks.values())), strict=True))) != written:
         commands.set_dependencies(written := current)

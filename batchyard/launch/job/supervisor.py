@@ -1,4 +1,4 @@
-"""A job's first process. It runs the job's lane, retries faults, and comes back for what is left.
+"""A job's first process. It runs the job's task, retries faults, and comes back for what is left.
 
 It is the only process in a job that calls Slurm.
 """
@@ -14,11 +14,11 @@ from pathlib import Path
 from batchyard.hpc_tech import secrets
 from batchyard.launch.choice import settle_choice
 from batchyard.launch.job import bad_nodes, mail, policy
+from batchyard.launch.job.deferred import queue_next_job
 from batchyard.launch.job.dependencies import dependencies_of, move_waiting_jobs
-from batchyard.launch.job.lane import Lane
 from batchyard.launch.job.manifest import Manifest
 from batchyard.launch.job.records import record_start
-from batchyard.launch.job.relay import queue_next_job
+from batchyard.launch.job.task_runs import TaskRuns
 from batchyard.launch.job.watch import Watch
 from batchyard.runs.folder import Attempt, Run
 from batchyard.runs.outcome import Outcome, first_cause
@@ -65,7 +65,7 @@ class Supervisor:
         if self.sealed:
             # A rank that logged its environment would put the key beside the sealed text.
             self.manifest.env[secrets.KEY_VARIABLE] = ""
-        self.lane = Lane(folder, self.manifest.lanes[this_job.lane() if on_slurm else 0])
+        self.task = TaskRuns(folder, self.manifest.lanes[this_job.array_index() if on_slurm else 0])
         self.watches: list[Watch] = []
         # Why the job is ending: a key of policy.STOP_REASONS.
         self.cause: str | None = None
@@ -85,7 +85,7 @@ class Supervisor:
             pass
         if self.on_slurm:
             self._come_back()
-        for attempt in self.lane.unfinished() if self.cause == "cancelled" else ():
+        for attempt in self.task.unfinished() if self.cause == "cancelled" else ():
             attempt.end(Outcome("cancelled", policy.STOP_REASONS["cancelled"]))
         if self.manifest.next_job:
             with _shielded():
@@ -98,8 +98,8 @@ class Supervisor:
     def _take_turn(self) -> bool:
         """Run as many runs as fit side by side, with their follow-ups. Returns whether there were any."""
         self._handle_signals()
-        for attempt in self.lane.unfinished():
-            if self.lane.is_ready(attempt.run):
+        for attempt in self.task.unfinished():
+            if self.task.is_ready(attempt.run):
                 self._start(attempt.run, slot=len(self.watches))
             if len(self.watches) == self.manifest.width:
                 break
@@ -115,7 +115,7 @@ class Supervisor:
         return started
 
     def _start(self, run: Run, slot: int) -> None:
-        attempt = None if self.cause else self.lane.open_attempt(run)
+        attempt = None if self.cause else self.task.open_attempt(run)
         if attempt is None:
             return
         try:
@@ -127,7 +127,7 @@ class Supervisor:
         if attempt.has_started():
             # An earlier job may have been killed before it could write down its end.
             outcome = attempt.outcome() or policy.conclude(attempt, spec)
-            attempt = self.lane.next_attempt(attempt) if outcome.goes_on else None
+            attempt = self.task.next_attempt(attempt) if outcome.goes_on else None
             if attempt is None:
                 self.has_failures |= outcome.kind != "done"
                 return
@@ -167,7 +167,7 @@ class Supervisor:
         if outcome.kind == "fault":
             self._start(attempt.run, watch.slot)
         running = [other.attempt.run for other in self.watches]
-        if not outcome.goes_on and (follow_up := self.lane.next_follow_up(attempt.run, running)):
+        if not outcome.goes_on and (follow_up := self.task.next_follow_up(attempt.run, running)):
             self._start(follow_up, watch.slot)
 
     def _look_after_all(self) -> None:
@@ -205,8 +205,8 @@ class Supervisor:
         if fate in ("timeout", "preempted", "node_fail"):
             # Past its time limit, a run that saves nothing would only start over.
             doomed = [watch.attempt.run for watch in self.watches if fate == "timeout" and not watch.attempt.progress()]
-            doomed = self.lane.with_those_after(doomed)
-            if any(attempt.run not in doomed for attempt in self.lane.unfinished()):
+            doomed = self.task.with_those_after(doomed)
+            if any(attempt.run not in doomed for attempt in self.task.unfinished()):
                 self._submit_follow_on()
 
     def _stop_all(self, cause: str, *, tell_ranks: bool = True) -> None:
@@ -215,14 +215,14 @@ class Supervisor:
             watch.stop(cause, tell_ranks=tell_ranks)
 
     def _come_back(self) -> None:
-        self.lane.look_outside()
-        unfinished = list(self.lane.unfinished())
+        self.task.look_outside()
+        unfinished = list(self.task.unfinished())
         # Slurm would requeue even a job that has just been cancelled.
         self._handle_signals()
         if not unfinished or self.has_successor or self.cause == "cancelled" or self._drop_if_chains_are_forbidden():
             return
         # A requeued job could not be told to wait for others.
-        may_start = any(self.lane.is_ready(attempt.run) for attempt in unfinished)
+        may_start = any(self.task.is_ready(attempt.run) for attempt in unfinished)
         # Nor could it be given more nodes to avoid.
         may_requeue = may_start and not self.is_terminated and not bad_nodes.of_submission(self.folder)
         if not (may_requeue and load_spec(unfinished[0].run.spec_file).cluster.requeue and self._requeue()):
@@ -246,7 +246,7 @@ class Supervisor:
 
     def _drop_if_chains_are_forbidden(self) -> bool:
         """Whether they are. Then the runs that still wait for their turn are left to the user."""
-        attempts, running = list(self.lane.unfinished()), [watch.attempt for watch in self.watches]
+        attempts, running = list(self.task.unfinished()), [watch.attempt for watch in self.watches]
         queue = load_spec(attempts[0].run.spec_file).placement.queue if attempts else None
         if queue is None or queue.chaining:
             return False
@@ -262,14 +262,16 @@ class Supervisor:
         if self._drop_if_chains_are_forbidden():
             return
         in_array = "SLURM_ARRAY_TASK_ID" in os.environ
-        attempts, terms = list(self.lane.unfinished()), [f"afterany:{this_job.job_id()}"]
+        attempts, terms = list(self.task.unfinished()), [f"afterany:{this_job.job_id()}"]
         try:
-            if attempts and not any(self.lane.is_ready(attempt.run) for attempt in attempts):
+            if attempts and not any(self.task.is_ready(attempt.run) for attempt in attempts):
                 terms += self._awaited_jobs(attempts)
-            options = [*executor.waiting_for(terms), *([f"--array={this_job.lane()}"] if in_array else [])]
+            options = [*executor.waiting_for(terms), *([f"--array={this_job.array_index()}"] if in_array else [])]
             options += bad_nodes.sbatch_options(self.folder)
-            job_id = executor.submit(self.folder, *options, variables=self._hidden_variables(), lane=this_job.lane())
-            job_id += f"_{this_job.lane()}" if in_array else ""
+            job_id = executor.submit(
+                self.folder, *options, variables=self._hidden_variables(), task=this_job.array_index()
+            )
+            job_id += f"_{this_job.array_index()}" if in_array else ""
         except commands.SlurmError as error:
             self.has_failures = True
             for attempt in attempts:
@@ -278,14 +280,14 @@ class Supervisor:
         for attempt in attempts:
             attempt.write("next_job" if attempt.has_started() else "job", {"id": job_id})
         try:
-            move_waiting_jobs(self.lane.root, this_job.job_id(), self.lane.runs)
+            move_waiting_jobs(self.task.root, this_job.job_id(), self.task.runs)
         except commands.SlurmError as error:
             print(f"The jobs that wait for this one were not told of its follow-on: {error}")
 
     def _awaited_jobs(self, attempts: Sequence[Attempt]) -> list[str]:
         """This job has started before the runs that it waits for have completed."""
         (terms,) = dependencies_of([[attempt.run for attempt in attempts]])
-        if not terms and not any(self.lane.is_ready(attempt.run) for attempt in attempts):
+        if not terms and not any(self.task.is_ready(attempt.run) for attempt in attempts):
             raise commands.SlurmError("the runs that it waits for have no job")
         return terms
 

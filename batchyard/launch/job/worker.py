@@ -152,7 +152,7 @@ def _import_action(spec: PlannedSpec, context: Context) -> Callable[..., Any]:
 def _describe_failure(error: BaseException, spec: PlannedSpec, context: Context) -> Outcome:
     failed_at, disk_full = time.time(), failures.is_disk_full(error, context.run_dir)
     if disk_full:
-        failures.make_room(context)
+        failures.free_disk_space(context)
     redactor = Redactor(secret_values(spec.cluster.secrets))
     kind, reason = failures.explain(error, redactor.whole, disk_full=disk_full)
     with contextlib.suppress(OSError):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from batchyard.hpc_tech.containers import LIKE_APPTAINER, container_words
+from batchyard.hpc_tech.containers import LIKE_APPTAINER, container_command
 from batchyard.hpc_tech.side_environments import python_here
 from batchyard.hpc_tech.software import MISSING_MODULE, activation_lines, setup_outside_jobs
 from batchyard.hpc_tech.staging.record import StagedEnvironment, staged_environment
@@ -72,7 +72,7 @@ def rank_command(specs: Sequence[PlannedSpec], snapshot_dir: Path) -> tuple[list
     entry = "worker" if container.runtime == "pyxis" else "contained"
     python, *rest = entry_command(ranks_python(spec), snapshot_dir, entry)
     # -s: the home folder is mounted, and the packages in it are not the image's.
-    return container_words(container, folders, vendor=vendor, variables=variables), [python, "-s", *rest]
+    return container_command(container, folders, vendor=vendor, variables=variables), [python, "-s", *rest]
 
 
 def mounted_folders(spec: PlannedSpec) -> Iterator[Path]:
@@ -130,7 +130,7 @@ def _try_out(software_json: str, python: str | None, *setup: str) -> tuple["Inte
     if not python or (container.image and (container.runtime not in LIKE_APPTAINER or "://" in container.image)):
         return None, problems
     try:
-        words = container_words(container, [])[0] if container.image else []
+        words = container_command(container, [])[0] if container.image else []
         return examine(Shell(), lines, python, words), problems
     except ScriptFailed as error:
         return None, [*problems, Problem(_KEY, None, f"its Python does not start: {error}", check="software")]

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from batchyard.hpc_tech.secrets import telltale_values
-from batchyard.hpc_tech.storage import check_room
+from batchyard.hpc_tech.storage import check_disk_space
 from batchyard.launch.job.policy import max_requeues
-from batchyard.launch.plan.jobs import Job, links_in
+from batchyard.launch.plan.jobs import Job, follow_up_depths
 from batchyard.launch.snapshot import check_contents
 from batchyard.slurm import commands, limits
 from batchyard.slurm.executor import test_submission
@@ -45,7 +45,7 @@ def is_on_site(spec: PlannedSpec) -> bool:
 def check_totals(jobs: Sequence[Job]) -> Iterator[Problem]:
     spec, runs = jobs[0].spec, [run for job in jobs for run in job.runs]
     sized = [(name, run.spec) for run in runs if (name := run.spec.action.disk) and not why_unusable(name)]
-    yield from check_room(Path(spec.root), [import_function(name)(spec) for name, spec in sized])
+    yield from check_disk_space(Path(spec.root), [import_function(name)(spec) for name, spec in sized])
     if spec.budget and (most := sum(job.cost_with_requeues for job in jobs)) > spec.budget:
         once, unit = sum(job.cost for job in jobs), spec.cluster.billing.unit
         reason = f"this can cost {most:,.6g} {unit} with {max_requeues(spec)} requeues a run, and {once:,.6g} with none"
@@ -69,7 +69,7 @@ def _check_chains(jobs: Sequence[Job]) -> Iterator[Problem]:
             yield Problem("cluster.slurm_cluster", cluster, reason, "Submit them one after the other.")
         if queue is None or queue.chaining:
             continue
-        if any(list(links_in(lane).values()).count(0) > job.width for lane in job.lanes):
+        if any(list(follow_up_depths(task).values()).count(0) > job.width for task in job.tasks):
             reason = "this queue forbids chains of jobs, and the sweep needs several turns"
             yield Problem("cluster.qos", queue.qos, reason, "Submit fewer points.", "chaining")
         elif any(other.placement.queue == queue for other in before):

@@ -1,7 +1,7 @@
 """Lay runs out in jobs.
 
-Runs with the same request share a job array. Each task of the array is a *lane*: a list of runs. Normally that is one
-run, but when the site allows fewer tasks than there are runs, a lane requeues itself for its next turn. Runs that wait
+Runs with the same request share a job array. Each task of the array is a *task*: a list of runs. Normally that is one
+run, but when the site allows fewer tasks than there are runs, a task requeues itself for its next turn. Runs that wait
 for others are in later jobs than those, unless they are follow-ups.
 """
 
@@ -34,41 +34,39 @@ _Group = list[list[PlannedRun]]
 
 @dataclass(frozen=True)
 class Job:
-    lanes: list[list[PlannedRun]]
-    # How many runs of a lane run side by side, sharing a node.
+    tasks: list[list[PlannedRun]]
+    # How many runs of a task run side by side, sharing a node.
     width: int
     placement: Placement
     snapshot: Snapshot
     script: str
     # Whether the job before it queues it, as the site has no room for all at once.
-    is_relayed: bool = False
+    is_deferred: bool = False
 
     @property
     def runs(self) -> list[PlannedRun]:
-        return [run for lane in self.lanes for run in lane]
+        return [run for task in self.tasks for run in task]
 
     @property
     def spec(self) -> PlannedSpec:
         """Any run's: they agree in all that the job depends on."""
-        return self.lanes[0][0].spec
+        return self.tasks[0][0].spec
 
     @property
     def cost(self) -> float:
         """If every run takes its whole time limit."""
-        turns = (
-            math.ceil(count / self.width) for lane in self.lanes for count in Counter(links_in(lane).values()).values()
-        )
-        return sum(turns) * job_cost(self.spec.cluster, self.placement)
+        counts = (count for task in self.tasks for count in Counter(follow_up_depths(task).values()).values())
+        return sum(math.ceil(count / self.width) for count in counts) * job_cost(self.spec.cluster, self.placement)
 
     @property
     def cost_with_requeues(self) -> float:
         return self.cost * (1 + max_requeues(self.spec))
 
 
-def links_in(lane: Sequence[PlannedRun]) -> dict[str, int]:
-    """Give for each run how many others of the lane it follows. One that follows none needs a turn of its own."""
+def follow_up_depths(task: Sequence[PlannedRun]) -> dict[str, int]:
+    """Give for each run how many others of the task it follows. One that follows none needs a turn of its own."""
     links: dict[str, int] = {}
-    for run in lane:
+    for run in task:
         links[run.id] = links.get(run.follows or "", -1) + 1
     return links
 
@@ -76,17 +74,17 @@ def links_in(lane: Sequence[PlannedRun]) -> dict[str, int]:
 def lay_out(runs: Sequence[PlannedRun], *, ask_slurm: bool) -> list[Job]:
     """Give the jobs, each after those that it waits for. With `ask_slurm`, the live cluster's limits count too."""
     if runs and runs[0].spec.cluster.scheduler == "local":
-        return [_job([[run] for run in runs], lanes=1, width=1)]
+        return [_job([[run] for run in runs], tasks=1, width=1)]
     groups = _groups(runs)
     is_alone = sum(map(len, groups)) == 1
-    if not is_alone and _needs_relay(groups, ask_slurm):
-        return [_relayed(group, ask_slurm, is_first=group is groups[0]) for group in groups]
+    if not is_alone and _must_defer(groups, ask_slurm):
+        return [_deferred_job(group, ask_slurm, is_first=group is groups[0]) for group in groups]
     jobs: dict[int, Job] = {}
     # The smallest first, so that the others get the places that those leave.
     order = sorted(range(len(groups)), key=lambda number: len(groups[number]))
     for place, number in enumerate(order):
         spec, rivals = groups[number][0][0].spec, [groups[other][0][0].spec for other in order[place:]]
-        most = 1 if is_alone else _most_lanes(spec, list(jobs.values()), rivals, ask_slurm)
+        most = 1 if is_alone else _most_tasks(spec, list(jobs.values()), rivals, ask_slurm)
         jobs[number] = _job_within(groups[number], most)
     return [jobs[number] for number in range(len(groups))]
 
@@ -106,14 +104,14 @@ def _groups(runs: Sequence[PlannedRun]) -> list[_Group]:
     return [groups[key] for key in sorted(groups, key=lambda key: (key[0], len(groups[key])))]
 
 
-def _job_within(group: _Group, most_lanes: int) -> Job:
+def _job_within(group: _Group, most_tasks: int) -> Job:
     spec = group[0][0].spec
     node = spec.placement.node
     width = min(len(group), node.gpus) if spec.sweep.share_node and node and node.gpus else 1
-    return _job(group, min(math.ceil(len(group) / width), most_lanes), width)
+    return _job(group, min(math.ceil(len(group) / width), most_tasks), width)
 
 
-def _needs_relay(groups: Sequence[_Group], ask_slurm: bool) -> bool:
+def _must_defer(groups: Sequence[_Group], ask_slurm: bool) -> bool:
     """Whether jobs wait for each other, and a queue has no room for them all but enough for one to queue the next."""
     specs, ids = (
         [group[0][0].spec for group in groups],
@@ -131,16 +129,16 @@ def _needs_relay(groups: Sequence[_Group], ask_slurm: bool) -> bool:
     return any(free[queue] < needed[queue] for queue in free) and min(free.values()) >= 2
 
 
-def _relayed(group: _Group, ask_slurm: bool, *, is_first: bool) -> Job:
+def _deferred_job(group: _Group, ask_slurm: bool, *, is_first: bool) -> Job:
     """It has the queue to itself, but for the place of the job that queues it."""
     spec = group[0][0].spec
-    job = _job_within(group, _most_lanes(spec, [], [spec], ask_slurm, spare=1))
-    return dataclasses.replace(job, is_relayed=not is_first)
+    job = _job_within(group, _most_tasks(spec, [], [spec], ask_slurm, spare=1))
+    return dataclasses.replace(job, is_deferred=not is_first)
 
 
 def sample_jobs(runs: Sequence[PlannedRun]) -> list[Job]:
     """One job for each distinct request, for Slurm to pass judgement on."""
-    return [_job([[run]], lanes=1, width=1) for run in {_request_of(run.spec): run for run in runs}.values()]
+    return [_job([[run]], tasks=1, width=1) for run in {_request_of(run.spec): run for run in runs}.values()]
 
 
 def _request_of(spec: PlannedSpec) -> object:
@@ -164,7 +162,7 @@ def _submit_limit(spec: PlannedSpec, ask_slurm: bool) -> tuple[int, int] | None:
     return None if limit is None else (limit, live.jobs_in_queue(*_queue_of(spec)) if ask_slurm else 0)
 
 
-def _most_lanes(
+def _most_tasks(
     spec: PlannedSpec, laid_out: list[Job], to_lay_out: list[PlannedSpec], ask_slurm: bool, spare: int = 0
 ) -> int:
     """This job's share of what the array size and the submit limit allow."""
@@ -174,33 +172,33 @@ def _most_lanes(
     if not (found := _submit_limit(spec, ask_slurm)):
         return array_size
     limit, queued = found
-    free = limit - queued - sum(len(job.lanes) for job in laid_out if _queue_of(job.spec) == _queue_of(spec))
+    free = limit - queued - sum(len(job.tasks) for job in laid_out if _queue_of(job.spec) == _queue_of(spec))
     jobs = sum(_queue_of(other) == _queue_of(spec) for other in to_lay_out)
     if free < jobs:
         reason = f"the queue takes {limit} jobs from you at once, {queued} are there, and this needs {jobs} more"
         fix = "Wait for some to end, or sweep fewer kinds of resources at once."
         raise Refused(Problem("cluster.max_submitted", limit, reason, fix))
-    # A follow-on job is submitted while its lane still holds a place.
+    # A follow-on job is submitted while its task still holds a place.
     return min(array_size, max(1, (free - spare) // jobs // (1 if cluster.requeue else 2)))
 
 
-def _job(chains: list[list[PlannedRun]], lanes: int, width: int) -> Job:
+def _job(chains: list[list[PlannedRun]], tasks: int, width: int) -> Job:
     turns = [
         [run for chain in chains[start : start + width] for run in chain] for start in range(0, len(chains), width)
     ]
-    by_lane = [[run for turn in turns[lane::lanes] for run in turn] for lane in range(lanes)]
+    by_task = [[run for turn in turns[task::tasks] for run in turn] for task in range(tasks)]
     first = chains[0][0]
     spec, cluster = first.spec, first.spec.cluster
     snapshot = snapshot_of(frozenset(run.spec.action.code for chain in chains for run in chain), Path(spec.root))
     supervisor = entry_command(sys.executable, snapshot.dir, "supervisor")
     if cluster.scheduler == "local":
-        return Job(by_lane, 1, spec.placement, snapshot, script="")
+        return Job(by_task, 1, spec.placement, snapshot, script="")
 
     placement = shared_node(spec.placement, width) if width > 1 else spec.placement
     sbatch = {"job-name": first.id if len(chains) == 1 else first.id.rpartition("-")[0], "output": "slurm-%j.log"}
-    if lanes > 1:
+    if tasks > 1:
         throttle = f"%{spec.sweep.throttle}" if spec.sweep.throttle else ""
-        sbatch |= {"array": f"0-{lanes - 1}{throttle}", "output": "slurm-%A_%a.log"}
+        sbatch |= {"array": f"0-{tasks - 1}{throttle}", "output": "slurm-%A_%a.log"}
     # Runs that share a node are started by the supervisor itself, each on its own GPU and cores.
     srun = options.srun_command(cluster, placement) if width == 1 else []
     container, worker = rank_command([run.spec for chain in chains for run in chain], snapshot.dir)
@@ -209,4 +207,4 @@ def _job(chains: list[list[PlannedRun]], lanes: int, width: int) -> Job:
         options.setup_lines(cluster, placement),
         [supervisor, srun, *container, worker],
     )
-    return Job(by_lane, width, placement, snapshot, script)
+    return Job(by_task, width, placement, snapshot, script)

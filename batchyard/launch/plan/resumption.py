@@ -10,7 +10,7 @@ from batchyard.data_tools.rendering import language_names
 from batchyard.launch.choice import chosen_spec
 from batchyard.launch.compose.composer import Composer, apply_values
 from batchyard.launch.compose.overrides import within_run
-from batchyard.launch.compose.sweep import parse_words
+from batchyard.launch.compose.sweep import parse_overrides
 from batchyard.launch.job.manifest import submitted_from
 from batchyard.launch.plan.planned import Plan, PlannedRun
 from batchyard.launch.plan.planner import Planner
@@ -129,7 +129,7 @@ def _moved(value: Any, old_root: str, root: Path) -> Any:
 
 
 def _read_changes(words: Sequence[str], composer: Composer) -> keys.Tree:
-    axes, problems = parse_words(words, composer), []
+    axes, problems = parse_overrides(words, composer), []
     for key, axis in axes.items():
         if not keys.types_of(inner := within_run(key)):
             problems.append(unknown_key(inner, None))

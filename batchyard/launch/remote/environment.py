@@ -19,7 +19,7 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 
 import batchyard
 from batchyard.console.messages import counted
-from batchyard.hpc_tech.containers import LIKE_APPTAINER, container_words
+from batchyard.hpc_tech.containers import LIKE_APPTAINER, container_command
 from batchyard.hpc_tech.side_environments import SIDE_ENVIRONMENTS
 from batchyard.hpc_tech.software import activation_lines, loading_lines, setup_outside_jobs
 from batchyard.hpc_tech.staging import listings
@@ -159,7 +159,7 @@ def _plan(
     if for_ranks and software.container.image:
         site.run(f"mkdir -p {shlex.quote(str(site.root.dir))}")
         lines, python = activation_lines(software), software.container.python
-        (container,) = container_words(software.container, [site.root.dir])
+        (container,) = container_command(software.container, [site.root.dir])
     setup = [*setup_outside_jobs(cluster), *lines]
     try:
         base = examine(site.shell, setup, python, container)

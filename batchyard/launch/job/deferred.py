@@ -3,9 +3,9 @@
 import time
 from pathlib import Path
 
-from batchyard.launch.job.dependencies import submit_lanes
-from batchyard.launch.job.lane import Lane
+from batchyard.launch.job.dependencies import submit_tasks
 from batchyard.launch.job.manifest import Manifest
+from batchyard.launch.job.task_runs import TaskRuns
 from batchyard.launch.status import statuses
 from batchyard.runs.folder import Root
 from batchyard.runs.outcome import Outcome
@@ -18,7 +18,7 @@ _PAUSES = (0, 2, 5, 10, 20)
 def queue_next_job(folder: Path, variables: dict[str, str | None]) -> None:
     """Queue the next job that has work, once all the runs of the job in `folder` have ended."""
     root, manifest = Root(folder.parents[2]), Manifest.read(folder)
-    runs = [root.run(run_id) for lane in manifest.lanes for run_id in lane]
+    runs = [root.run(run_id) for task in manifest.lanes for run_id in task]
     if not manifest.next_job or any(status.is_active for status in statuses(runs)):
         return
     folder = folder.with_name(manifest.next_job)
@@ -26,14 +26,14 @@ def queue_next_job(folder: Path, variables: dict[str, str | None]) -> None:
         (folder / "taken").mkdir()
     except FileExistsError:
         return
-    lanes = (list(Lane(folder, run_ids).unfinished()) for run_ids in Manifest.read(folder).lanes)
-    if not (attempts := {number: own for number, own in enumerate(lanes) if own}):
+    tasks = (list(TaskRuns(folder, run_ids).unfinished()) for run_ids in Manifest.read(folder).lanes)
+    if not (attempts := {number: own for number, own in enumerate(tasks) if own}):
         queue_next_job(folder, variables)
         return
     for pause in _PAUSES:
         time.sleep(pause)
         try:
-            submit_lanes(folder, attempts, variables)
+            submit_tasks(folder, attempts, variables)
             return
         except SlurmError as error:
             reason = f"Slurm refused its job: {error}"

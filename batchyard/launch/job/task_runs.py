@@ -10,7 +10,7 @@ from batchyard.runs.outcome import Outcome
 from batchyard.slurm.executor import SCRIPT_NAME
 
 
-class Lane:
+class TaskRuns:
     def __init__(self, job_folder: Path, run_ids: Sequence[str]) -> None:
         self._folder, self.root = job_folder, Root(job_folder.parents[2])
         self.runs = [self.root.run(run_id) for run_id in run_ids]
@@ -28,7 +28,7 @@ class Lane:
         return bool(claim and claim["job"].endswith(self._folder.name))
 
     def look_outside(self) -> None:
-        """Find which of the runs that this lane waits for are still going on in other jobs."""
+        """Find which of the runs that this task waits for are still going on in other jobs."""
         outside = {run for own in self._after.values() for run in own} - self._after.keys()
         found = statuses([run for run in outside if not run.is_completed()])
         self._going_on = {status.run for status in found if status.is_active}
