@@ -20,8 +20,10 @@ def candidates(reading: Reading) -> list[tuple[Task, tuple[str, ...]]]:
     """List the columns to look for, each set with its task. The replies come last, and may hold the prompt too."""
     data = reading.data
     found: list[tuple[Task, tuple[str, ...]]] = [("completion", ("prompt", *_REPLIES))]
-    found += [("translation", (name, *_REPLIES)) for name in (data.source_lang, "source", "src")]
+    found += [("translation", (data.source_lang, *_REPLIES))]
     found += [("chat", (name, *_REPLIES)) for name in ("instruction", "question", "conversations", "messages", "input")]
+    # After those, since beside them `source` names where a record came from.
+    found += [("translation", (name, *_REPLIES)) for name in ("source", "src")]
     found += [("chat", _OPENAI), ("completion", _GENERATED), ("completion", _REPLIES)]
     if named := reading.source.columns:
         found = [("completion", tuple(named))]
@@ -83,7 +85,10 @@ def _plain(prompt: list[Any], better: Any, worse: Any, task: Task, rest: dict[st
         source = text_of(prompt[0])
     else:
         # The prompt is what the two begin with, up to a word's end.
-        source = re.sub(r"\s+\S*\Z", "", os.path.commonprefix(replies))  # noqa: RUF071
+        shared = re.match(r".*\S(?=\s)", os.path.commonprefix(replies), re.S)  # noqa: RUF071
+        if not shared and all(replies):
+            raise ValueError("has no prompt, and its two texts do not begin with one. Name all three as data.columns")
+        source = shared[0] if shared else ""
         replies = [reply[len(source) :] for reply in replies]
     if task == "translation":
         return [Example(source.strip(), reply.strip()) for reply in replies]

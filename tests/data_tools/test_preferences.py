@@ -43,7 +43,7 @@ LAYOUTS = {
     "whole beside its prompt": ("chat", {"prompt": [user_turn()], **WHOLE}),
     "UltraFeedback": ("chat", {"prompt": ASK, "messages": WHOLE["chosen"], "score_chosen": 9, **WHOLE}),
     "Orca": ("chat", {"system": "", "question": ASK, **PLAIN}),
-    "Alpaca": ("chat", {"instruction": ASK, "input": "", **PLAIN}),
+    "Alpaca": ("chat", {"source": "a forum", "instruction": ASK, "input": "", **PLAIN}),
     "ShareGPT": ("chat", {"conversations": [{"from": "human", "value": ASK}], "chosen": {"from": "gpt", "value": GOOD}, "rejected": {"from": "gpt", "value": BAD}}),
     "OpenAI": ("chat", {"input": {"messages": [user_turn()]}, "preferred_output": [reply(GOOD)], "non_preferred_output": [reply(BAD)]}),
 }  # fmt: skip
@@ -128,6 +128,7 @@ def test_close_scores_and_other_languages_give_no_pair(tmp_path):
         (ROW | {"scores": {"chrf": [1]}}, {}, "does not have a score for each output"),
         (ROW | {"reference_scores": None}, {"with_reference": True}, "its reference cannot be ranked"),
         (ROW | {"outputs": ["a"], "scores": {"chrf": [1]}, "cut_short": [0]}, {}, "a pair needs two"),
+        ({"query": ASK, "chosen": "Dobro jutro", "rejected": "Dobra večer"}, {}, "has no prompt"),
         ({"prompt": ASK, "completion": GOOD}, {}, "needs text under prompt and chosen and rejected"),
     ],
 )
