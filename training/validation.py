@@ -111,7 +111,7 @@ class Validator:
         began = time.monotonic()
         with self.without_gradients() as model, self._context.busy("validating"):
             scores = self.losses(model)
-            scores |= self._translation_scores() if self._spec.trainer.eval_translations else {}
+            scores |= self._translation_scores() if self._spec.trainer.eval_translations and self._pairs else {}
         self.seconds = time.monotonic() - began
         return scores
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from batchyard.data_tools.checks import check_data
 from batchyard.models.checks import check_installed
 from batchyard.spec.errors import Problem, nearest
 from batchyard.spec.spec import PlannedSpec
@@ -34,6 +35,8 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
     if settings.disable_dropout and spec.peft.lora_dropout:
         reason, fix = "has no effect, as dropout is turned off", "Add preference.disable_dropout=false."
         yield Problem("peft.lora_dropout", spec.peft.lora_dropout, reason, fix, "peft")
+    if spec.trainer.eval_translations:
+        yield from _check_references(spec)
     for run_id, earlier in spec.awaited.items():
         if f"run:{run_id}" in (source.path for source in spec.data.all_sources):
             yield from _check_awaited(spec, earlier)
@@ -72,6 +75,14 @@ def _check_loss_keys(settings: PreferenceSpec) -> Iterator[Problem]:
     if settings.f_divergence_type not in (None, "reverse_kl") and (unfit := sorted(names - set(WITH_ANY_DIVERGENCE))):
         reason = f"does not go with the loss {unfit[0]}"
         yield Problem("preference.f_divergence_type", settings.f_divergence_type, reason, "Leave it out.")
+
+
+def _check_references(spec: PlannedSpec) -> Iterator[Problem]:
+    summary = check_data(spec, split=True)[0]
+    held_out = [pair for part in (summary.parts if summary else ()) if part.held_out for pair in part.drawn]
+    if held_out and not any(pair.reference for pair in held_out):
+        reason, fix = "needs references, and the held-out pairs have none", "Leave it out, or add them to the data."
+        yield Problem("trainer.eval_translations", spec.trainer.eval_translations, reason, fix)
 
 
 def _check_awaited(spec: PlannedSpec, earlier: PlannedSpec) -> Iterator[Problem]:
