@@ -4,8 +4,6 @@ import contextlib
 import hashlib
 import inspect
 import math
-import os
-import signal
 import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,7 +23,7 @@ _TRIAL_SENTENCES = 4
 def score(metric: str, systems: Sequence[Sentences], judges: Judges) -> tuple[list[list[float]], str]:
     """Return each system's sentence scores, and a signature that includes a hash of the function's module."""
     # Keep whatever the function prints out of the command's own output, which may be JSON.
-    with contextlib.redirect_stdout(sys.stderr), _explained(metric, systems[0]), _forks_can_be_ended():
+    with contextlib.redirect_stdout(sys.stderr), _explained(metric, systems[0]):
         function = import_function(metric)
         given = [function(*map(list, one)) for one in systems]
         given = [list(values) if isinstance(values, Iterator) else values for values in given]
@@ -41,20 +39,6 @@ def try_own_metrics(spec: PlannedSpec, examples: Sequence[Example]) -> None:
     )
     for metric in spec.own_metrics if sources else ():
         score(metric, [Sentences(sources, sources, targets if all(targets) else (None,) * len(sources))], spec)
-
-
-@contextlib.contextmanager
-def _forks_can_be_ended() -> Iterator[None]:
-    """Restore the default SIGTERM handler in every process that is forked inside this block.
-
-    A multiprocessing pool ends its workers with SIGTERM, and would wait for ever if they kept the rank's handler.
-    """
-    is_inside = True
-    os.register_at_fork(after_in_child=lambda: is_inside and signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    try:
-        yield
-    finally:
-        is_inside = False
 
 
 @contextlib.contextmanager

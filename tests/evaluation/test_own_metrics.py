@@ -1,12 +1,13 @@
 """A user's own metric, as `module:function`."""
 
 import json
-import signal
 import sys
 
 import pytest
 
 from batchyard.launch.control.headlines import in_words
+from batchyard.launch.job.signals import StopSignals
+from batchyard.runs.context import Context
 
 from support.user import all_logs, read_rows, result
 
@@ -50,11 +51,8 @@ def test_score_gives_its_mean_interval_and_paired_test(cli, user):
 
 
 def test_its_pool_can_be_ended_under_a_ranks_handler(cli):
-    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
+    with StopSignals(Context(attempt=None)):
         assert json.loads(cli("score", "ours", "--metrics", "mine:in_a_pool", "--json").stdout)["mine:in_a_pool"] == 1
-    finally:
-        signal.signal(signal.SIGTERM, usual)
 
 
 def test_several_references_give_their_mean(cli, user):

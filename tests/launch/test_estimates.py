@@ -30,3 +30,14 @@ def test_a_rehearsal_gives_the_time_the_cost_and_a_limit(cli, dry_run, words):
 def test_without_a_like_run_there_is_no_guess(cli, words, change):
     own = [word for word in words if word.partition("=")[0] != change.partition("=")[0]]
     assert "Time: not known, as no run of the same model" in cli(*own, change, "dry_run=true").stdout
+
+
+def test_runs_that_share_a_whole_node_share_its_cost(user, planned, dry_run, tiny_model):
+    one_gpu = ("resources.gpus_per_node=1", "cluster.sbatch.exclusive=true", f"model.name={tiny_model}")
+    overrides = ("cluster=leonardo", "cluster.account=x", "skip_checks=[offline]", *BLOCKS, *one_gpu)
+    (spec,) = planned(*overrides, "rehearse=true")
+    steps = [{"step": step} for step in range(1, 6)]
+    write_run(user, "rehearsal", spec, {"tokens": 5000, "tokens_per_second": 100.0}, steps=steps, seconds=110)
+    plans = dry_run(*overrides, "trainer.max_steps=354", "trainer.seed=1,2,3,4", "sweep.share_node=true")
+    # An hour on one node of 32 cores.
+    assert sum(plan["estimate"]["cost"] for plan in plans) == pytest.approx(32)

@@ -21,6 +21,7 @@ from batchyard.hpc_tech.secrets import secret_values
 from batchyard.runs import failures, processes
 from batchyard.runs.context import ORDERS_TO_END, Context
 from batchyard.runs.folder import Attempt
+from batchyard.runs.forks import reset_sigterm_in_forks
 from batchyard.runs.orphans import ATTEMPT_VARIABLE
 from batchyard.runs.outcome import Kind, Outcome
 from batchyard.runs.scripts import SAVED_STATUS, SHELLS, Script, Starter
@@ -44,6 +45,7 @@ def as_rank_of_run(arguments: Any, starter: Starter) -> Iterator[Context]:
 
     if _parents_up_to(starter):
         threading.Thread(target=_end_with, args=[starter], daemon=True).start()
+    reset_sigterm_in_forks()
     if arguments.dataloader_num_workers and hasattr(signal, "sigwaitinfo"):
         _shield_forks()
     with _noting_signals(context, attempt.rank_log(starter.rank), has_secrets=bool(secrets)):

@@ -9,6 +9,7 @@ from types import FrameType
 
 from batchyard.console.messages import STOPPING
 from batchyard.runs.context import ORDERS_TO_END, Context, recorded_stop_signal
+from batchyard.runs.forks import reset_sigterm_in_forks
 from batchyard.spec.errors import Interrupted
 
 # Slurm signals a rank's children too, and SIGUSR2 would kill those that do not expect it. This one is harmless.
@@ -25,6 +26,7 @@ class StopSignals:
         self._reminders: list[threading.Timer] = []
 
     def __enter__(self) -> "StopSignals":
+        reset_sigterm_in_forks()
         numbers = (QUIET_WARNING, signal.SIGUSR2, *ORDERS_TO_END)
         self._before = {number: signal.signal(number, self._on_signal) for number in numbers}
         return self

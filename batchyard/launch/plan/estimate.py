@@ -3,11 +3,13 @@
 import json
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from batchyard.hpc_tech.billing import allocation_cost
 from batchyard.launch.job.policy import warning_seconds
+from batchyard.launch.plan.jobs import Job
 from batchyard.launch.plan.planned import PlannedRun
 from batchyard.launch.plan.specs import as_it_starts
 from batchyard.models.locate import model_maker
@@ -36,20 +38,21 @@ class Estimate:
     based_on: str
 
 
-def estimates_of(runs: Sequence[PlannedRun]) -> dict[str, Estimate]:
-    """Return an estimate for each run whose action has `timing`, and that some completed run is like."""
-    timed, found = [run for run in runs if run.spec.action.timing], {}
-    earlier = list(_latest_completed(timed[0].run.root)) if timed else []
-    by_keys: dict[tuple[str, ...], dict[str, list[tuple[Run, PlannedSpec]]]] = {}
-    for run in timed if earlier else ():
-        assert run.spec.action.timing
-        if (names := tuple(run.spec.action.timing.keys)) not in by_keys:
-            by_keys[names] = {}
-            for other, spec in earlier:
-                by_keys[names].setdefault(_likeness(spec, names, other.root), []).append((other, spec))
-        alike = by_keys[names].get(_likeness(run.spec, names, run.run.root), [])
-        # A real run tells more than a rehearsal.
-        tried = (_estimate(run, *one) for one in sorted(alike, key=lambda one: one[1].rehearse))
+def estimates_of(jobs: Sequence[Job]) -> dict[str, Estimate]:
+    """Return an estimate, by id, for each run whose action has `timing` and that resembles a completed run."""
+    timed = [(job, run, tuple(timing.keys)) for job in jobs for run in job.runs if (timing := run.spec.action.timing)]
+    if not timed:
+        return {}
+    root = timed[0][1].run.root
+    # A real run tells more than a rehearsal.
+    earlier = sorted(_latest_completed(root), key=lambda one: one[1].rehearse)
+    alike = defaultdict(list)
+    for names in {names for _, _, names in timed}:
+        for other, spec in earlier:
+            alike[names, _likeness(spec, names, root)].append((other, spec))
+    found = {}
+    for job, run, names in timed if earlier else ():
+        tried = (_estimate(job, run, *one) for one in alike[names, _likeness(run.spec, names, root)])
         if estimate := next(filter(None, tried), None):
             found[run.id] = estimate
     return found
@@ -83,10 +86,10 @@ def _first_model(spec: PlannedSpec, root: Root) -> str:
     except Refused:
         pass
     # A tuned model stops generating where its base goes on.
-    return str(spec.model.name) + " tuned" * is_tuned
+    return f"{spec.model.name} tuned" if is_tuned else str(spec.model.name)
 
 
-def _estimate(planned: PlannedRun, earlier: Run, earlier_spec: PlannedSpec) -> Estimate | None:
+def _estimate(job: Job, planned: PlannedRun, earlier: Run, earlier_spec: PlannedSpec) -> Estimate | None:
     spec, seconds = planned.spec, _seconds_of(earlier, earlier_spec)
     assert spec.action.timing
     if seconds and (function := spec.action.timing.scale):
@@ -95,9 +98,9 @@ def _estimate(planned: PlannedRun, earlier: Run, earlier_spec: PlannedSpec) -> E
         return None
     done = [attempt.progress() for attempt in planned.run.attempts()]
     seconds *= 1 - max((one.get("saved_step", 0) / one["total"] for one in done if one.get("total")), default=0)
-    return Estimate(
-        seconds, allocation_cost(spec.cluster, spec.placement, seconds), _time_limit(spec, seconds), earlier.id
-    )
+    # Runs that share a node share its cost.
+    cost = allocation_cost(spec.cluster, job.placement, seconds) / job.width
+    return Estimate(seconds, cost, _time_limit(spec, seconds), earlier.id)
 
 
 def _seconds_of(run: Run, spec: PlannedSpec) -> float | None:

@@ -42,7 +42,7 @@ class Submission:
     @functools.cached_property
     def estimates(self) -> dict[str, Estimate]:
         """The expected time and cost of the runs to start, by id, where an earlier run tells them."""
-        return estimates_of([run for job in self.jobs for run in job.runs])
+        return estimates_of(self.jobs)
 
     @property
     def skipped(self) -> list[PlannedRun]:
