@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from batchyard.console.messages import print_problems
-from batchyard.launch.control.carry_out import carry_out
+from batchyard.launch.control.carry_out import carry_out, show_notes
 from batchyard.launch.control.select import select_runs
 from batchyard.launch.plan.planner import Planner
 from batchyard.launch.plan.submission import Submission, checked_submission
@@ -82,7 +81,7 @@ class RunInfo:
 def plan(*words: str) -> list[RunPlan]:
     """Check these `KEY=VALUE` words as a dry run does, and start nothing. Raises `Refused`."""
     submission = _submission_of([*words, "dry_run=true"])
-    print_problems(submission.notes)
+    show_notes(submission)
     return plans_of(submission)
 
 

@@ -97,7 +97,7 @@ def columns(scores: dict[str, Any], metric: str) -> dict[str, str]:
 
 
 def print_rows(rows: Sequence[dict[str, str]]) -> None:
-    print_table([list(rows[0]), *(list(row.values()) for row in rows)])
+    print_table([list(row.values()) for row in rows], list(rows[0]))
     if "P" in rows[0]:
         print(f"P is from paired bootstrap resampling, and * marks one below {_SIGNIFICANT}.")
 

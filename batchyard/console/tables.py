@@ -15,6 +15,7 @@ from batchyard.console.messages import as_text
 
 GAP = "  "
 _NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d{1,2})?")
+_FIGURE = re.compile(r"[-+]?[\d,.]+( MB| to -?[\d.]+)?")
 _NARROWEST_TEXT = 8
 
 
@@ -91,11 +92,25 @@ def lines_of(columns: Sequence[Column]) -> list[str]:
     return [GAP.join(row).rstrip() for row in zip(*texts, strict=True)]
 
 
-def print_table(rows: Sequence[Sequence[object]]) -> None:
-    """Print rows with their columns aligned. Nothing is cut or folded, so that commands and paths can be pasted."""
-    if rows:
-        cells = ([one_line(cell) for cell in column] for column in zip(*rows, strict=True))
-        print("\n".join(lines_of([Column(first, rest) for first, *rest in cells])))
+def print_table(rows: Sequence[Sequence[object]], headings: Sequence[str] = (), indent: str = "") -> None:
+    """Print rows with their columns aligned, numbers to the right. An empty column is left out.
+
+    Nothing is cut or folded, so that commands and paths can be pasted.
+    """
+    columns = []
+    for place, values in enumerate(zip(*rows, strict=True)):
+        if any(cells := list(map(one_line, values))):
+            is_number = all(_FIGURE.fullmatch(cell) for cell in cells if cell)
+            columns.append(Column(headings[place] if headings else "", cells, is_number))
+    for line in lines_of(columns)[0 if headings else 1 :] if columns else ():
+        print(indent + line)
+
+
+def short_heading(key: str, keys: Sequence[str]) -> str:
+    """Return a key's last part, such as `learning_rate`, if that is clear among `keys`, and else the whole key."""
+    last = key.rpartition(".")[2]
+    is_clear = last not in ("name", "path") and len(last) > 3 and sum(one.endswith(last) for one in keys) == 1
+    return last if is_clear else key
 
 
 def wrapped(text: str, width: float) -> str:

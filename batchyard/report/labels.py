@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
-from batchyard.console.tables import Column, settings_column
+from batchyard.console.tables import Column, settings_column, short_heading
 from batchyard.report.columns import plain
 from batchyard.report.settings import RUN_IN_TEXT, TEMPLATES, Settings, differing
 
@@ -55,9 +55,7 @@ class Labels:
         return [numbers.get(text, text) for text in texts]
 
     def heading(self, key: str) -> str:
-        last = key.rpartition(".")[2]
-        is_clear = last not in ("name", "path") and len(last) > 3 and sum(k.endswith(last) for k in self.keys) == 1
-        return plain(last if is_clear else key)
+        return plain(short_heading(key, self.keys))
 
     def key_columns(self) -> list[Column]:
         return [settings_column(self.heading(key), cells) for key, cells in self._cells.items()]

@@ -130,4 +130,6 @@ def test_compare_tests_each_set_of_each_run_and_refuses_other_test_sets(cli, use
     assert re.findall(r"^(\w+)-0123456789 +chrf", done.stdout, re.M) == ["tuned", "worse"] * 2
     assert re.search(r"^tuned.* 100.00 .* 0.001\* +unknown", done.stdout, re.M)
     assert "Left out, with no translations: queued-0123456789" in done.stderr
+    cli("rename", "tuned", "final-hr")
+    assert re.search(r"^final-hr +tuned-0123456789 +chrf", cli("compare", "base", "final-hr").stdout, re.M)
     assert "holds 3 evaluations" in cli("compare", "all", "tuned", status=2).stderr

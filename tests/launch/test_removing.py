@@ -90,18 +90,41 @@ def test_keep_best_ranks_models_by_their_evaluations(cli, trained, planned, user
     assert with_weights(*runs) == [False, True]
 
 
+def test_keep_best_always_leaves_a_model(cli, trained):
+    runs = [trained("a", loss=1.0), trained("b", loss=2.0), trained("c", loss=3.0), trained("next", failure="nan")]
+    for run, step in zip(runs, ("tune", "tune", "tune", "next"), strict=True):
+        run.attempt(1).write("claim", run.latest_claim() | {"in_pipeline": True})
+        run.rename(step)
+    ids = [run.id for run in runs]
+    # As from a shell variable that is not set.
+    cli("remove", *ids, "--keep-best", "", "--yes", status=2)
+    cli("remove", runs[0].id, "--weights", "--yes")
+    cli("remove", *ids, "--keep-best=eval_loss", "--yes")
+    assert with_weights(*runs) == [False, True, False, True]
+
+
+def test_a_failed_evaluation_that_is_named_too_does_not_hold_the_weights(cli, trained, planned, user):
+    run = trained("a")
+    test = write_run(user, "test", planned("experiment=mt-eval", f"model.name={run.id}")[0], failure="it failed")
+    cli("remove", run.id, "--weights", "--yes", status=2)
+    cli("remove", run.id, test.id, "--weights", "--yes")
+    assert with_weights(run) == [False]
+
+
 @pytest.mark.parametrize(
-    ("kind", "needs_weights"), [("adapter", True), ("unfinished", True), ("link", True), ("completed", False)]
+    "kind", ["adapter", "adapter by a link", "unfinished", "unfinished by a link", "link", "completed"]
 )
-def test_what_another_run_stands_on_is_refused(cli, trained, tiny_model, kind, needs_weights):
-    base = trained("base")
-    model = base.id if kind in ("unfinished", "completed") else tiny_model
-    later = trained("later", model=model, failure="it failed" * (kind == "unfinished"))
-    if kind == "adapter":
-        files.write_json(later.model_dir / "adapter_config.json", {"base_model_name_or_path": str(base.model_dir)})
+def test_what_another_run_stands_on_is_refused(cli, user, trained, tiny_model, kind):
+    base, twin, needs_weights = trained("base"), trained("same-hash"), kind != "completed"
+    (link := user.cwd / "best").symlink_to(base.model_dir)
+    model = {"unfinished": base.id, "completed": base.id, "unfinished by a link": link}.get(kind, tiny_model)
+    later = trained("later", model=model, failure="it failed" * kind.startswith("unfinished"))
+    if kind.startswith("adapter"):
+        path = base.model_dir if kind == "adapter" else link
+        files.write_json(later.model_dir / "adapter_config.json", {"base_model_name_or_path": str(path)})
     elif kind == "link":
         (later.dir / "weights").symlink_to(base.model_dir / "model.safetensors")
-    assert later.id in cli("remove", base.id, "--yes", status=2).stderr
+    assert later.id in cli("remove", base.id, twin.id, "--yes", status=2).stderr
     cli("remove", base.id, "--weights", "--yes", status=2 * needs_weights)
     assert with_weights(base) == [needs_weights]
     cli("remove", base.id, later.id, "--yes")

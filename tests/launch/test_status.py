@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import batchyard
 from batchyard.cli.commands.status import affordable_pause
-from batchyard.console.tables import number_format, settings_column, text_width
+from batchyard.console.tables import number_format, print_table, settings_column, text_width
 from batchyard.launch.control.status_table import status_text
 from batchyard.launch.status import Status
 from batchyard.runs.folder import Root
@@ -127,8 +127,18 @@ def test_a_name_is_outside_the_id_can_change_and_finds_its_runs(cli, run_here):
     assert "No run" in cli("status", "first", status=2).stderr
     cli("rename", other.name, "završni hr")
     assert len(rows("završni hr")) == len(rows(run.name, other.name)) == 2
-    for bad in ("12", "a=b", " ", other.name):
+    for bad in ("12", "a=b", "a@3", " ", other.name):
         cli("rename", run.name, bad, status=2)
+        assert "final-hr" in cli(*ECHO, f"name='{bad}'", status=2).stderr
+    assert re.search(rf"^  završni hr  {run.name}  already completed", cli(*ECHO).stdout, re.M)
+    for like_a_path in ("outputs", "en/hr", "v1.out"):
+        cli("rename", run.name, like_a_path)
+        assert run.name in cli("report", like_a_path, "--json").stdout
+
+
+def test_a_table_leaves_out_an_empty_column_and_aligns_numbers(capsys):
+    print_table([(None, "a", "9.5 MB", "x"), ("", "b", "1,000.0 MB", "y")], ("NAME", "ID", "SIZE", "WHY"))
+    assert capsys.readouterr().out == "ID        SIZE  WHY\na       9.5 MB  x\nb   1,000.0 MB  y\n"
 
 
 def test_a_trackers_run_name_labels_the_run_and_leaves_its_id(dry_run, tiny_model):

@@ -120,6 +120,8 @@ def test_without_accounting_usage_goes_by_the_run_folders_and_says_so(user, cli,
     assert [(row["spent"], row["failed"]) for row in json.loads(done.stdout)] == [(4, 4)]
     assert "sacct is not installed" in done.stderr and "the run folders' times" in done.stderr
     assert "`lumi-allocations`, is not on this machine" in cli("usage").stdout
+    cli("rename", "line", "final-hr")
+    assert "\nfinal-hr  line-0123456789 " in cli("usage", "--by=run").stdout
 
 
 def test_repeated_work_is_what_came_after_the_last_checkpoint(user, planned):

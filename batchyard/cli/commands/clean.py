@@ -38,7 +38,12 @@ def run(options: argparse.Namespace) -> int:
     elif not done:
         print("Nothing to remove.")
     else:
-        print_table([(f"{size / 1e6:,.1f} MB", item.path.relative_to(root.dir), item.why) for item, size, _ in done])
+        print_table(
+            [
+                (cleaner.owner(item).name(), item.path.relative_to(root.dir), f"{size / 1e6:,.1f} MB", item.why)
+                for item, size, _ in done
+            ]
+        )
         where = site_words() + (["--root", options.root] if options.root else [])
         again = command_line("clean", *options.runs, *where, "--yes")
         print(f"Removed {total}." if options.yes else f"To remove {total}: {again}")

@@ -72,7 +72,7 @@ def _compare(baseline: Run, other: Run, metrics: Sequence[str], judges: Judges) 
     _refuse_other_tests(theirs, ours, f"{baseline.id} and {other.id}")
     data, claim = load_spec(other.spec_file).data, other.latest_claim()
     parts = Mixture(data).parts
-    about = {"baseline": baseline.id, "run": other.id, "point": claim["point"] if claim else ""}
+    about = {"baseline": baseline.id, "run": other.id, "name": other.name(), "point": claim["point"] if claim else ""}
     for name in dict.fromkeys(row.get("set", "") for row in ours):
         members = [index for index, row in enumerate(ours) if row.get("set", "") == name]
         before, after = ([rows[index]["hypothesis"] for index in members] for rows in (theirs, ours))
@@ -113,14 +113,13 @@ def _refuse_other_tests(theirs: Predictions, ours: Predictions, names: str) -> N
 
 def _print_by_set(results: list[dict[str, Any]], metrics: Sequence[str]) -> None:
     """The best run first, by each metric."""
-    has_points = any(result["point"] for result in results)
     for name in dict.fromkeys(result["set"] for result in results):
         of_set, rows = [result for result in results if result["set"] == name], []
         print(f"Against {of_set[0]['baseline']}, on {name or 'the test set'} ({of_set[0]['examples']:,} sentences):")
         for metric in metrics:
             for result in sorted(of_set, key=operator.itemgetter(metric), reverse=metric_of(metric).sign > 0):
-                point = {"POINT": result["point"]} if has_points else {}
-                rows.append({"RUN": result["run"], **scoring.columns(result, metric), **_caveat_cells(result), **point})
+                cells = scoring.columns(result, metric) | _caveat_cells(result)
+                rows.append({"NAME": result["name"], "RUN": result["run"], **cells, "POINT": result["point"]})
         scoring.print_rows(rows)
         for metric in metrics:
             print(f"{metric} signature: {of_set[0][f'{metric}_signature']}")

@@ -31,9 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    root, only_weights = Root.locate(options.root), bool(options.weights or options.keep_best)
+    root, only_weights = Root.locate(options.root), options.weights or options.keep_best is not None
     runs, kept = select_several(root, options.runs), list[str]()
-    if options.keep_best:
+    if options.keep_best is not None:
         runs, kept = _losers(statuses(runs), options.keep_best)
     listed = removal.plan_removal(root, runs, only_weights=only_weights)
     if options.yes:
@@ -63,34 +63,34 @@ def _losers(found: Sequence[Status], metric: str) -> tuple[list[Run], list[str]]
     """
     if metric not in METRICS and not is_function(metric):
         raise Refused(Problem("--keep-best", metric, "ranks no runs", nearest(metric, METRICS)))
-    by_run, steps = {status.run: status for status in found}, defaultdict(list)
+    step_of = {status.run: status.name if status.run.is_in_pipeline() else None for status in found}
+    with_weights = {run.id for run in step_of if removal.weight_folders(run)}
+    steps = defaultdict(list)
     for status, entry in zip(found, entries_of(found), strict=True):
         scored = source_run(str(entry.settings.get("model.name")), status.run.root) if entry.scored else status.run
-        if scored in by_run and entry.state == "completed" and finite(entry.metrics.get(metric)) is not None:
+        if scored in step_of and entry.state == "completed" and finite(entry.metrics.get(metric)) is not None:
             row = entry.settings | entry.metrics | {"id": scored.id, "state": entry.state, "test_set": entry.test_set()}
-            steps[by_run[scored].name if scored.is_in_pipeline() else None].append(row)
+            steps[step_of[scored]].append(row)
     if not steps:
-        raise Refused(
-            Problem("--keep-best", metric, "no completed run of these has it", "`report` shows their figures.")
-        )
-    winners = {best["id"]: best[metric] for rows in steps.values() for best in [best_of(rows, metric, "--keep-best")]}
-    ranked = {row["id"] for rows in steps.values() for row in rows}
-    losers = [
-        status.run for status in found if status.id not in winners and (status.id in ranked or status.state == "failed")
-    ]
+        fix = "`report` shows their figures."
+        raise Refused(Problem("--keep-best", metric, "no completed run of these has it", fix))
+    # A run whose weights are gone must not win, or no model would be left.
+    contests = {step: [row for row in rows if row["id"] in with_weights] for step, rows in steps.items()}
+    contests = {step: rows for step, rows in contests.items() if rows}
+    winners = {row["id"]: row[metric] for row in (best_of(rows, metric, "--keep-best") for rows in contests.values())}
+    beaten = {row["id"] for rows in contests.values() for row in rows}
+    # A failed run keeps its checkpoints where no other run has done its step.
+    beaten |= {one.id for one in found if one.state == "failed" and step_of[one.run] in contests}
+    beaten -= winners.keys()
     kept = [f"Keeping {run_id}, with the best {metric}: {value:.4g}." for run_id, value in winners.items()]
-    unranked = (status for status in found if status.id not in ranked and status.run not in losers)
-    kept += [f"Keeping {one.id}, which has no {metric}." for one in unranked if removal.weight_folders(one.run)]
-    return losers, kept
+    kept += [f"Keeping {run_id}, which has no {metric}." for run_id in sorted(with_weights - beaten - winners.keys())]
+    return [run for run in step_of if run.id in beaten], kept
 
 
 def _show(listed: Sequence[Status], freed: Sequence[int], kept: Sequence[str], options: argparse.Namespace) -> None:
-    has_names, width = any(status.name for status in listed), len(f"{max(freed, default=0) / 1e6:,.1f}")
-    rows = [
-        (*[status.name] * has_names, status.id, status.state, f"{size / 1e6:{width},.1f} MB")
-        for status, size in zip(listed, freed, strict=True)
-    ]
-    print_table(rows)
+    print_table(
+        [(one.name, one.id, one.state, f"{size / 1e6:,.1f} MB") for one, size in zip(listed, freed, strict=True)]
+    )
     for sentence in kept:
         print(as_text(sentence))
     what = "the weights of " * bool(options.weights or options.keep_best) + counted(len(listed), "run")

@@ -4,9 +4,8 @@ import argparse
 
 from batchyard.cli.arguments import add_shared
 from batchyard.console.messages import as_text, counted
-from batchyard.launch.control.select import JOB_ID, latest_sweep_of, select_runs
-from batchyard.runs.folder import RUN_ID, Root
-from batchyard.spec.errors import Problem, Refused
+from batchyard.launch.control.select import latest_sweep_of, refuse_bad_name, select_runs
+from batchyard.runs.folder import Root
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,9 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     root, name = Root.locate(options.root), options.name.strip()
-    if not name or "=" in name or JOB_ID.fullmatch(name) or RUN_ID.fullmatch(name):
-        reason = f"{name!r} would be taken for an id or a setting" if name else "The name is empty"
-        raise Refused(Problem("", None, reason, "Choose one such as final-hr."))
+    refuse_bad_name(name)
     runs = select_runs(root, options.run)
     sweep_id = latest_sweep_of(runs)
     if sweep_id and len(runs) > 1 and any(one.is_in_pipeline() for one in runs):

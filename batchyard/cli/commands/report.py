@@ -19,6 +19,7 @@ from batchyard.report.tables import Table, tabulate
 from batchyard.report.text import as_markdown
 from batchyard.runs.engine_logs import read_steps
 from batchyard.runs.folder import Root, Run
+from batchyard.runs.names import runs_named
 from batchyard.spec.errors import Problem, Refused
 
 _MULTIPLES = {"K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
@@ -141,7 +142,9 @@ def _write_plots(folder: Path, tables: list[Table]) -> None:
 
 
 def _one_run(root: Root, name: str) -> str:
+    """Return the id of the baseline. A name may also cover the training that the evaluation followed."""
     found = select_runs(root, name)
+    found = [run for run in found if run.predictions_file.is_file()] or found
     if len(found) > 1:
         raise Refused(Problem("--baseline", name, f"holds {len(found)} runs", "Name one evaluation."))
     return found[0].id
@@ -154,6 +157,8 @@ def _read(root: Root, names: list[str], skip: int | None) -> list[Entry]:
             runs.append(Run(path.resolve()))
         elif path.exists() and not path.is_dir():
             logs.append(read_log(Path(name), skip))
+        elif runs_named(root, name):
+            runs += select_runs(root, name)
         elif path.is_dir() and not root.matching(name):
             fix = f"Name the log files in it, or give a folder of runs as --root {name}."
             raise Refused(Problem("", None, f"{name} is a folder, and not a run's", fix))

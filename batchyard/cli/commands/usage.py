@@ -63,6 +63,7 @@ def _rows(charges: Sequence[Charge], by: str) -> list[dict[str, Any]]:
         groups[label, cluster.name, cluster.account, cluster.billing.unit].append(charge)
     rows = [
         dict(zip((by, "cluster", "account", "unit"), key, strict=True))
+        | ({"name": own[-1].name} if by == "run" else {})
         | {"runs": len({charge.run_id for charge in own})}
         | {amount: round(sum(getattr(charge, amount) for charge in own), 6) for amount in _AMOUNTS}
         for key, own in groups.items()
@@ -79,10 +80,12 @@ def _table(rows: list[dict[str, Any]], by: str) -> str:
     figures = [Column("RUNS", [f"{row['runs']:,}" for row in rows], is_number=True)]
     for amount, heading in _AMOUNTS.items():
         figures.append(Column(heading, [format(row[amount], style) for row in rows], is_number=True))
-    room = tables.terminal_width() - tables.table_width(figures) - len(tables.GAP)
-    labels = tables.shortened(Column(by.upper(), [tables.one_line(row[by]) for row in rows]), room)
+    fields = ("name", "run") if by == "run" else (by,)
+    labels = [Column(field.upper(), [tables.one_line(row.get(field)) for row in rows]) for field in fields]
+    lead, *ids = (column for column in labels if any(column.cells))
+    room = tables.terminal_width() - tables.table_width([*ids, *figures]) - len(tables.GAP)
     title = f"{first['cluster']}{', account ' + first['account'] if first['account'] else ''}, in {first['unit']}:"
-    return "\n".join([tables.one_line(title), *tables.lines_of([labels, *figures])])
+    return "\n".join([tables.one_line(title), *tables.lines_of([tables.shortened(lead, room), *ids, *figures])])
 
 
 def _balance(cluster: str) -> str | None:

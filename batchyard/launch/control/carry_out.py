@@ -9,7 +9,7 @@ from batchyard.console.messages import STOPPING, print_problems
 from batchyard.hpc_tech.ranks import Rank
 from batchyard.launch import lost_files
 from batchyard.launch.control import submit, summary
-from batchyard.launch.control.select import latest_sweep_of
+from batchyard.launch.control.select import latest_sweep_of, refuse_bad_name
 from batchyard.launch.plan.submission import Submission
 from batchyard.launch.status import Status, statuses
 
@@ -18,7 +18,7 @@ def carry_out(
     submission: Submission, *, may_run_here: bool = True, scripts: bool = True, report: summary.Reporter | None = None
 ) -> list[Status] | None:
     """The runs' final states, if it waited for them."""
-    print_problems(submission.notes)
+    show_notes(submission)
     summary.show_skipped(submission)
     spec = submission.runs[0].spec
     if spec.dry_run:
@@ -51,6 +51,14 @@ def carry_out(
     final = _wait(submission, supervisor, from_attempt=attempts[0].number if attempts else None)
     summary.show_ends(final, handle, report)
     return final
+
+
+def show_notes(submission: Submission) -> None:
+    """Print a submission's warnings and notes, or refuse a bad `name`. A run may keep any name that it has."""
+    for run in submission.runs:
+        if run.spec.name and not run.entry and run.spec.name != getattr(submission.earlier.get(run.id), "name", None):
+            refuse_bad_name(run.spec.name)
+    print_problems(submission.notes)
 
 
 def _restore_models(submission: Submission) -> None:

@@ -73,10 +73,10 @@ class Cleaner:
         for leftover in leftovers:
             if self._sweeps != self._root.sweep_ids() or time.monotonic() - self._looked_at > _ASK_AGAIN_SECONDS:
                 self._look()
-            if self._is_free(leftover) and _is_still_spare(leftover, self._statuses.get(self._owner(leftover))):
+            if self._is_free(leftover) and _is_still_spare(leftover, self._statuses.get(self.owner(leftover))):
                 yield leftover, *leftover.remove()
 
-    def _owner(self, leftover: Leftover) -> Run:
+    def owner(self, leftover: Leftover) -> Run:
         """For what belongs to no run, a run that does not exist."""
         top, name, *_ = leftover.path.relative_to(self._root.dir).parts
         return self._root.run(name if top == "runs" else "")
@@ -85,7 +85,7 @@ class Cleaner:
         folder = leftover.path
         if self._needs.has(folder):
             return False
-        if status := self._statuses.get(self._owner(leftover)):
+        if status := self._statuses.get(self.owner(leftover)):
             return not status.is_active
         is_cache = folder.parent == self._root.cache_dir
         return _is_idle(folder) and folder.name not in self._code_in_use and (self._is_quiet or not is_cache)

@@ -1,6 +1,8 @@
 """Remove runs, or only their weights, unless another run stands on them."""
 
+import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -23,13 +25,16 @@ def weight_folders(run: Run) -> list[Path]:
 def plan_removal(root: Root, runs: Sequence[Run], *, only_weights: bool) -> list[tuple[Status, list[Leftover]]]:
     """Return the folders to remove of each run. Raises `Refused` if one is active, or another run stands on it."""
     everyone = {status.run: status for status in statuses(select_runs(root, None))}
+    # A run that has ended and is named too gives up what it needs, also where it has no weights of its own.
+    named = set(runs)
+    others = [status for run, status in everyone.items() if run not in named or status.is_active]
     runs = [run for run in runs if weight_folders(run) or not only_weights]
     problems = [
         Problem("", None, f"{run.id} is {everyone[run].state}", "Cancel it first, or wait for it to end.")
         for run in runs
         if everyone[run].is_active
     ]
-    problems += _check_dependents(runs, list(everyone.values()), only_weights=only_weights)
+    problems += _check_dependents(runs, others, only_weights=only_weights)
     if problems:
         raise Refused(*problems)
     folders = {run: weight_folders(run) if only_weights else [run.dir] for run in runs}
@@ -44,33 +49,36 @@ def _all_of(folder: Path, run: Run) -> Leftover:
     return Leftover(folder, "", tuple(sorted(files_in(folder), key=lambda path: set(weights).isdisjoint(path.parents))))
 
 
-def _check_dependents(runs: Sequence[Run], everyone: Sequence[Status], *, only_weights: bool) -> Iterator[Problem]:
-    chosen = set(runs)
-    by_hash = {found[-1]: run for run in runs if (found := _HASH.findall(run.id))}
-    for other in everyone:
-        if other.run in chosen:
-            continue
+def _check_dependents(runs: Sequence[Run], others: Sequence[Status], *, only_weights: bool) -> Iterator[Problem]:
+    """Refuse to remove what one of `others` names by its id, or reaches by a path or a link."""
+    # Runs of different experiments may share a hash.
+    by_hash = defaultdict(list)
+    for run in runs:
+        for found in _HASH.findall(run.id)[-1:]:
+            by_hash[found].append(run)
+    doomed = {run: weight_folders(run) if only_weights else [run.dir] for run in runs}
+    for other in others:
         is_completed, base = other.state == "completed", base_here(other.run.model_dir) or ""
+        base += f" {os.path.realpath(base)}" if Path(base).is_absolute() else ""
         # A completed run has no more use for weights that it only read, but its report and its card need the spec.
-        named = "" if only_weights and is_completed else _text_of(other.run) + " ".join(other.after)
-        needed = {by_hash[found] for found in _HASH.findall(f"{base} {named}") if found in by_hash}
-        needed = {run for run in needed if run.id in f"{base} {named}"}
-        links = Needs(other.run.root)
-        links.add_links(other.run)
-        needed |= {
-            run for run in runs if links and any(map(links.has, weight_folders(run) if only_weights else [run.dir]))
-        }
-        for run in sorted(needed, key=lambda run: run.id):
+        text = base if only_weights and is_completed else " ".join([base, *_texts_of(other.run), *other.after])
+        needed = {run for found in _HASH.findall(text) for run in by_hash.get(found, ()) if run.id in text}
+        needs = Needs(other.run.root)
+        if is_completed:
+            needs.add_links(other.run)
+        else:
+            needs.add(other.run, attempt=other.attempt, is_completed=False)
+        needed |= {run for run in runs if needs and any(map(needs.has, doomed[run]))}
+        for run in sorted(needed - {other.run}, key=lambda run: run.id):
             how = "is an adapter for" if run.id in base else "comes from" if is_completed else "still needs"
-            fix = f"Name {other.id} too"
+            fix = f"Wait for {other.id} to end, or cancel it" if other.is_active else f"Remove {other.id} too"
             fix += ", or remove only the weights with --weights." if how == "comes from" and not only_weights else "."
             yield Problem("", None, f"{other.id} {how} {run.id}", fix)
 
 
-def _text_of(run: Run) -> str:
+def _texts_of(run: Run) -> list[str]:
     """Return the text of the files in which a run names other runs."""
-    paths = (run.spec_file, run.dir / "choice.json")
-    return " ".join(path.read_text(errors="replace") for path in paths if path.is_file()) + " "
+    return [path.read_text(errors="replace") for path in (run.spec_file, run.dir / "choice.json") if path.is_file()]
 
 
 def remove(status: Status, leftovers: Sequence[Leftover]) -> tuple[int, list[OSError]]:

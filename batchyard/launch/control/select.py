@@ -7,21 +7,28 @@ from batchyard.runs.folder import RUN_ID, Root, Run
 from batchyard.runs.names import runs_named
 from batchyard.spec.errors import Problem, Refused, nearest
 
-JOB_ID = re.compile(r"(local-)?\d+(_\d+)?")
+_JOB_ID = re.compile(r"(local-)?\d+(_\d+)?")
+
+
+def refuse_bad_name(name: str) -> None:
+    """Refuse a name by which commands could not find its runs, or might find others."""
+    if not name.strip() or re.search(r"^-|[=@]", name) or _JOB_ID.fullmatch(name) or RUN_ID.fullmatch(name):
+        reason = "would be taken for an id, a step, an option or an override" if name.strip() else "is empty"
+        raise Refused(Problem("name", name, reason, "Choose one such as final-hr."))
 
 
 def select_runs(root: Root, name: str | None) -> list[Run]:
     """Find runs by a name, an id, a unique prefix, a sweep's id or a job id. None means all runs."""
     if name is None:
         return [root.run(run_id) for run_id in root.run_ids()]
-    if JOB_ID.fullmatch(name) and (held := _runs_of_job(root, name)):
+    if _JOB_ID.fullmatch(name) and (held := _runs_of_job(root, name)):
         return held
     if not (RUN_ID.fullmatch(name) and root.run(name).dir.exists()) and (named := runs_named(root, name)):
         return named
     found = root.matching(name)
     sweeps = [] if found or not name else [sweep for sweep in root.sweep_ids() if sweep.startswith(name)]
     if len(candidates := found or sweeps) > 1:
-        listed = ", ".join(sorted(candidates)[:5]) + (", ..." if len(candidates) > 5 else "")
+        listed = ", ".join(sorted(candidates)[:5]) + (" and others" if len(candidates) > 5 else "")
         raise Refused(Problem("", None, f"{name} fits {len(candidates)} ids: {listed}", "Give more of it."))
     if sweeps:
         found = [run_id for run_id in root.runs_of_sweep(sweeps[0]) if root.run(run_id).dir.exists()]

@@ -83,7 +83,8 @@ def _columns(rows: Sequence[Status], branches: Sequence[str]) -> dict[str, Colum
     keys = list(dict.fromkeys(key for own in values for key in own))
     columns = {column.heading: column for column in fixed}
     for key in keys:
-        columns[f"{key}="] = tables.settings_column(_heading(key, keys), [one_line(own.get(key)) for own in values])
+        cells = [one_line(own.get(key)) for own in values]
+        columns[f"{key}="] = tables.settings_column(tables.short_heading(key, keys), cells)
     columns["REASON"] = Column("REASON", [one_line(row.reason) for row in rows])
     return {name: column for name, column in columns.items() if any(column.cells)}
 
@@ -94,12 +95,6 @@ def _swept_values(status: Status) -> dict[str, str]:
         return {"command.line": status.point.removeprefix("command.line=") or status.shell_line}
     _, *parts = _SETTING.split(status.point)
     return dict(zip(parts[::2], parts[1::2], strict=True))
-
-
-def _heading(key: str, keys: Sequence[str]) -> str:
-    last = key.rpartition(".")[2]
-    is_clear = last not in ("name", "path") and len(last) > 3 and sum(one.endswith(last) for one in keys) == 1
-    return last if is_clear else key
 
 
 def _step(status: Status) -> str:

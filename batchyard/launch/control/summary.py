@@ -89,12 +89,12 @@ def _request(job: Job) -> str:
 
 def _rows(runs: Sequence[PlannedRun]) -> list[tuple[str, ...]]:
     """Return each run's name, id and swept values, as a tree where runs wait for each other."""
-    by_id, has_names = {run.id: run for run in runs}, any(run.entry or run.spec.label for run in runs)
-    rows = []
+    by_id, rows = {run.id: run for run in runs}, []
+    has_names = any(run.entry or run.spec.label for run in runs)
     for run_id, branch in as_tree({run.id: run.after for run in runs}).items():
         run = by_id[run_id]
-        first, *rest = (run.entry or run.spec.label or "", run.id) if has_names else (run.id,)
-        rows.append((branch + first, *rest, f"{run.point} {_best(run)}".strip()))
+        lead = (branch + (run.entry or run.spec.label or ""), run.id) if has_names else (branch + run.id,)
+        rows.append((*lead, f"{run.point} {_best(run)}".strip()))
     return rows
 
 
@@ -103,7 +103,7 @@ def _best(run: PlannedRun) -> str:
 
 
 def _list(rows: Sequence[tuple[str, ...]]) -> None:
-    print_table([("", *row) for row in rows[:_MOST_LISTED]])
+    print_table(rows[:_MOST_LISTED], indent="  ")
     if len(rows) > _MOST_LISTED:
         print(f"  and {len(rows) - _MOST_LISTED:,} more")
 
@@ -154,11 +154,12 @@ def show_skipped(submission: Submission) -> None:
     shared = frozenset(run.spec.action.code for run in submission.runs)
     for run in skipped:
         status = submission.earlier.get(run.id)
+        lead = (run.entry or run.spec.label or run.run.name() or "", run.id, run.point)
         if status is None or not (status.is_active or status.state == "completed"):
             first = next((one for one in run.after if not run.run.root.run(one).is_completed()), run.after[0])
-            rows.append((run.id, run.point, f"submit again once {first} has completed"))
+            rows.append((*lead, f"submit again once {first} has completed"))
             continue
-        rows.append((run.id, run.point, f"already {status.state}"))
+        rows.append((*lead, f"already {status.state}"))
         claim = run.run.latest_claim()
         today = (
             snapshot_of(code, Path(run.spec.root)).dir.name for code in (frozenset([run.spec.action.code]), shared)
@@ -210,7 +211,9 @@ def show_ends(final: Sequence[Status], handle: str, report: Reporter | None = No
         report(final)
         print(f"\nFor a page with plots: {_about('report', handle, final[0].run.root, '--html', 'report.html')}")
     elif len(final) > 1:
-        print_table([(status.id, status.point, status.state, _outcome_text(status)) for status in final])
+        print_table(
+            [(one.name, one.id, one.point, one.state, one.reason or in_brief(one.run.metrics())) for one in final]
+        )
     elif final[0].state == "completed":
         _show_result(final[0].run)
     else:
@@ -227,10 +230,6 @@ def show_ends(final: Sequence[Status], handle: str, report: Reporter | None = No
         print(f"Go on with: {_about('resume', handle or unfinished[0].id, root)}")
 
 
-def _outcome_text(status: Status) -> str:
-    return status.reason or in_brief(status.run.metrics())
-
-
 def _show_result(run: Run) -> None:
     rows = in_words(run.metrics())
     rows.append(("Run folder", str(run.dir.relative_to(Path.cwd()) if run.dir.is_relative_to(Path.cwd()) else run.dir)))
@@ -245,4 +244,4 @@ def _show_result(run: Run) -> None:
     if site_words() and not spec.rehearse:
         rows.append(("Bring it home with", _about("fetch", run.id, run.root)))
     print(f"\n{run.id} completed")
-    print_table([("", *row) for row in rows])
+    print_table(rows, indent="  ")
