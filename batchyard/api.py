@@ -119,7 +119,7 @@ def plans_of(submission: Submission) -> list[RunPlan]:
 
 def _submission_of(words: Sequence[str]) -> Submission:
     if odd := [word for word in words if not isinstance(word, str)]:
-        raise TypeError(f"Give each KEY=VALUE word as a str argument of its own, not {odd[0]!r}")
+        raise TypeError(f"Give each KEY=VALUE override as a str argument of its own, not {odd[0]!r}")
     planned = Planner().plan(words)
     for cluster in (run.spec.cluster for run in planned.runs):
         if cluster.host and cluster.scheduler != "local":

@@ -9,12 +9,13 @@ import os
 import sys
 from collections.abc import Callable
 
+from batchyard.console.messages import print_problems
 from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.memo import remembering
 
 _FILE_FIXES = {
     **dict.fromkeys((errno.EACCES, errno.EPERM), "Check its owner and mode, and those of the folders above it."),
-    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some room: quotas count files as well as bytes."),
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Free some disk space: quotas count files as well as bytes."),
     **dict.fromkeys((errno.ESTALE, errno.EIO, errno.ENOTCONN, errno.ESHUTDOWN), "Its file system may be down."),
     **dict.fromkeys((errno.EROFS, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR), "Check the path."),
     errno.EFBIG: "Raise ulimit -f.",
@@ -23,13 +24,12 @@ _FILE_FIXES = {
 
 def main(arguments: list[str] | None = None) -> int:
     """Exit status 0: done or submitted. 1: a run failed. 2: refused before anything started."""
-    words = sys.argv[1:] if arguments is None else arguments
-    return guarded(lambda: _dispatch(words))
+    return guarded(lambda: _dispatch(sys.argv[1:] if arguments is None else arguments))
 
 
 def _dispatch(arguments: list[str]) -> int:
     # Each branch imports only what it needs, so that commands start quickly on a login node.
-    if any(word.partition("=")[0] == "--experiment" for word in arguments):
+    if any(item.partition("=")[0] == "--experiment" for item in arguments):
         from batchyard.cli.eurohpc import translate
 
         arguments = translate(arguments)
@@ -37,13 +37,13 @@ def _dispatch(arguments: list[str]) -> int:
         from batchyard.cli.commands import run_command
 
         return run_command(arguments)
-    from batchyard.cli.arguments import settings_of
+    from batchyard.cli.arguments import overrides_of
     from batchyard.cli.launch import launch, read_options
 
     if (options := read_options(arguments)).help or options.shell_completion or not arguments:
         from batchyard.cli import help_text
 
-        return (help_text.complete if options.shell_completion else help_text.show)(settings_of(options))
+        return help_text.complete(overrides_of(options)) if options.shell_completion else help_text.show()
     return launch(arguments)
 
 
@@ -59,8 +59,6 @@ def guarded(command: Callable[[], int]) -> int:
         with remembering():
             return command()
     except Refused as refusal:
-        from batchyard.console.messages import print_problems
-
         print_problems(refusal.problems)
         return 2
     except KeyboardInterrupt:
@@ -72,8 +70,6 @@ def guarded(command: Callable[[], int]) -> int:
     except OSError as error:
         if error.errno not in _FILE_FIXES:
             raise
-        from batchyard.console.messages import print_problems
-
         where = f"{error.filename} cannot be used" if error.filename else "A file cannot be written"
         print_problems([Problem("", None, f"{where}: {error.strerror}", _FILE_FIXES[error.errno])])
         return 2

@@ -10,7 +10,7 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
     "any_run": ("run", {"metavar": "RUN", "nargs": "?", "help": _RUN_HELP}),
     "runs": ("runs", {"metavar": "RUN", "nargs": "+", "help": _RUN_HELP}),
     "any_runs": ("runs", {"metavar": "RUN", "nargs": "*", "help": f"{_RUN_HELP} (default: all runs)"}),
-    "words": ("words", {"metavar": "KEY=VALUE", "nargs": "*", "help": "settings, as for a run"}),
+    "overrides": ("overrides", {"metavar": "KEY=VALUE", "nargs": "*", "help": "overrides, as for a run"}),
     "json": ("--json", {"action": "store_true", "help": "print JSON alone"}),
 }
 
@@ -20,6 +20,6 @@ def add_shared(parser: argparse.ArgumentParser, *names: str) -> None:
         parser.add_argument(flag, **settings)
 
 
-def settings_of(options: argparse.Namespace) -> list[str]:
+def overrides_of(options: argparse.Namespace) -> list[str]:
     """The words of a command that takes a spec, with its --root."""
-    return options.words + ([f"root={options.root}"] if options.root else [])
+    return options.overrides + ([f"root={options.root}"] if options.root else [])

@@ -27,11 +27,11 @@ Options:
 """
 
 
-def _paragraph(name: str, words: list[str]) -> str:
-    return textwrap.fill(", ".join(words), 120, initial_indent=f"  {name:<12}", subsequent_indent=" " * 14)
+def _paragraph(name: str, items: list[str]) -> str:
+    return textwrap.fill(", ".join(items), 120, initial_indent=f"  {name:<12}", subsequent_indent=" " * 14)
 
 
-def show(words: list[str]) -> int:
+def show() -> int:
     sections = {name: keys.names_under(name) for name in keys.names_under("")}
     print(_USAGE)
     print("Commands:", *(f"  {name:<12}{summary(name)}" for name in COMMANDS), sep="\n")
@@ -42,12 +42,12 @@ def show(words: list[str]) -> int:
     return 0
 
 
-def complete(words: list[str]) -> int:
+def complete(overrides: list[str]) -> int:
     """Hydra's plugins write the shell's side; the choices come from the spec, which knows keys that no file sets."""
     from hydra._internal.config_loader_impl import ConfigLoaderImpl
     from hydra._internal.hydra import Hydra
 
-    request, _, shell = (words[0] if len(words) == 1 else "").partition("=")
+    request, _, shell = (overrides[0] if len(overrides) == 1 else "").partition("=")
     plugins = Hydra.get_shell_to_plugin_map(ConfigLoaderImpl(sources.search_path()))
     if request not in ("install", "uninstall", "query") or shell not in plugins:
         raise Refused(Problem("", None, "-sc takes install=SHELL or uninstall=SHELL, for bash, zsh or fish"))

@@ -16,12 +16,12 @@ from batchyard.spec.errors import Problem, Refused
 _NOTHING_TO_DO = "-"
 
 
-def join(words: list[str]) -> int | None:
+def join(overrides: list[str]) -> int | None:
     """None if this process is no such rank, or has only a job to submit."""
     launcher = Launcher.detect()
     if launcher is None:
         return None
-    plan = Planner().plan([*launcher.overrides(), *words])
+    plan = Planner().plan([*launcher.overrides(), *overrides])
     if plan.runs and (plan.runs[0].spec.cluster.scheduler != "local" or plan.runs[0].spec.dry_run):
         return None if launcher.rank.index == 0 else 0
     answer = launcher.decided_by_first(lambda: _claim(plan, launcher))

@@ -8,7 +8,7 @@ from typing import Any
 
 import batchyard
 from batchyard.api import RunPlan, plans_of
-from batchyard.cli.arguments import settings_of
+from batchyard.cli.arguments import overrides_of
 from batchyard.console.json_output import stdout_to_stderr
 from batchyard.hpc_tech.ranks import LAUNCHERS, Rank
 from batchyard.launch.control.carry_out import carry_out
@@ -23,7 +23,7 @@ from batchyard.spec.storage import dump_spec
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="batchyard", add_help=False, allow_abbrev=False)
-    parser.add_argument("words", nargs="*")
+    parser.add_argument("overrides", nargs="*")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("-h", "--help", action="store_true")
     parser.add_argument("-c", "--cfg", choices=["job"])
@@ -39,27 +39,27 @@ def make_parser() -> argparse.ArgumentParser:
 def read_options(arguments: list[str]) -> argparse.Namespace:
     options, unknown = make_parser().parse_known_intermixed_args(arguments)
     if unknown:
-        fix = "Settings are written KEY=VALUE, without dashes; see --help."
+        fix = "Overrides are written KEY=VALUE, without dashes; see --help."
         raise Refused(Problem("", None, f"No such option: {unknown[0]}", fix))
     return options
 
 
 def launch(arguments: list[str]) -> int:
-    words = settings_of(options := read_options(arguments))
+    overrides = overrides_of(options := read_options(arguments))
     if options.cfg:
-        return _show_specs(Planner().plan(words), as_json=options.json)
+        return _show_specs(Planner().plan(overrides), as_json=options.json)
     if any(map(Rank.from_launcher, LAUNCHERS)):
         from batchyard.cli.joined import join
 
-        if (status := join(words)) is not None:
+        if (status := join(overrides)) is not None:
             return status
     planner = Planner()
-    if has_host(words, planner.composer):
+    if has_host(overrides, planner.composer):
         from batchyard.launch.remote.forward import forward_spec
 
-        return forward_spec(None, words, as_json=options.json)
-    with suggesting_stage(words):
-        return run_plan(planner.plan(words), as_json=options.json)
+        return forward_spec(None, overrides, as_json=options.json)
+    with suggesting_stage(overrides):
+        return run_plan(planner.plan(overrides), as_json=options.json)
 
 
 def _show_specs(plan: Plan, *, as_json: bool) -> int:

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from batchyard.console.messages import site_words
+from batchyard.console.messages import site_overrides
 from batchyard.runs import files
 from batchyard.spec.errors import Problem, Refused
 
@@ -20,5 +20,5 @@ def write_output(path: Path, content: str | bytes) -> None:
     except OSError as error:
         raise Refused(Problem("", None, f"{path} cannot be written: {error.strerror}")) from None
     # On a site it is only on its way to the user's machine.
-    if not site_words():
+    if not site_overrides():
         print(f"Wrote {path}", file=sys.stderr)

@@ -15,40 +15,42 @@ from batchyard.launch.remote.link import Link
 from batchyard.spec.errors import Problem, Refused
 
 
-def _find_link(words: Sequence[str]) -> Link | None:
-    given = {key: value for key, _, value in (word.partition("=") for word in words)}
+def _find_link(arguments: Sequence[str]) -> Link | None:
+    given = {key: value for key, _, value in (argument.partition("=") for argument in arguments)}
     cluster, host = given.get("cluster"), given.get("cluster.host")
     return Link.recall(cluster, host) if cluster or host else None
 
 
-def require_link(words: Sequence[str]) -> Link:
-    if link := _find_link(words):
+def require_link(arguments: Sequence[str]) -> Link:
+    if link := _find_link(arguments):
         return link
-    named = [word for word in words if word.startswith("cluster")]
+    named = [argument for argument in arguments if argument.startswith("cluster")]
     fix = f"Start with `{command_line('stage', *named)} ...`. On the site itself, leave it out and give --root."
     raise Refused(Problem("", None, f"This machine has not staged to {' '.join(named) or 'that site'}", fix))
 
 
-def run_at_site(name: str, parser: argparse.ArgumentParser, words: list[str]) -> int | None:
+def run_at_site(name: str, parser: argparse.ArgumentParser, arguments: list[str]) -> int | None:
     """None for `resume` with settings of the cluster that name no such site: they are then a change to the run."""
-    if name == "resume" and not _find_link(words):
+    if name == "resume" and not _find_link(arguments):
         return None
-    link = require_link(words)
-    naming = ("cluster=", "cluster.host=", "cluster.transfer_host=") if name == "resume" else ("cluster=", "cluster.")
-    words = [word for word in words if not word.startswith(naming)]
-    options, site = parser.parse_intermixed_args(words), link.open()
+    link = require_link(arguments)
+    site_keys = (
+        ("cluster=", "cluster.host=", "cluster.transfer_host=") if name == "resume" else ("cluster=", "cluster.")
+    )
+    arguments = [argument for argument in arguments if not argument.startswith(site_keys)]
+    options, site = parser.parse_intermixed_args(arguments), link.open()
     if name == "resume":
         is_own = link.own_code == str(Path.cwd())
         link = dataclasses.replace(link, bundle=send_bundle(site, [], link.secrets, own_code=is_own))
-        return link.call(site, {"arguments": [name, *words], "overruled": True})
+        return link.call(site, {"arguments": [name, *arguments], "overruled": True})
     # An option that takes a path names a file to write, and that is wanted here.
     targets = {option: path for option, path in vars(options).items() if isinstance(path, Path)}
     if not targets:
-        return link.call(site, {"arguments": [name, *words]})
+        return link.call(site, {"arguments": [name, *arguments]})
     there = site.root.staged_dir / "outgoing" / os.urandom(6).hex()
     try:
         redirected = [f"--{option}={there / option}" for option in targets]
-        status = link.call(site, {"arguments": [name, *words, *redirected]})
+        status = link.call(site, {"arguments": [name, *arguments, *redirected]})
         if status == 0:
             with tempfile.TemporaryDirectory() as here:
                 site.ssh.receive(there, Path(here))

@@ -54,13 +54,13 @@ def chosen_metrics(given: str | None, default: Sequence[str]) -> list[str]:
 def chosen_judges(given: Sequence[str], metrics: Sequence[str], run: PlannedSpec | None = None) -> OutsideRuns:
     """Choose each learned metric's checkpoint: the one that is given, else that of the run, else the usual one."""
     learned, named = [name for name in metrics if name in LEARNED_METRICS], {}
-    for word in given:
-        metric, _, checkpoint = word.partition("=")
+    for item in given:
+        metric, _, checkpoint = item.partition("=")
         if metric not in LEARNED_METRICS and len(learned) == 1:
-            metric, checkpoint = learned[0], word
+            metric, checkpoint = learned[0], item
         if metric not in learned or not checkpoint:
             fix = f"Write it as {learned[0]}=CHECKPOINT." if learned else "Add --metrics comet."
-            raise Refused(Problem("--metric-model", word, "names none of the metrics that are asked for", fix))
+            raise Refused(Problem("--metric-model", item, "names none of the metrics that are asked for", fix))
         named[metric] = checkpoint
     models = (run.metric_models if run else {}) | named
     versions = {name: version for name, version in (run.fingerprints if run else {}).items() if name not in named}
@@ -100,7 +100,3 @@ def print_rows(rows: Sequence[dict[str, str]]) -> None:
     print_table([list(row.values()) for row in rows], list(rows[0]))
     if "P" in rows[0]:
         print(f"P is from paired bootstrap resampling, and * marks one below {_SIGNIFICANT}.")
-
-
-def print_scores(scores: dict[str, Any], metrics: Sequence[str]) -> None:
-    print_rows([columns(scores, name) | {"SIGNATURE": scores[f"{name}_signature"]} for name in metrics])

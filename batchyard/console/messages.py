@@ -55,17 +55,17 @@ def print_or_refuse(problems: Iterable[Problem]) -> None:
     print_problems(problems)
 
 
-def command_line(*words: str) -> str:
+def command_line(*arguments: str) -> str:
     """A command for the user to paste, started the way that this process was."""
     script = sys.argv[0]
     if Path(script).name != "main.py":
-        return shlex.join(["batchyard", *words])
+        return shlex.join(["batchyard", *arguments])
     python = Path(sys.executable)
     shown = python.relative_to(Path.cwd()) if python.is_relative_to(Path.cwd()) else python
-    return shlex.join(["python" if _IN_ACTIVE_ENVIRONMENT else str(shown), script, *words])
+    return shlex.join(["python" if _IN_ACTIVE_ENVIRONMENT else str(shown), script, *arguments])
 
 
-def site_words() -> list[str]:
+def site_overrides() -> list[str]:
     """What a suggested command needs to reach this site, when the user is on another machine."""
     return shlex.split(os.environ.get(SITE_VARIABLE, ""))
 

@@ -43,7 +43,10 @@ def text_width(text: str) -> int:
     """Count the terminal cells that a text takes: two for a Chinese character, and none for an accent."""
     if text.isascii():
         return len(text)
-    return sum(1 + (unicodedata.east_asian_width(sign) in "WF") - bool(unicodedata.combining(sign)) for sign in text)
+    return sum(
+        1 + (unicodedata.east_asian_width(character) in "WF") - bool(unicodedata.combining(character))
+        for character in text
+    )
 
 
 def padded(text: str, width: int, *, to_the_right: bool = False) -> str:
@@ -62,9 +65,9 @@ def table_width(columns: Sequence[Column]) -> int:
 
 def with_folded_heading(column: Column) -> Column:
     """Break a heading that is wider than its cells into lines, after each `_` or `.` where needed."""
-    lines, room = [""], max(map(text_width, column.cells))
+    lines, widest = [""], max(map(text_width, column.cells))
     for part in (parts := re.split(r"(?<=[_.])", column.heading)):
-        if lines[-1] and len(lines[-1] + part) > max(room, *map(len, parts)):
+        if lines[-1] and len(lines[-1] + part) > max(widest, *map(len, parts)):
             lines.append("")
         lines[-1] += part
     return replace(column, heading="\n".join(lines))

@@ -1,7 +1,6 @@
 """What metrics are called in a table, and how their values are written."""
 
 import json
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -79,15 +78,10 @@ def plain(value: Any) -> str:
 
 def rounded(value: float, digits: int = 4) -> str:
     """To that many significant digits, but with every digit before the point."""
-    if isinstance(value, int):
-        return f"{value:,}"
-    if not math.isfinite(value) or abs(value) < 1e-4:
-        return f"{value:.2g}"
-    decimals = digits - 1 - math.floor(math.log10(abs(float(f"{value:.{digits}g}"))))
-    return f"{value:,.{max(0, decimals)}f}"
+    return format(value, number_format([value], digits))
 
 
-def in_words(count: float) -> str:
+def short_count(count: float) -> str:
     """Write a large count as `--tokens` takes it, such as 15B."""
     size, letter = next((one for one in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")) if count >= one[0]), (1, ""))
     return f"{count / size:.4g}{letter}"

@@ -1,15 +1,10 @@
 """The time and the allocation that a run has used."""
 
-from batchyard.hpc_tech.billing import job_cost
+from batchyard.hpc_tech.billing import allocation_cost
 from batchyard.hpc_tech.placement import shared_node
 from batchyard.runs.elapsed import elapsed_seconds
 from batchyard.runs.folder import Run
-from batchyard.spec.cluster import ClusterSpec, Placement
 from batchyard.spec.spec import PlannedSpec
-
-
-def per_hour(cluster: ClusterSpec, placement: Placement) -> float:
-    return job_cost(cluster, placement.model_copy(update={"minutes": 60}))
 
 
 def spent(run: Run, spec: PlannedSpec) -> dict[str, float]:
@@ -24,5 +19,6 @@ def spent(run: Run, spec: PlannedSpec) -> dict[str, float]:
         gpu_hours += held * placement.nodes * placement.gpus_per_node
         if (claim := attempt.claim()) and claim["scheduler"] != "local":
             width = started.get("width", 1)
-            cost += held * per_hour(spec.cluster, shared_node(placement, width) if width > 1 else placement) / width
+            billed = shared_node(placement, width) if width > 1 else placement
+            cost += held * allocation_cost(spec.cluster, billed, 3600) / width
     return {name: amount for name, amount in (("hours", hours), ("gpu_hours", gpu_hours), ("cost", cost)) if amount}

@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import fmean, harmonic_mean
 from typing import Any
 
+from batchyard.hpc_tech.billing import allocation_cost
 from batchyard.hpc_tech.monitoring.usage import usage_of
 from batchyard.report import cost
 from batchyard.report.scored_on import Scored, scored_on, scored_sets
@@ -114,13 +115,11 @@ def read_run(run: Run, state: str, reason: str | None = None, skip: int | None =
     if spec.action.scores:
         entry.settings = with_training(entry.settings, run.root)
         baseline = own.get("baseline") or entry.settings.get("trained.model.name")
-        entry.scored = (
-            scored_sets(run, spec, entry.sets or [own], baseline and name_of_model(baseline, run.root))
-            if run.is_completed()
-            else []
-        )
+        if run.is_completed():
+            entry.scored = scored_sets(run, spec, entry.sets or [own], baseline and name_of_model(baseline, run.root))
     if spec.cluster.scheduler != "local":
-        entry.cost_unit, entry.cost_per_hour = spec.cluster.billing.unit, cost.per_hour(spec.cluster, placement)
+        entry.cost_unit = spec.cluster.billing.unit
+        entry.cost_per_hour = allocation_cost(spec.cluster, placement, 3600)
     if skip is None and run.is_completed():
         entry.sustained_share = lambda: _sustained_share(_after(entry.steps, None))
     # A run that died would otherwise stand in a comparison with the speed of its first steps.

@@ -37,9 +37,8 @@ def result_plots(table: Table, styles: Styles) -> Iterator[Plot]:
     else:
         for name in table.metric_names():
             is_score = name in METRICS and name != "eval_loss"
-            if (is_score or any(f"{name}_low" in entry.metrics for entry in table.entries)) and all(
-                plot.y != name for plot in own
-            ):
+            has_interval = any(f"{name}_low" in entry.metrics for entry in table.entries)
+            if (is_score or has_interval) and all(plot.y != name for plot in own):
                 yield from _bars(table, name, table.heading(name), with_sets=True)
     for plot in (*own, *_LOSSES):
         title = plot.title or table.heading(plot.y)
@@ -74,9 +73,9 @@ def scaling_plots(table: Table, styles: Styles) -> Iterator[Plot]:
             speedups.append(Line(label, style, [(point.entry.devices, point.speedup) for point in study.points]))
             efficiencies.append(Line(label, style, [(at.entry.devices, 100 * at.efficiency) for at in study.points]))
         x_title = device_name(studies[0].points[0].entry)
-        for name, unit, lines, doubling in (("speed-up", "", speedups, "xy"), ("efficiency", " %", efficiencies, "x")):
+        for name, unit, lines, log_axes in (("speed-up", "", speedups, "xy"), ("efficiency", " %", efficiencies, "x")):
             title = _titled(f"{kind.capitalize()} scaling: {name}", len(shown), len(studies))
-            yield LinePlot(title, x_title, name + unit, lines, doubling=doubling)
+            yield LinePlot(title, x_title, name + unit, lines, log_axes=log_axes)
 
 
 def _titled(title: str, shown: int, of: int) -> str:
@@ -89,16 +88,14 @@ def _curve(rows: Iterable[dict[str, Any]], x: str, y: str) -> list[Point]:
 
 def _lines(table: Table, styles: Styles, plot: LinePlot, curves: Iterable[Sequence[Point]]) -> Iterator[Plot]:
     # One at a time, as each may have a million points until it is thinned.
-    drawn = ([point for point in points if point[0] > 0] if plot.doubling else points for points in curves)
+    drawn = ([point for point in points if point[0] > 0] if plot.log_axes else points for points in curves)
     thin = {place: thinned(points) for place, points in enumerate(drawn) if points}
     places = list(thin)
     if any(len(points) > 1 for points in thin.values()):
         shown = places[: len(COLOURS)]
         lines = [Line(table.labels.of(n), styles[table.entries[n].id], thin[n]) for n in shown]
-        x_title, y_title = columns.plain(plot.x_title), columns.plain(plot.y_title)
-        yield LinePlot(
-            _titled(plot.title, len(shown), len(places)), x_title, y_title, lines, plot.from_zero, plot.doubling
-        )
+        titles = _titled(plot.title, len(shown), len(places)), columns.plain(plot.x_title), columns.plain(plot.y_title)
+        yield LinePlot(*titles, lines, plot.from_zero, plot.log_axes)
 
 
 def _bar(label: str, name: str, metrics: dict[str, Any], absent: str) -> Bar:
@@ -119,7 +116,7 @@ def _bar_plot(title: str, x_title: str, bars: Sequence[Bar]) -> Iterator[Plot]:
 def _scores(table: Table, styles: Styles) -> Iterator[Plot]:
     comparison = table.comparison
     assert comparison
-    courses = comparison.by_step()
+    checkpoints = comparison.by_step()
     for digest, of_set in comparison.sets.items():
         for name in comparison.metrics:
             parts = ((system, system.scores.get((digest, name))) for system in comparison.systems)
@@ -128,11 +125,11 @@ def _scores(table: Table, styles: Styles) -> Iterator[Plot]:
             axis = columns.plain(table.heading(name)) + " (lower is better)" * metric_of(name).lower_is_better
             yield from _bar_plot(title, axis, bars)
             lines = []
-            for label, course in list(courses.items())[: len(COLOURS)]:
-                points = [(step, value) for step, one in course if (value := one.value(digest, name)) is not None]
+            for label, steps in list(checkpoints.items())[: len(COLOURS)]:
+                points = [(step, value) for step, one in steps if (value := one.value(digest, name)) is not None]
                 lines += [Line(label, styles["by step", label], points)] if len(points) > 1 else []
             if lines:
-                yield LinePlot(_titled(f"{title}, by step", len(COLOURS), len(courses)), "step", axis, lines, False)
+                yield LinePlot(_titled(f"{title}, by step", len(COLOURS), len(checkpoints)), "step", axis, lines, False)
 
 
 def _bars(table: Table, name: str, title: str, *, with_sets: bool = False) -> Iterator[Plot]:

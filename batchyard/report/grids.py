@@ -23,12 +23,12 @@ class Grid:
     def columns(self) -> list[Column]:
         return self.lead + self.figures
 
-    def blocks(self, width_of: Callable[[Column], int], room: float) -> list[list[Column]]:
+    def blocks(self, width_of: Callable[[Column], int], max_width: float) -> list[list[Column]]:
         """Split a table that is too wide. Each block has the lead again, and a group stays together."""
         blocks = [list(self.lead)]
         for group in grouped(self.figures):
             for piece in [group] if group[0].group else [[column] for column in group]:
-                if len(blocks[-1]) > len(self.lead) and sum(map(width_of, blocks[-1] + piece)) > room:
+                if len(blocks[-1]) > len(self.lead) and sum(map(width_of, blocks[-1] + piece)) > max_width:
                     blocks.append(list(self.lead))
                 blocks[-1] += piece
         return blocks

@@ -37,12 +37,12 @@ class Labels:
             wider = [row | ({key: own[key]} if key in own else {}) for row, own in zip(shown, values, strict=True)]
             # A template always shows, unless the prompt's own name or language says which it is.
             before, after = (_of_prompt(one) if key == TEMPLATES else one for one in (shown, wider))
-            shown = wider if self._kinds(after) > self._kinds(before) else shown
+            shown = wider if self._count_distinct(after) > self._count_distinct(before) else shown
         self.keys = [key for key in found if any(key in row for row in shown)]
         self._cells = {key: self._shortened(key, [row.get(key) for row in shown]) for key in self.keys}
-        self.are_enough = self._kinds(shown) == len(rows) and bool(self.keys or all(self.names))
+        self.are_enough = self._count_distinct(shown) == len(rows) and bool(self.keys or all(self.names))
 
-    def _kinds(self, shown: Sequence[Settings]) -> int:
+    def _count_distinct(self, shown: Sequence[Settings]) -> int:
         return len({repr((name, sorted(row.items()))) for name, row in zip(self.names, shown, strict=True)})
 
     def _shortened(self, key: str, values: Sequence[Any]) -> list[str]:
@@ -66,13 +66,13 @@ class Labels:
         return names + self.key_columns() + ([] if self.are_enough else [Column("id", self._ids)])
 
     def of(self, place: int) -> str:
-        words = self._words(place)
-        is_clear = words and (self.are_enough or sum(self._words(n) == words for n in range(len(self._ids))) == 1)
-        return words if is_clear else f"{words} {self._ids[place]}".strip()
+        text = self._text(place)
+        is_clear = text and (self.are_enough or sum(self._text(n) == text for n in range(len(self._ids))) == 1)
+        return text if is_clear else f"{text} {self._ids[place]}".strip()
 
-    def _words(self, place: int) -> str:
-        words = (f"{self.heading(key)}={cells[place]}" for key, cells in self._cells.items() if cells[place])
-        return " ".join(filter(None, [self.names[place], *words]))
+    def _text(self, place: int) -> str:
+        text = (f"{self.heading(key)}={cells[place]}" for key, cells in self._cells.items() if cells[place])
+        return " ".join(filter(None, [self.names[place], *text]))
 
 
 def short_path(value: Any) -> Any:

@@ -61,8 +61,8 @@ def _width(column: Column) -> int:
 
 def _heading_lines(column: Column) -> list[str]:
     """Break a heading that is much wider than its figures."""
-    words, room = column.heading.split(" "), max(10, *map(len, column.cells))
-    if len(column.heading) <= room or len(words) == 1:
+    words, max_width = column.heading.split(" "), max(10, *map(len, column.cells))
+    if len(column.heading) <= max_width or len(words) == 1:
         return [column.heading]
     breaks = ([" ".join(words[:n]), " ".join(words[n:])] for n in range(1, len(words)))
     return min(breaks, key=lambda lines: max(map(len, lines)))

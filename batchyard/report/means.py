@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 import json
 import math
 import re
@@ -14,6 +13,7 @@ from typing import Any
 from batchyard.report.entries import Entry
 from batchyard.report.settings import RUN_IN_TEXT, differing, settings_of
 from batchyard.runs.folder import Run
+from batchyard.spec.digest import json_digest
 from batchyard.spec.errors import Problem, Refused, nearest
 from batchyard.spec.metrics import CAVEATS, METRICS
 from batchyard.spec.storage import load_spec
@@ -42,7 +42,7 @@ def averaged(entries: Sequence[Entry], keys: Sequence[str]) -> list[Entry]:
         varied |= {key.partition(".")[0] for key in keys}
         varied |= {"base"} if "model" in varied else set()
         content = sorted(item for item in spec.fingerprints.items() if item[0] not in varied)
-        return hashlib.sha256(f"{RUN_IN_TEXT.sub(of_named, text)}{content}".encode()).hexdigest()
+        return json_digest([RUN_IN_TEXT.sub(of_named, text), content], 64)
 
     groups: dict[Any, list[Entry]] = defaultdict(list)
     for entry in entries:

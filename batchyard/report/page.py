@@ -106,7 +106,7 @@ def _add_sentences(body: Element, table: Table) -> None:
     if table.comparison and (grids := list(sentence_grids(table.comparison))):
         add(section := add(body, "section", class_="sentences"), "h2", "Translations")
         for grid in grids:
-            _add_grid(section, grid, room=float("inf"))
+            _add_grid(section, grid, max_width=float("inf"))
 
 
 def _add_details(section: Element, table: Table, styles: Styles) -> None:
@@ -144,10 +144,10 @@ def _width(column: Column) -> int:
     return 2 + min(_WIDEST_TEXT, max(map(len, [*re.split(r"[ _]", column.heading), *column.cells])))
 
 
-def _add_grid(parent: Element, grid: Grid, room: float = _PAGE_CHARACTERS) -> None:
+def _add_grid(parent: Element, grid: Grid, max_width: float = _PAGE_CHARACTERS) -> None:
     if grid.title:
         add(parent, "h3", grid.title)
-    for block in grid.blocks(_width, room):
+    for block in grid.blocks(_width, max_width):
         _add_table(parent, block)
     if grid.caption:
         add(parent, "p", " ".join(grid.caption), class_="caption")

@@ -70,13 +70,13 @@ def _lines(plot: LinePlot) -> Figure:
         looks: Any = {"color": line.style.colour, "linestyle": (0, line.style.dashes) if line.style.dashes else "-"}
         curves += axes.plot(*zip(*line.points, strict=True), lw=1.1, marker=marker, ms=3, markevery=every, **looks)
     xs = sorted({x for line in plot.lines for x, _ in line.points})
-    if "x" in plot.doubling:
+    if "x" in plot.log_axes:
         axes.set_xscale("log", base=2)
         axes.set_xticks(xs, [f"{x:,g}" for x in xs])
         axes.xaxis.set_minor_locator(NullLocator())
     else:
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=plot.x_title == "step"))
-    if "y" in plot.doubling:
+    if "y" in plot.log_axes:
         axes.set_yscale("log", base=2)
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     elif plot.from_zero:

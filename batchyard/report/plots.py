@@ -57,7 +57,7 @@ class LinePlot:
     lines: Sequence[Line]
     from_zero: bool = True
     # The axes that are logarithmic: "x", "xy" or neither.
-    doubling: str = ""
+    log_axes: str = ""
 
 
 @dataclass(frozen=True)
@@ -78,5 +78,5 @@ Plot = LinePlot | BarPlot
 
 def thinned(points: Sequence[Point]) -> list[Point]:
     size = math.ceil(len(points) / _MOST_POINTS)
-    runs = [points[start : start + size] for start in range(0, len(points), size)]
-    return [(fmean(x for x, _ in run), fmean(y for _, y in run)) for run in runs]
+    groups = [points[start : start + size] for start in range(0, len(points), size)]
+    return [(fmean(x for x, _ in group), fmean(y for _, y in group)) for group in groups]

@@ -33,10 +33,10 @@ def scaling_grids(table: Table) -> Iterator[Grid]:
             *table.figures(_SCALING_SHOWS, entries),
         ]
         batch = "the same batch on more devices" if study.kind == "strong" else "the same batch on each device"
+        base = f"{fewest} {device_name(entries[0]).removesuffix('s' if fewest == 1 else '')}"
         caption = [
             f"{_subject(study)}, with {batch}.",
-            f"Speed-up is throughput over that on {fewest} {device_name(entries[0])[: -1 if fewest == 1 else None]}, "
-            "and efficiency is its share of the ideal.",
+            f"Speed-up is throughput over that on {base}, and efficiency is its share of the ideal.",
             table.about_speeds(),
         ]
         title = f"{study.kind.capitalize()} scaling" + f", {study.label}" * bool(study.label)
@@ -69,7 +69,7 @@ def _costs(table: Table, entries: Sequence[Entry]) -> list[Column]:
     units, found = {entry.cost_unit for entry in table.entries if entry.cost_unit}, []
     for name in COSTS:
         heading = min(units) if name.endswith("cost") and len(units) == 1 else columns.heading(name)
-        group = f"for {columns.in_words(table.tokens)} tokens" if table.tokens and "projected" in name else "spent"
+        group = f"for {columns.short_count(table.tokens)} tokens" if table.tokens and "projected" in name else "spent"
         found += [dataclasses.replace(one, heading=heading, group=group) for one in table.figures([name], entries)]
     return found
 
@@ -110,10 +110,10 @@ def _subject(study: Study) -> str:
     settings, parameters = entry.settings, entry.number("parameters")
     model = short_path(settings.get("model.name")) if entry.has_strategy else None
     model = model and model.removeprefix(SAMPLE_PREFIX)
-    words = [str(model or settings.get("experiment") or entry.kind)]
-    words += [f"({columns.in_words(parameters)} parameters)"] if parameters else []
-    words += [f"at {length:,} tokens a sequence"] if model and (length := settings.get("data.max_length")) else []
-    words += [f"under {strategy}"] if (strategy := _strategy(entry)) else []
+    parts = [str(model or settings.get("experiment") or entry.kind)]
+    parts += [f"({columns.short_count(parameters)} parameters)"] if parameters else []
+    parts += [f"at {length:,} tokens a sequence"] if model and (length := settings.get("data.max_length")) else []
+    parts += [f"under {strategy}"] if (strategy := _strategy(entry)) else []
     device = entry.platform.get("device") or settings.get("cluster.node.gpu")
     site = [] if settings["cluster"] == "local" else [settings["cluster"]]
-    return " ".join([*words, *(["on", ", ".join(filter(None, [*site, device]))] if site or device else [])])
+    return " ".join([*parts, *(["on", ", ".join(filter(None, [*site, device]))] if site or device else [])])

@@ -54,12 +54,12 @@ def as_csv(tables: Sequence[Table]) -> str:
     header = list(dict.fromkeys(header + [key for row in rows for key in row]))
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(map(_inert, header))
-    writer.writerows([_inert(row.get(key)) for key in header] for row in rows)
+    writer.writerow(map(_csv_cell, header))
+    writer.writerows([_csv_cell(row.get(key)) for key in header] for row in rows)
     return text.getvalue()
 
 
-def _inert(value: Any) -> Any:
+def _csv_cell(value: Any) -> Any:
     """A spreadsheet takes text for a formula by its first sign, unless an apostrophe comes before."""
     if isinstance(value, dict | list) or (isinstance(value, float) and not math.isfinite(value)):
         value = json.dumps(value, ensure_ascii=False)

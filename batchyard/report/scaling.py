@@ -37,7 +37,7 @@ def add_scaling(entries: Sequence[Entry]) -> list[Study]:
     for kind in ("strong", "weak") if len({entry.devices for entry in timed}) > 1 else ():
         groups = defaultdict(list)
         for entry in timed:
-            groups[_all_else(entry, entry.devices if kind == "weak" else 1)].append(entry)
+            groups[_study_key(entry, entry.devices if kind == "weak" else 1)].append(entry)
         for group in groups.values():
             group.sort(key=lambda entry: entry.devices)
             # In a grid of layouts and batches a run has both kinds of neighbour, and keeps its first figures.
@@ -75,7 +75,7 @@ def _rate(entry: Entry) -> float:
     return entry.throughput(rate_name(entry).removesuffix("_per_second"))
 
 
-def _all_else(entry: Entry, batch_shared_by: int) -> str:
+def _study_key(entry: Entry, batch_shared_by: int) -> str:
     settings = {key: value for key, value in entry.settings.items() if key not in (*_LAYOUT, "name")}
     for key, value in settings.items():
         if key.endswith(".global_batch_size") and isinstance(value, int) and value > 0:

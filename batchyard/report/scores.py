@@ -34,11 +34,11 @@ def scores_grid(table: Table, *, tests_anew: bool) -> Grid:
         if any((digest, metric) in system.scores for system in comparison.systems)
     ]
     caption = [
-        *_of_means(table, comparison),
-        *_of_tests(table, comparison, tests, figures),
-        *_of_caveats(comparison),
+        *_caption_means(table, comparison),
+        *_caption_tests(table, comparison, tests, figures),
+        *_caption_caveats(comparison),
         *(f"{note}." for note in comparison.labels.notes),
-        *_of_signatures(table, comparison),
+        *_caption_signatures(table, comparison),
     ]
     return Grid("Scores", comparison.labels.columns("system"), figures, list(map(plain, caption)))
 
@@ -73,7 +73,7 @@ def _is_comparable(comparison: Comparison, digest: str, metric: str) -> bool:
     return len({repr([part.metrics.get(name) for name in names]) for part in _parts(comparison, digest, metric)}) == 1
 
 
-def _of_means(table: Table, comparison: Comparison) -> Iterator[str]:
+def _caption_means(table: Table, comparison: Comparison) -> Iterator[str]:
     counts = {system: {len(entry.runs) for entry in system.entries} for system in comparison.systems}
     if (most := max(map(max, counts.values()))) == 1:
         return
@@ -83,7 +83,7 @@ def _of_means(table: Table, comparison: Comparison) -> Iterator[str]:
             yield f"{comparison.label(system)} has {' or '.join(map(str, sorted(own)))}."
 
 
-def _of_tests(
+def _caption_tests(
     table: Table, comparison: Comparison, tests: dict[Cell, Test | None], figures: list[Column]
 ) -> Iterator[str]:
     if not (tested := {metric for (_, _, metric), test in tests.items() if test}):
@@ -95,13 +95,12 @@ def _of_tests(
     if untested := [table.heading(metric) for metric in comparison.metrics if metric not in tested]:
         yield f"Not tested: {', '.join(untested)}."
     others = dict.fromkeys(system for (system, _, metric), test in tests.items() if not test and metric in tested)
-    if names := [
-        comparison.label(one) for one in others if all(part.side != "baseline" for part in one.scores.values())
-    ]:
+    own = (system for system in others if all(part.side != "baseline" for part in system.scores.values()))
+    if names := list(map(comparison.label, own)):
         yield f"Not tested on every set: {'; '.join(names)}."
 
 
-def _of_caveats(comparison: Comparison) -> Iterator[str]:
+def _caption_caveats(comparison: Comparison) -> Iterator[str]:
     for name, title in CAVEATS.items():
         found = {}
         for system in comparison.systems:
@@ -117,7 +116,7 @@ def _of_caveats(comparison: Comparison) -> Iterator[str]:
             yield f"Test examples {title}: {'; '.join(f'{count} for {label}' for label, count in found.items())}."
 
 
-def _of_signatures(table: Table, comparison: Comparison) -> Iterator[str]:
+def _caption_signatures(table: Table, comparison: Comparison) -> Iterator[str]:
     for metric in comparison.metrics:
         sets = defaultdict(list)
         for digest, title in comparison.sets.items():

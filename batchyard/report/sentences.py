@@ -28,12 +28,12 @@ def sentence_grids(comparison: Comparison) -> Iterator[Grid]:
             caption = ["With batchyard's extra `score` installed, the worst and the most changed are shown."]
             yield _grid(f"First translations, {title}", found, range(len(ours))[:_SENTENCES], caption + seeds)
             continue
-        quality = _likeness(ours, [row["reference"] for row in ours])
+        quality = _sentence_chrf(ours, [row["reference"] for row in ours])
         worst = sorted(quality, key=quality.__getitem__)[:_SENTENCES]
         yield _grid(f"Worst translations, {title}", found, worst, [f"By the sentence's chrF for {best}.", *seeds])
         if others:
             other, theirs = others[-1]
-            alike = _likeness(ours, [row["hypothesis"] for row in theirs])
+            alike = _sentence_chrf(ours, [row["hypothesis"] for row in theirs])
             changed = [n for n in alike if ours[n]["hypothesis"] != theirs[n]["hypothesis"] and n not in worst]
             if changed := sorted(changed, key=alike.__getitem__)[:_SENTENCES]:
                 caption = [f"Of the rest, by the chrF between {best} and {other}.", *seeds]
@@ -42,20 +42,18 @@ def sentence_grids(comparison: Comparison) -> Iterator[Grid]:
 
 def _chosen(comparison: Comparison, digest: str) -> list[System]:
     """Give the best systems on a test set, and last the baseline."""
-    systems = [system for system in comparison.systems if system.on(digest)]
-    baselines = [
-        one for one in systems if one is comparison.baseline or getattr(one.on(digest), "side", "") == "baseline"
-    ]
+    sides = {system: part.side for system in comparison.systems if (part := system.on(digest))}
+    baselines = [system for system, side in sides.items() if system is comparison.baseline or side == "baseline"]
 
     def merit(system: System) -> list[float]:
         values = ((metric_of(name).sign, system.value(digest, name)) for name in comparison.metrics)
         return [float("-inf") if value is None else sign * value for sign, value in values]
 
-    ranked = sorted((system for system in systems if system not in baselines), key=merit, reverse=True)
+    ranked = sorted((system for system in sides if system not in baselines), key=merit, reverse=True)
     return ranked[: _SYSTEMS - len(baselines[:1])] + baselines[:1]
 
 
-def _likeness(rows: Rows, others: Sequence[str]) -> dict[int, float]:
+def _sentence_chrf(rows: Rows, others: Sequence[str]) -> dict[int, float]:
     from sacrebleu import CHRF
 
     chrf, pairs = CHRF(), enumerate(zip(rows, others, strict=True))

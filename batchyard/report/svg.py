@@ -43,37 +43,37 @@ def add_plot(figure: Element, plot: Plot) -> None:
 
 def _add_lines(figure: Element, plot: LinePlot) -> None:
     xs, ys = zip(*(point for line in plot.lines for point in line.points), strict=True)
-    doubling = plot.doubling
-    x_ticks = sorted(set(xs)) if "x" in doubling else _ticks(min(xs), max(xs), whole=plot.x_title == "step")
+    log_axes = plot.log_axes
+    x_ticks = sorted(set(xs)) if "x" in log_axes else _ticks(min(xs), max(xs), whole=plot.x_title == "step")
     y_ticks = _ticks(min(0, *ys) if plot.from_zero else min(ys), max(ys))
-    if "y" in doubling:
+    if "y" in log_axes:
         y_ticks = [2**power for power in range(math.floor(math.log2(min(ys))), math.ceil(math.log2(max(ys))) + 1)]
 
     def share(value: float, ticks: Sequence[float], axis: str) -> float:
-        first, at, last = map(math.log2 if axis in doubling else float, (ticks[0], value, ticks[-1]))
+        first, at, last = map(math.log2 if axis in log_axes else float, (ticks[0], value, ticks[-1]))
         return (at - first) / (last - first or 1)
 
-    def across(x: float) -> float:
+    def x_pixel(x: float) -> float:
         return _LEFT + share(x, x_ticks, "x") * (_WIDTH - _LEFT - _RIGHT)
 
-    def up(y: float) -> float:
+    def y_pixel(y: float) -> float:
         return _HEIGHT - _BOTTOM - share(y, y_ticks, "y") * (_HEIGHT - _TOP - _BOTTOM)
 
     svg = add(figure, "svg", viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img")
     for y in y_ticks:
-        add(svg, "line", x1=_LEFT, x2=_WIDTH - _RIGHT, y1=up(y), y2=up(y), class_="grid")
-        add(svg, "text", _tick_text(y), x=_LEFT - 8, y=up(y) + 4, text_anchor="end")
+        add(svg, "line", x1=_LEFT, x2=_WIDTH - _RIGHT, y1=y_pixel(y), y2=y_pixel(y), class_="grid")
+        add(svg, "text", _tick_text(y), x=_LEFT - 8, y=y_pixel(y) + 4, text_anchor="end")
     for x in x_ticks:
-        add(svg, "text", _tick_text(x), x=across(x), y=_HEIGHT - _BOTTOM + 18, text_anchor="middle")
+        add(svg, "text", _tick_text(x), x=x_pixel(x), y=_HEIGHT - _BOTTOM + 18, text_anchor="middle")
     add(svg, "text", plot.x_title, x=(_WIDTH + _LEFT - _RIGHT) / 2, y=_HEIGHT - 5, class_="axis")
     add(svg, "text", plot.y_title, x=(_BOTTOM - _HEIGHT - _TOP) / 2, y=12, transform="rotate(-90)", class_="axis")
     legend = add(figure, "ul", class_="legend")
     for line in plot.lines:
-        path, colour = " ".join(f"{across(x):.1f},{up(y):.1f}" for x, y in line.points), line.style.colour
+        path, colour = " ".join(f"{x_pixel(x):.1f},{y_pixel(y):.1f}" for x, y in line.points), line.style.colour
         stroke = {"stroke": colour, "stroke_dasharray": " ".join(str(2 * dash) for dash in line.style.dashes) or "none"}
         add(add(svg, "polyline", points=path, **stroke), "title", line.label)
         for x, y in line.points if len(line.points) <= MOST_MARKED and line.style != IDEAL else ():
-            add(svg, "circle", cx=across(x), cy=up(y), r=3, fill=colour)
+            add(svg, "circle", cx=x_pixel(x), cy=y_pixel(y), r=3, fill=colour)
         sample = add(add(legend, "li"), "svg", viewBox="0 0 28 8")
         add(sample, "line", x1=0, x2=28, y1=4, y2=4, stroke_width=3, **stroke)
         sample.tail = line.label
@@ -83,16 +83,19 @@ def _add_bars(figure: Element, plot: BarPlot) -> None:
     bars, has_intervals = plot.bars, plot.has_intervals
     values = [value for bar in bars for value in (bar.value, *(bar.interval or ())) if value is not None]
     ticks = _ticks(min(values) if has_intervals else min(0, *values), max(values))
-    height, room = _ROW_HEIGHT * len(bars) + 24, 16 + 7 * max(len(bar.text) for bar in bars if bar.value is not None)
+    height, text_width = (
+        _ROW_HEIGHT * len(bars) + 24,
+        16 + 7 * max(len(bar.text) for bar in bars if bar.value is not None),
+    )
 
-    def across(value: float) -> float:
-        return _MARGIN + (value - ticks[0]) / (ticks[-1] - ticks[0]) * (_WIDTH - _MARGIN - room)
+    def x_pixel(value: float) -> float:
+        return _MARGIN + (value - ticks[0]) / (ticks[-1] - ticks[0]) * (_WIDTH - _MARGIN - text_width)
 
     svg = add(figure, "svg", viewBox=f"0 0 {_WIDTH} {height + 18}", role="img")
     add(svg, "text", plot.x_title, x=_WIDTH / 2, y=height + 13, class_="axis")
     for tick in ticks:
-        add(svg, "line", x1=across(tick), x2=across(tick), y1=0, y2=height - 20, class_="grid")
-        add(svg, "text", _tick_text(tick), x=across(tick), y=height - 5, text_anchor="middle")
+        add(svg, "line", x1=x_pixel(tick), x2=x_pixel(tick), y1=0, y2=height - 20, class_="grid")
+        add(svg, "text", _tick_text(tick), x=x_pixel(tick), y=height - 5, text_anchor="middle")
     for place, bar in enumerate(bars):
         row, y = add(svg, "g"), _ROW_HEIGHT * place + 25
         add(row, "title", f"{bar.label}: {bar.text}")
@@ -101,10 +104,10 @@ def _add_bars(figure: Element, plot: BarPlot) -> None:
         if bar.value is None:
             add(row, "text", bar.text, x=_MARGIN, y=y + 4, class_="absent")
             continue
-        start, end = map(across, bar.interval or (bar.value if has_intervals else 0, bar.value))
+        start, end = map(x_pixel, bar.interval or (bar.value if has_intervals else 0, bar.value))
         if has_intervals:
             add(row, "path", d=f"M{start:.1f} {y - 5}v10m0 -5H{end:.1f}m0 -5v10", stroke=BAR_COLOUR)
-            add(row, "circle", cx=across(bar.value), cy=y, r=4, fill=BAR_COLOUR)
+            add(row, "circle", cx=x_pixel(bar.value), cy=y, r=4, fill=BAR_COLOUR)
         else:
             add(row, "rect", x=min(start, end), y=y - 7, width=abs(end - start), height=14, rx=2, fill=BAR_COLOUR)
         add(row, "text", bar.text, x=max(start, end) + 8, y=y + 4, class_="value")

@@ -13,7 +13,6 @@ from batchyard.report.labels import Labels, short_path
 from batchyard.report.scored_on import Scored
 from batchyard.report.settings import RUN_IN_TEXT, TEMPLATES, Settings
 from batchyard.runs.rates import finite
-from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.metrics import METRICS
 
 # These follow from the test set, or say where it was translated.
@@ -43,6 +42,9 @@ class System:
     def is_trained(self) -> bool:
         return _is_trained(self.settings)
 
+    def has_run(self, run_id: str) -> bool:
+        return any(run.id == run_id for entry in self.entries for run in entry.runs)
+
     def agrees_with(self, other: "System") -> bool:
         return all(self.value(*cell) == other.value(*cell) for cell in self.scores.keys() & other.scores.keys())
 
@@ -63,13 +65,13 @@ class Comparison:
 
     def by_step(self) -> dict[str, list[tuple[int, System]]]:
         """Give the checkpoints of each training in the order of their steps, under what tells the trainings apart."""
-        courses, trainings = defaultdict(list), {}
+        checkpoints, trainings = defaultdict(list), {}
         for system in (system for system in self.systems if _STEP in system.settings):
-            own = _own(system.settings, (_STEP, "model.name"))
+            own = _without(system.settings, (_STEP, "model.name"))
             trainings[key := repr(sorted(own.items()))] = own
-            courses[key].append((system.settings[_STEP], system))
-        labels = Labels(list(trainings.values()), [course[0][1].entries[0].id for course in courses.values()])
-        return {labels.of(n): sorted(course, key=lambda at: at[0]) for n, course in enumerate(courses.values())}
+            checkpoints[key].append((system.settings[_STEP], system))
+        labels = Labels(list(trainings.values()), [steps[0][1].entries[0].id for steps in checkpoints.values()])
+        return {labels.of(n): sorted(steps, key=lambda at: at[0]) for n, steps in enumerate(checkpoints.values())}
 
     @property
     def is_dense(self) -> bool:
@@ -87,7 +89,9 @@ def compare(entries: Sequence[Entry], shown: Sequence[str], baseline_id: str | N
         return None
     systems = [system for group in _by_recipe(entries) for system in _systems(group, metrics)]
     within = _baselines_within(systems)
-    baseline = _named(systems, baseline_id) if baseline_id else _only(within or _untrained(systems))
+    untrained = [system for system in systems if not system.is_trained and len(systems) > 1]
+    candidates = [one for one in systems if one.has_run(baseline_id)][:1] if baseline_id else within or untrained
+    baseline = candidates[0] if len(candidates) == 1 else None
     systems = list(dict.fromkeys([*filter(None, [baseline]), *within, *systems]))
     labels = Labels([system.settings for system in systems], [system.entries[0].id for system in systems])
     return Comparison(systems, labels, _titles(parts), metrics, baseline)
@@ -98,7 +102,7 @@ def _is_score(name: str, metrics: dict[str, Any], shown: Sequence[str]) -> bool:
     return is_known and type(metrics[name]) in (int, float)
 
 
-def _own(settings: Settings, left_out: tuple[str, ...]) -> Settings:
+def _without(settings: Settings, left_out: tuple[str, ...]) -> Settings:
     return {key: value for key, value in settings.items() if not key.startswith(left_out)}
 
 
@@ -110,7 +114,7 @@ def _by_recipe(entries: Sequence[Entry]) -> list[list[Entry]]:
     """Group the evaluations of one model, or of models that were trained alike, one for each language pair."""
     alike = defaultdict(list)
     for entry in (entry for entry in entries if entry.scored):
-        own = _own(entry.settings, (*_OF_THE_TEST, *_BY_PAIR, "trained."))
+        own = _without(entry.settings, (*_OF_THE_TEST, *_BY_PAIR, "trained."))
         origin = entry.settings.get("trained.model.name", entry.settings.get("model.name"))
         alike[repr((sorted(own.items()), origin, _is_trained(entry.settings)))].append(entry)
     groups = list(alike.values())
@@ -139,17 +143,15 @@ def _systems(group: list[Entry], metrics: Sequence[str]) -> list[System]:
             system.settings = {key: value for key, value in system.settings.items() if entry.settings.get(key) == value}
             system.entries.append(entry)
             # A result that holds its baseline says more.
-            system.scores |= {cell: part for cell, part in scores.items() if _adds(cell, part, system)}
+            for cell, part in scores.items():
+                if cell not in system.scores or f"{cell[1]}_baseline" in part.metrics:
+                    system.scores[cell] = part
         else:
             found.append(new)
     for system in found:
         left_out = _OF_THE_TEST if len(found) == 1 else ("data.", "name")
-        system.settings = _own(system.settings, left_out) | {"name": _name(system)}
+        system.settings = _without(system.settings, left_out) | {"name": _name(system)}
     return found
-
-
-def _adds(cell: tuple[str, str], part: Scored, system: System) -> bool:
-    return cell not in system.scores or f"{cell[1]}_baseline" in part.metrics
 
 
 def _name(system: System) -> str:
@@ -163,24 +165,6 @@ def _name(system: System) -> str:
 
 def _model_name(name: str) -> str:
     return short_path(name) if name.startswith("/") else name.rpartition("/")[2]
-
-
-def _named(systems: list[System], run_id: str) -> System | None:
-    ids = {system: {one.id for entry in system.entries for one in entry.runs} for system in systems}
-    return next((system for system in systems if run_id in ids[system]), None)
-
-
-def _untrained(systems: list[System]) -> list[System]:
-    return [system for system in systems if not system.is_trained] if len(systems) > 1 else []
-
-
-def _only(systems: list[System]) -> System | None:
-    return systems[0] if len(systems) == 1 else None
-
-
-def check_baseline(comparisons: Sequence[Comparison | None], run_id: str) -> None:
-    if not any(comparison and comparison.baseline for comparison in comparisons):
-        raise Refused(Problem("--baseline", run_id, "has no scores", "Name a completed evaluation."))
 
 
 def _baselines_within(systems: list[System]) -> list[System]:

@@ -17,6 +17,7 @@ from batchyard.report.settings import differing
 from batchyard.report.significance import Resample
 from batchyard.runs import rates
 from batchyard.spec.actions import TableSpec
+from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.metrics import metric_of
 
 
@@ -48,7 +49,7 @@ class Table:
         return Labels([entry.settings for entry in self.entries], [entry.id for entry in self.entries])
 
     def heading(self, name: str) -> str:
-        tokens = columns.in_words(self.tokens or 0)
+        tokens = columns.short_count(self.tokens or 0)
         heading = self.spec.columns.get(name) or columns.heading(name)
         heading = metric_of(name).title if heading == name and not name.startswith("eval_") else heading
         heading = f"{heading} for {tokens} tokens" if name.startswith("projected_") and self.tokens else heading
@@ -62,8 +63,8 @@ class Table:
         lines = [metrics for _, metrics in _lines(self.entries)]
         found = dict.fromkeys(name for metrics in lines for name in metrics)
         intervals = {f"{name}_{end}" for name in found for end in ("low", "high", "std")}
-        numeric = [name for name in found if name not in intervals and _has_number(lines, name)]
-        own = [name for name in numeric if name not in columns.HEADLINES and name not in columns.DETAILS]
+        others = [name for name in found if name not in (*intervals, *columns.HEADLINES, *columns.DETAILS)]
+        own = [name for name in others if any(rates.finite(line.get(name)) is not None for line in lines)]
         ordered = dict.fromkeys((*self.spec.columns, *columns.HEADLINES, *own, *columns.DETAILS))
         return [name for name in ordered if name in found]
 
@@ -124,16 +125,12 @@ class Table:
         return Grid(self.title, grid.columns[:repeated], grid.columns[repeated:], self.notes())
 
     def notes(self) -> list[str]:
-        told = ((entry, note) for entry in self.entries for note in (entry.reason, *entry.notes) if note)
-        return [columns.plain(f"{entry.id}: {note.rstrip('.')}.") for entry, note in told] + self.labels.notes
+        found = ((entry, note) for entry in self.entries for note in (entry.reason, *entry.notes) if note)
+        return [columns.plain(f"{entry.id}: {note.rstrip('.')}.") for entry, note in found] + self.labels.notes
 
     def about_speeds(self) -> str:
         warm_up = "the warm-up steps" if self.skip is None else f"the first {counted(self.skip, 'step')}"
         return f"Speeds leave out {warm_up}."
-
-
-def _has_number(lines: Sequence[dict[str, Any]], name: str) -> bool:
-    return any(rates.finite(line.get(name)) is not None for line in lines)
 
 
 def _lines(entries: Sequence[Entry]) -> list[tuple[Entry | None, dict[str, Any]]]:
@@ -159,8 +156,8 @@ def tabulate(
         keys, shown = differing([entry.settings for entry in alike]), list((alike[-1].table or TableSpec()).columns)
         comparison = systems.compare(alike, shown, baseline)
         tables.append(Table(kind, alike, keys, add_scaling(alike), comparison, tokens, skip, mean_over, resample))
-    if baseline:
-        systems.check_baseline([table.comparison for table in tables], baseline)
+    if baseline and not any(table.comparison and table.comparison.baseline for table in tables):
+        raise Refused(Problem("--baseline", baseline, "has no scores", "Name a completed evaluation."))
     return tables
 
 
@@ -171,5 +168,5 @@ def _projection(entry: Entry, tokens: float) -> dict[str, float]:
         per_gpu = entry.number("tokens_per_second_per_gpu")
         return {"projected_gpu_hours": tokens / per_gpu / 3600} if per_gpu else {}
     gpus = entry.devices if entry.settings.get("resources.gpus_per_node") else 0
-    an_hour = {"projected_hours": 1, "projected_gpu_hours": gpus, "projected_cost": entry.cost_per_hour}
-    return {name: amount * tokens / speed / 3600 for name, amount in an_hour.items() if amount}
+    per_hour = {"projected_hours": 1, "projected_gpu_hours": gpus, "projected_cost": entry.cost_per_hour}
+    return {name: amount * tokens / speed / 3600 for name, amount in per_hour.items() if amount}

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from batchyard.console.tables import GAP, Column, padded, shortened, text_width, wrapped
+from batchyard.console.tables import GAP, Column, one_line, padded, shortened, text_width, wrapped
 from batchyard.report.grids import Grid, grouped, split_mark
 from batchyard.report.scores import scores_grid
 from batchyard.report.tables import Table
@@ -26,7 +26,7 @@ def as_text(tables: Sequence[Table], width: float, *, tests_anew: bool = False) 
         lead, figures = ([_narrowed(column, width / 3) for column in own] for own in (grid.lead, grid.figures))
         blocks = Grid(grid.title, lead, figures).blocks(lambda one: text_width(_padded(one)[0] + GAP), width + len(GAP))
         parts += ["\n".join(_lines(block)) for block in blocks]
-        parts.append("\n".join(wrapped(_one_line(note), width) for note in grid.caption))
+        parts.append("\n".join(wrapped(one_line(note), width) for note in grid.caption))
     return "\n\n".join(filter(None, parts))
 
 
@@ -34,23 +34,18 @@ def _narrowed(column: Column, width: float) -> Column:
     return column if column.is_number or column.heading == "id" else shortened(column, width)
 
 
-def _lines(block: Sequence[Column]) -> Iterator[str]:
-    groups = {}
-    for place, group in enumerate(grouped(block)):
+def _lines(block: Sequence[Column]) -> list[str]:
+    groups = []
+    for group in grouped(block):
         rows = [GAP.join(row) for row in zip(*map(_padded, group), strict=True)]
-        title = _one_line(group[0].group)
-        groups[place] = [row.rjust(len(title)) for row in (title.center(len(rows[0])), *rows)]
-    lines = (GAP.join(row).rstrip() for row in zip(*groups.values(), strict=True))
-    yield from filter(None, [next(lines)])
-    yield from lines
-
-
-def _one_line(text: str) -> str:
-    return re.sub(r"[\t\n]", " ", text)
+        title = one_line(group[0].group)
+        groups.append([row.rjust(len(title)) for row in (title.center(len(rows[0])), *rows)])
+    titles, *lines = (GAP.join(row).rstrip() for row in zip(*groups, strict=True))
+    return [titles, *lines] if titles else lines
 
 
 def _padded(column: Column) -> list[str]:
-    cells = [_one_line(cell) for cell in (column.heading, *column.cells)]
+    cells = [one_line(cell) for cell in (column.heading, *column.cells)]
     if column.is_number and any(split_mark(cell)[1] for cell in cells):
         cells = [cell if split_mark(cell)[1] else f"{cell} " for cell in cells]
     width = max(map(text_width, cells))
@@ -58,7 +53,7 @@ def _padded(column: Column) -> list[str]:
 
 
 def markdown_text(text: str) -> str:
-    return _MARKDOWN_SIGNS.sub(r"\\\g<0>", _one_line(text).strip())
+    return _MARKDOWN_SIGNS.sub(r"\\\g<0>", one_line(text).strip())
 
 
 def markdown_grid(grid: Grid) -> str:

@@ -4,13 +4,12 @@ from typing import Annotated, Literal
 
 from pydantic import StringConstraints
 
-from batchyard.spec.section import Count, Duration, Positive, Section, Text, Variables, Whole
+from batchyard.spec.section import Count, Duration, Positive, Section, Text, VariableName, Variables, Whole
 
 Host = Annotated[str, StringConstraints(pattern=r"^\w[\w.@-]*$")]
 # A comma would make a list of it, and a colon a count.
 SlurmName = Annotated[str, StringConstraints(pattern=r"^\w[\w.+-]*$")]
 TorchBuild = Annotated[str, StringConstraints(pattern=r"^(cpu|xpu|\*|(cu|rocm)(\d[\d.]*\*?|\*))$")]
-VariableName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 
 class Node(Section):

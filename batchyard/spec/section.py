@@ -37,7 +37,5 @@ Positive = Annotated[float, Field(gt=0), Number]
 NonNegative = Annotated[float, Field(ge=0), Number]
 Fraction = Annotated[float, Field(ge=0, lt=1), Number]
 Text = Annotated[str, Field(min_length=1)]
-Variables = dict[
-    Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")],
-    Annotated[str, BeforeValidator(_spell_boolean)],
-]
+VariableName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+Variables = dict[VariableName, Annotated[str, BeforeValidator(_spell_boolean)]]

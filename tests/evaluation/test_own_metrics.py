@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from batchyard.launch.control.headlines import in_words
+from batchyard.launch.control.headlines import result_rows
 from batchyard.launch.job.signals import StopSignals
 from batchyard.runs.context import Context
 
@@ -102,7 +102,7 @@ def test_it_scores_wherever_a_metric_is_named(user, cli, run_here, tiny_model):
     rows = read_rows(run / "predictions.jsonl")
     expected = [abs(len(row["hypothesis"]) - len(row["reference"])) for row in rows]
     assert result(run)[name] == sum(expected) / len(rows)
-    assert [title for title, _ in in_words(result(run))][:2] == ["wrong language %", "length_error"]
+    assert [title for title, _ in result_rows(result(run))][:2] == ["wrong language %", "length_error"]
     assert "length_error" in cli("report", run.name).stdout
     (compared,) = json.loads(cli("compare", base.name, run.name, "--json").stdout)
     assert compared[f"{name}_difference"] == result(run)[name] - result(base)[name]
@@ -111,7 +111,7 @@ def test_it_scores_wherever_a_metric_is_named(user, cli, run_here, tiny_model):
     scores = [row["scores"] for row in read_rows(written / "generations.jsonl")]
     assert [own[name] for own in scores] == [[error] for error in expected]
     assert result(written)["wrong_language_mean"] == result(run)["wrong_language"]
-    assert {f"{name}_mean", "wrong_language_best"} <= dict(in_words(result(written))).keys()
+    assert {f"{name}_mean", "wrong_language_best"} <= dict(result_rows(result(written))).keys()
 
     cli("experiment=mt-eval", model, "metrics=[mine:of_corpus]", status=1)
     (broken,) = set(user.root.glob("runs/*")) - {tuned, base, run, written}

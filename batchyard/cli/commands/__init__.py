@@ -23,18 +23,17 @@ def summary(name: str) -> str:
 def run_command(arguments: list[str]) -> int:
     name = arguments[0]
     if name not in COMMANDS:
-        raise Refused(
-            Problem("", None, f"No such command: {name}", nearest(name, COMMANDS) + " Settings are KEY=VALUE.")
-        )
+        fix = f"{nearest(name, COMMANDS)} Overrides are written KEY=VALUE."
+        raise Refused(Problem("", None, f"No such command: {name}", fix))
     command = _module(name)
     epilog = "Add cluster=NAME for the runs at a site that you have staged to." if name in _ABOUT_RUNS else None
     parser = argparse.ArgumentParser(prog=f"batchyard {name}", description=command.__doc__, epilog=epilog)
     command.add_arguments(parser)
     # root=DIR is how it was typed at submission.
-    words = [f"--{word}" if word.startswith("root=") else word for word in arguments[1:]]
-    if name in _ABOUT_RUNS and any(word.startswith("cluster") and "=" in word for word in words):
+    rest = [f"--{argument}" if argument.startswith("root=") else argument for argument in arguments[1:]]
+    if name in _ABOUT_RUNS and any(argument.startswith("cluster") and "=" in argument for argument in rest):
         from batchyard.cli.remote import run_at_site
 
-        if (status := run_at_site(name, parser, words)) is not None:
+        if (status := run_at_site(name, parser, rest)) is not None:
             return status
-    return command.run(parser.parse_intermixed_args(words))
+    return command.run(parser.parse_intermixed_args(rest))

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from batchyard.cli.arguments import add_shared
-from batchyard.console.messages import command_line, counted, site_words, warn
+from batchyard.console.messages import command_line, counted, site_overrides, warn
 from batchyard.console.tables import print_table
 from batchyard.launch.control.cleanup import Cleaner
 from batchyard.launch.control.leftover import sizes
@@ -44,7 +44,7 @@ def run(options: argparse.Namespace) -> int:
                 for item, size, _ in done
             ]
         )
-        where = site_words() + (["--root", options.root] if options.root else [])
+        where = site_overrides() + (["--root", options.root] if options.root else [])
         again = command_line("clean", *options.runs, *where, "--yes")
         print(f"Removed {total}." if options.yes else f"To remove {total}: {again}")
     return int(any(errors for _, _, errors in done))

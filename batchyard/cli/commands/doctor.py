@@ -8,7 +8,7 @@ import dataclasses
 import json
 from typing import TYPE_CHECKING
 
-from batchyard.cli.arguments import add_shared, settings_of
+from batchyard.cli.arguments import add_shared, overrides_of
 from batchyard.console.json_output import stdout_to_stderr
 from batchyard.console.tables import print_table
 
@@ -22,7 +22,7 @@ _DRAFT_HEADING = """
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_shared(parser, "root", "words", "json")
+    add_shared(parser, "root", "overrides", "json")
     parser.add_argument("--gpu", action="store_true", help="also check and time training on a GPU, with random models")
 
 
@@ -31,9 +31,9 @@ def run(options: argparse.Namespace) -> int:
     from batchyard.launch.remote.forward import forward_spec
     from batchyard.launch.remote.inputs import specs_of
 
-    words = settings_of(options)
-    cluster = specs_of([*words, _ACTION])[0].cluster
-    given = {word.lstrip("+").partition("=")[0] for word in words}
+    overrides = overrides_of(options)
+    cluster = specs_of([*overrides, _ACTION])[0].cluster
+    given = {item.lstrip("+").partition("=")[0] for item in overrides}
     usual = {
         "resources.nodes": 2 if cluster.scheduler == "slurm" else 1,
         "resources.time": "20m" if options.gpu else "10m",
@@ -47,11 +47,11 @@ def run(options: argparse.Namespace) -> int:
         # It must pass with no network, so a model is looked for only if one is named.
         added += [] if given & {"model", "model.name"} else ["model.name=null"]
     if cluster.host:
-        return forward_spec("doctor", words, as_json=options.json, added=added)
-    return diagnose(Planner(), words, [*words, *added], as_json=options.json)
+        return forward_spec("doctor", overrides, as_json=options.json, added=added)
+    return diagnose(Planner(), overrides, [*overrides, *added], as_json=options.json)
 
 
-def diagnose(planner: "Planner", typed: list[str], words: list[str], *, as_json: bool) -> int:
+def diagnose(planner: "Planner", typed: list[str], overrides: list[str], *, as_json: bool) -> int:
     import yaml
 
     from batchyard.launch.doctor import examine
@@ -59,7 +59,7 @@ def diagnose(planner: "Planner", typed: list[str], words: list[str], *, as_json:
     from batchyard.slurm import commands
     from batchyard.slurm.profile import draft_profile
 
-    plan = planner.plan(words)
+    plan = planner.plan(overrides)
     with stdout_to_stderr():
         findings = examine(plan, stage_command([*typed, _ACTION]))
     cluster = plan.runs[0].spec.cluster

@@ -76,10 +76,10 @@ def _check(subject: Subject, folder: Path, precision: str) -> Iterator[Problem]:
     size *= _BYTES[precision] / _BYTES[subject.stored_precision]
     smaller = ", or add --precision bf16" * (precision == "fp32")
     free = shutil.disk_usage(next(path for path in folder.parents if path.is_dir())).free
-    for room, kind, fix in (
+    for available, kind, fix in (
         (free, "disk", "Choose another folder"),
         (psutil.virtual_memory().available, "memory", "Run this on a compute node"),
     ):
-        if size > room:
-            reason = f"The model takes {size / 2**30:,.1f} GiB, and {room / 2**30:,.1f} GiB of {kind} are free"
+        if size > available:
+            reason = f"The model takes {size / 2**30:,.1f} GiB, and {available / 2**30:,.1f} GiB of {kind} are free"
             yield Problem("", None, reason, f"{fix}{smaller}.")

@@ -14,7 +14,7 @@ from batchyard.spec.metrics import CAVEATS, METRICS, is_function
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shared(parser, "run", "json")
-    parser.add_argument("words", metavar="cluster=NAME", nargs="+", help="the site")
+    parser.add_argument("overrides", metavar="cluster=NAME", nargs="+", help="the site")
     parser.add_argument(
         "--best",
         metavar="METRIC",
@@ -34,7 +34,7 @@ def run(options: argparse.Namespace) -> int:
 
     if options.best and options.best not in METRICS and not is_function(options.best):
         raise Refused(Problem("--best", options.best, "ranks no runs", nearest(options.best, METRICS)))
-    link, here = require_link(options.words), Root.locate(options.to)
+    link, here = require_link(options.overrides), Root.locate(options.to)
     site, where = link.open(), ["--root", options.root] if options.root else []
 
     def bring(name: str) -> list[dict[str, str]]:

@@ -7,7 +7,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from batchyard.cli.arguments import add_shared, settings_of
+from batchyard.cli.arguments import add_shared, overrides_of
+from batchyard.console.messages import print_or_refuse
 from batchyard.spec.errors import Problem, Refused, RunError, has_error
 
 # What Transformers takes for "not learned".
@@ -15,12 +16,11 @@ _IGNORED_LABEL = -100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_shared(parser, "root", "words", "json")
+    add_shared(parser, "root", "overrides", "json")
     parser.add_argument("--limit", type=int, default=3, metavar="N", help="how many, in file order; 0 for all")
 
 
 def run(options: argparse.Namespace) -> int:
-    from batchyard.console.messages import print_problems
     from batchyard.data_tools.corpus import Corpus
     from batchyard.data_tools.sampling import Sample
     from batchyard.data_tools.sizes import is_large
@@ -30,8 +30,7 @@ def run(options: argparse.Namespace) -> int:
 
     if options.limit < 0:
         raise Refused(Problem("--limit", options.limit, "must not be negative", "Give 0 for all."))
-    spec, problems = _checked_spec(settings_of(options))
-    print_problems(problems)
+    spec = _checked_spec(overrides_of(options))
     try:
         encoder = Encoder(ModelSource(spec).open().load_tokenizer(), spec.prompt, spec.data, usable_positions(spec))
         corpus = Corpus(spec.data, spec.root, split=not spec.action.scores)
@@ -52,7 +51,7 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _checked_spec(words: list[str]) -> tuple[Any, list[Problem]]:
+def _checked_spec(overrides: list[str]) -> Any:
     """Of a sweep's first point. The model is looked for here, whatever cluster the spec names."""
     from batchyard.data_tools.checks import check_data
     from batchyard.launch.plan.checks import not_overruled
@@ -60,9 +59,9 @@ def _checked_spec(words: list[str]) -> tuple[Any, list[Problem]]:
     from batchyard.models.checks import check_installed, check_model
 
     # A dry run leaves a Hub dataset unread.
-    words = [word for word in words if not word.startswith("dry_run=")]
-    has_action = any(word.lstrip("+").startswith(("action=", "experiment=")) for word in words)
-    plan = Planner().plan(words if has_action else ["action=training", *words])
+    overrides = [item for item in overrides if not item.startswith("dry_run=")]
+    has_action = any(item.lstrip("+").startswith(("action=", "experiment=")) for item in overrides)
+    plan = Planner().plan(overrides if has_action else ["action=training", *overrides])
     problems = plan.problems
     if plan.runs and not has_error(problems):
         spec = plan.runs[0].spec
@@ -71,9 +70,8 @@ def _checked_spec(words: list[str]) -> tuple[Any, list[Problem]]:
             raise Refused(Problem("action", spec.action.name, "reads no text here, so there is nothing to preview"))
         found = [*check_installed("train", "transformers"), *check_model(spec, needs_gpu=False)]
         problems += not_overruled([*found, *check_data(spec, split=not spec.action.scores)[1]], spec.skip_checks)
-    if has_error(problems):
-        raise Refused(*problems)
-    return spec, problems
+    print_or_refuse(problems)
+    return spec
 
 
 def _row(example: Any, tokens: Any, encoder: Any) -> dict[str, Any]:

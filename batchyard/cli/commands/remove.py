@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from batchyard.cli.arguments import add_shared
 from batchyard.cli.reporting import entries_of
-from batchyard.console.messages import as_text, command_line, counted, site_words, warn
+from batchyard.console.messages import as_text, command_line, counted, site_overrides, warn
 from batchyard.console.tables import print_table
 from batchyard.launch.control import removal
 from batchyard.launch.control.leftover import sizes
@@ -100,6 +100,6 @@ def _show(listed: Sequence[Status], freed: Sequence[int], kept: Sequence[str], o
         print(f"Removed {what}, {sum(freed) / 1e6:,.1f} MB.")
     else:
         mode = ["--keep-best", options.keep_best] if options.keep_best else ["--weights"] * options.weights
-        where = site_words() + (["--root", options.root] if options.root else [])
+        where = site_overrides() + (["--root", options.root] if options.root else [])
         again = command_line("remove", *options.runs, *mode, *where, "--yes")
         print(as_text(f"To remove {what}, {sum(freed) / 1e6:,.1f} MB: {again}"))

@@ -10,7 +10,7 @@ from pathlib import Path
 from batchyard.cli.arguments import add_shared
 from batchyard.cli.output_files import write_output
 from batchyard.cli.reporting import entries_of, print_tables, resample
-from batchyard.console.messages import command_line, site_words, warn
+from batchyard.console.messages import command_line, site_overrides, warn
 from batchyard.launch.control.select import in_order_of_submission, select_runs
 from batchyard.launch.status import statuses
 from batchyard.report.entries import Entry, read_log
@@ -121,8 +121,8 @@ def _as_latex(tables: list[Table]) -> str:
 
 
 def _check_plots(folder: str | None) -> None:
-    if folder and site_words():
-        fix = f"Bring the runs here with `{command_line('fetch', *site_words())}`, and report on them here."
+    if folder and site_overrides():
+        fix = f"Bring the runs here with `{command_line('fetch', *site_overrides())}`, and report on them here."
         raise Refused(Problem("--plots", folder, "plots are not drawn at a site", fix))
     if folder and not importlib.util.find_spec("matplotlib"):
         fix = "Install batchyard with its extra, as in: pip install '.[plots]'"
@@ -151,7 +151,8 @@ def _one_run(root: Root, name: str) -> str:
 
 
 def _read(root: Root, names: list[str], skip: int | None) -> list[Entry]:
-    logs, runs = [], [] if names else in_order_of_submission(root)
+    logs = []
+    runs = [] if names else in_order_of_submission(root)
     for name in dict.fromkeys(names):
         if Run(path := Path(name).absolute()).spec_file.exists():
             runs.append(Run(path.resolve()))

@@ -15,15 +15,15 @@ from batchyard.spec.errors import Problem, Refused
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_shared(parser, "root", "runs", "words", "json")
+    add_shared(parser, "root", "runs", "overrides", "json")
 
 
 def run(options: argparse.Namespace) -> int:
-    root, names = Root.locate(options.root), [word for word in options.runs if "=" not in word]
+    root, names = Root.locate(options.root), [item for item in options.runs if "=" not in item]
     if not names:
-        raise Refused(Problem("", None, "resume needs a run", "Give its name or id before the settings."))
+        raise Refused(Problem("", None, "resume needs a run", "Give its name or id before the overrides."))
     runs = list(dict.fromkeys(run for name in names for run in chain_to_resume(select_runs(root, name))))
     # The configs that the overrides name are the caller's.
-    plan = plan_resumption(runs, [word for word in (*options.runs, *options.words) if "=" in word])
+    plan = plan_resumption(runs, [item for item in (*options.runs, *options.overrides) if "=" in item])
     with working_in(folder_to_resume_in(runs)):
         return run_plan(plan, as_json=options.json)

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import functools
 import json
 import sys
 import tempfile
@@ -48,16 +47,20 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         print(json.dumps({"examples": len(systems[0]), **found}))
     else:
-        scoring.print_scores(found, metrics)
+        scoring.print_rows(
+            [scoring.columns(found, name) | {"SIGNATURE": found[f"{name}_signature"]} for name in metrics]
+        )
     return 0
 
 
 def _check_needs(options: argparse.Namespace, metrics: Sequence[str]) -> Iterator[Problem]:
     # Whether a learned metric needs references is for its checkpoint to say.
-    by_words = [name for name in metrics if metric_of(name).needs == "references" and not metric_of(name).checkpoint]
-    if by_words and not options.references:
+    need_references = [
+        name for name in metrics if metric_of(name).needs == "references" and not metric_of(name).checkpoint
+    ]
+    if need_references and not options.references:
         fix = "Name it after the translations. With none, --metrics takes cometkiwi, xcomet and wrong_language."
-        yield Problem("", None, f"A REFERENCE file is required for {', '.join(by_words)}", fix)
+        yield Problem("", None, f"A REFERENCE file is required for {', '.join(need_references)}", fix)
     for name in (name for name in metrics if metric_of(name).checkpoint and not options.source):
         yield Problem("--metrics", name, "needs the sources", "Add --source FILE.")
     if "wrong_language" in metrics:
@@ -82,12 +85,15 @@ def _read(options: argparse.Namespace) -> tuple[list[Sequence[str]], list[Sequen
         paths = {name: _as_file(name, Path(folder, f"pipe-{place}-")) for place, name in enumerate(set(names))}
 
         def reworded(message: object) -> str:
-            worded = str(message).replace("data.encoding", "--encoding")
-            return functools.reduce(lambda worded, name: worded.replace(str(paths[name]), name), paths, worded)
+            text = str(message).replace("data.encoding", "--encoding")
+            for name, path in paths.items():
+                text = text.replace(str(path), name)
+            return text
 
         try:
             rows = list(aligned.rows([paths[name] for name in names], reading))
-            if not (rows and (not options.references or any(any(row[1:][: len(options.references)]) for row in rows))):
+            has_references = any(any(row[1 : 1 + len(options.references)]) for row in rows)
+            if not (has_references if options.references else rows):
                 raise Refused(Problem(names[bool(options.references)], None, "has no sentences"))
             streams = dict(zip(names, zip(*rows, strict=True), strict=True))
             references = [
@@ -98,11 +104,8 @@ def _read(options: argparse.Namespace) -> tuple[list[Sequence[str]], list[Sequen
         except RunError as error:
             raise Refused(Problem("", None, reworded(error))) from None
     print_problems(Problem("", None, reworded(warning), level="warning") for warning in reading.warnings)
-    return (
-        [streams[name] for name in (options.hypotheses, options.baseline) if name],
-        references,
-        streams.get(options.source),
-    )
+    systems: list[Sequence[str]] = [streams[name] for name in (options.hypotheses, options.baseline) if name]
+    return systems, references, streams.get(options.source)
 
 
 def _as_file(name: str, spare: Path) -> Path:

@@ -7,23 +7,23 @@ import argparse
 import contextlib
 import json
 
-from batchyard.cli.arguments import add_shared, settings_of
+from batchyard.cli.arguments import add_shared, overrides_of
 from batchyard.console.json_output import stdout_to_stderr
 from batchyard.console.messages import command_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_shared(parser, "root", "words", "json")
+    add_shared(parser, "root", "overrides", "json")
 
 
 def run(options: argparse.Namespace) -> int:
     from batchyard.launch.remote.stage import stage
 
-    words = settings_of(options)
+    overrides = overrides_of(options)
     with stdout_to_stderr() if options.json else contextlib.nullcontext():
-        staged = stage(words)
+        staged = stage(overrides)
     if options.json:
         print(json.dumps(staged))
     elif staged:
-        print(f"Staged, with {staged['bytes_sent'] / 1e6:,.2f} MB sent. Submit with: {command_line(*words)}")
+        print(f"Staged, with {staged['bytes_sent'] / 1e6:,.2f} MB sent. Submit with: {command_line(*overrides)}")
     return 0

@@ -66,15 +66,11 @@ def affordable_pause(cost: float, used: float) -> float:
 def _text(found: Sequence[Status], root: Root, options: argparse.Namespace) -> str:
     chosen = [status for status in found if not options.state or status.state in options.state]
     if chosen or options.json:
-        return _formatted(chosen, options.json)
+        return format_statuses(chosen, options.json)
     if found:
         return f"No run is {' or '.join(options.state)}."
     return f"There are no runs in {root.dir}" + ("." if root.dir.exists() else ": it does not exist.")
 
 
-def _formatted(found: Sequence[Status], as_json: bool) -> str:
+def format_statuses(found: Sequence[Status], as_json: bool) -> str:
     return json.dumps([status.as_json() for status in found]) if as_json else status_text(found, terminal_width())
-
-
-def print_statuses(found: Sequence[Status], as_json: bool) -> None:
-    print(_formatted(found, as_json))

@@ -10,7 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from batchyard.cli.arguments import add_shared, settings_of
+from batchyard.cli.arguments import add_shared, overrides_of
+from batchyard.console.json_output import stdout_to_stderr
+from batchyard.console.messages import print_or_refuse
+from batchyard.runs import files
 from batchyard.runs.folder import Root
 from batchyard.runs.names import runs_named
 from batchyard.spec.errors import Problem, Refused, RunError, has_error
@@ -32,27 +35,24 @@ _CONTROLS = re.compile(r"\s*[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]+\s*")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hub id, a folder, a run, or RUN@STEP")
     parser.add_argument("file", metavar="FILE", help="a sentence on each line; - for standard input")
-    add_shared(parser, "root", "words")
+    add_shared(parser, "root", "overrides")
 
 
 def run(options: argparse.Namespace) -> int:
-    from batchyard.console.json_output import stdout_to_stderr
-    from batchyard.runs import files
-
-    words, out = settings_of(options), sys.stdout
-    if word := next((word for word in words if _NOT_FOR_IT.match(word.lstrip("+~"))), None):
+    overrides, out = overrides_of(options), sys.stdout
+    if item := next((item for item in overrides if _NOT_FOR_IT.match(item.lstrip("+~"))), None):
         reason = "translate gives one line for each line of FILE, from MODEL and on this machine"
-        raise Refused(Problem(word, None, reason, "For more, submit action=generation."))
+        raise Refused(Problem(item, None, reason, "For more, submit action=generation."))
     model = options.model
     if not Path(model).is_dir() and runs_named(Root.locate(options.root), model.partition("@")[0]):
         model = f"run:{model}"
     with tempfile.TemporaryDirectory() as folder:
-        lines = _read(options.file, words, Path(folder))
+        lines = _read(options.file, overrides, Path(folder))
         # The checks then see the lines as they are, whatever the file is called.
         rows = [{"source": line} for line in lines if line] or [{"source": "."}]
         files.write_text(data := Path(folder, "lines.jsonl"), files.as_json_lines(rows))
         with stdout_to_stderr():
-            spec = _checked_spec([f"model.name={quoted(model)}", f"data.path={quoted(str(data))}", *words])
+            spec = _checked_spec([f"model.name={quoted(model)}", f"data.path={quoted(str(data))}", *overrides])
     try:
         for line in _translated(lines, spec):
             print(_CONTROLS.sub(" ", line), file=out, flush=True)
@@ -62,11 +62,11 @@ def run(options: argparse.Namespace) -> int:
     return 0
 
 
-def _read(name: str, words: list[str], scratch: Path) -> list[str]:
+def _read(name: str, overrides: list[str], scratch: Path) -> list[str]:
     from batchyard.data_tools.readers import Reading, text
     from batchyard.spec.data import DataSpec
 
-    encoding = next((word.partition("=")[2] for word in reversed(words) if word.startswith("data.encoding=")), None)
+    encoding = next((item.partition("=")[2] for item in reversed(overrides) if item.startswith("data.encoding=")), None)
     try:
         data, path = DataSpec(encoding=encoding), Path(name).expanduser()
     except ValueError:
@@ -84,26 +84,22 @@ def _read(name: str, words: list[str], scratch: Path) -> list[str]:
         raise Refused(Problem("", None, str(error))) from None
 
 
-def _checked_spec(words: list[str]) -> "PlannedSpec":
+def _checked_spec(overrides: list[str]) -> "PlannedSpec":
     """Plan it as a generation run's dry run, which leaves nothing in the root."""
-    from batchyard.console.messages import print_problems
     from batchyard.evaluation.generation.checks import check
     from batchyard.launch.plan.checks import not_overruled
     from batchyard.launch.plan.planner import Planner
 
     # The lines have been decoded.
-    words = [word for word in words if not word.startswith("data.encoding=")]
-    plan = Planner().plan(["action=generation", "dry_run=true", *words])
+    overrides = [item for item in overrides if not item.startswith("data.encoding=")]
+    plan = Planner().plan(["action=generation", "dry_run=true", *overrides])
     if has_error(plan.problems):
         raise Refused(*plan.problems)
     if len(plan.runs) + len(plan.repeats) > 1:
         raise Refused(Problem("", None, "translate takes one value for each key", "Sweep with action=generation."))
     spec = plan.runs[0].spec
     spec = spec.model_copy(update={"cluster": spec.cluster.model_copy(update={"internet": True})})
-    problems = [problem for problem in not_overruled(check(spec), spec.skip_checks) if problem.level != "unchecked"]
-    if has_error(problems):
-        raise Refused(*(problem for problem in problems if problem.level != "note"))
-    print_problems([problem for problem in problems if problem.level != "note"])
+    print_or_refuse(one for one in not_overruled(check(spec), spec.skip_checks) if one.level in ("error", "warning"))
     if spec.data.task == "translation":
         print(f"Translating from {spec.data.source_lang} to {spec.data.target_lang}.", file=sys.stderr)
     return spec

@@ -83,9 +83,9 @@ def _table(rows: list[dict[str, Any]], by: str) -> str:
     fields = ("name", "run") if by == "run" else (by,)
     labels = [Column(field.upper(), [tables.one_line(row.get(field)) for row in rows]) for field in fields]
     lead, *ids = (column for column in labels if any(column.cells))
-    room = tables.terminal_width() - tables.table_width([*ids, *figures]) - len(tables.GAP)
+    width = tables.terminal_width() - tables.table_width([*ids, *figures]) - len(tables.GAP)
     title = f"{first['cluster']}{', account ' + first['account'] if first['account'] else ''}, in {first['unit']}:"
-    return "\n".join([tables.one_line(title), *tables.lines_of([tables.shortened(lead, room), *ids, *figures])])
+    return "\n".join([tables.one_line(title), *tables.lines_of([tables.shortened(lead, width), *ids, *figures])])
 
 
 def _balance(cluster: str) -> str | None:

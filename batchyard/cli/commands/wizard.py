@@ -2,21 +2,20 @@
 
 import argparse
 
-from batchyard.cli.arguments import add_shared, settings_of
+from batchyard.cli.arguments import add_shared, overrides_of
 from batchyard.spec.errors import Problem, Refused
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_shared(parser, "root", "words")
+    add_shared(parser, "root", "overrides")
 
 
 def run(options: argparse.Namespace) -> int:
     from batchyard.cli.wizard.guide import guide
 
     try:
-        return guide(settings_of(options))
+        return guide(overrides_of(options))
     except EOFError:
         print()
-        raise Refused(
-            Problem("", None, "The answers ended before the questions did, and nothing was started")
-        ) from None
+        reason = "The answers ended before the questions did, and nothing was started"
+        raise Refused(Problem("", None, reason)) from None

@@ -61,7 +61,7 @@ def cancel(runs: Sequence[Run]) -> list[Status]:
         raise Refused(Problem("", None, f"scancel failed: {error}", fix)) from None
     if spared:
         reason = f"{spared[0].id} cannot be marked as cancelled: {unmarked[spared[0].run].strerror}"
-        fix = f"Free some room, or cancel all the runs of its job: cancel {spared[0].job_id}."
+        fix = f"Free some disk space, or cancel all the runs of its job: cancel {spared[0].job_id}."
         raise Refused(Problem("", None, reason, fix))
     deadline, pause = time.monotonic() + _WAIT_SECONDS, 0.2
     while True:

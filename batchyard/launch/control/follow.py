@@ -124,7 +124,6 @@ def log_files(run: Run, rank: int | None) -> list[Path]:
         claim, job, cause = attempt.claim(), attempt.job(), attempt.outcome() or first_cause(attempt.reports())
         paths += [attempt.rank_log(0), attempt.rank_log((cause and cause.rank) or 0), attempt.job_log]
         if claim and job:
-            paths += [
-                run.root.dir / claim["job"] / name for name in (f"slurm-{job['id']}.log", "slurm.log", "local.log")
-            ]
+            folder = run.root.dir / claim["job"]
+            paths += [folder / name for name in (f"slurm-{job['id']}.log", "slurm.log", "local.log")]
     return [path for path in dict.fromkeys(paths) if path.exists() and path.stat().st_size]

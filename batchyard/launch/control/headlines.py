@@ -23,14 +23,14 @@ def _scores(numbers: dict[str, float]) -> dict[str, str]:
     return _SCORES | {name: metric_of(name).title for name in own}
 
 
-def _is_familiar(numbers: dict[str, float]) -> bool:
+def _has_known_metrics(numbers: dict[str, float]) -> bool:
     """Of any other action, every number is shown."""
     return bool(numbers.keys() & {"tokens_per_second", *_scores(numbers)})
 
 
-def in_brief(metrics: dict[str, Any]) -> str:
+def result_line(metrics: dict[str, Any]) -> str:
     numbers = _numbers(metrics)
-    names = ("eval_loss", "loss", "tokens_per_second", *_scores(numbers)) if _is_familiar(numbers) else numbers
+    names = ("eval_loss", "loss", "tokens_per_second", *_scores(numbers)) if _has_known_metrics(numbers) else numbers
     figures = {name: f"{numbers[name]:.4g}" for name in names if name in numbers} | caveats(metrics)
     return " ".join(f"{name}={figure}" for name, figure in figures.items())
 
@@ -40,9 +40,9 @@ def caveats(metrics: dict[str, Any]) -> dict[str, str]:
     return {name: "unknown" if metrics[name] is None else str(metrics[name]) for name in CAVEATS if name in metrics}
 
 
-def in_words(metrics: dict[str, Any]) -> list[tuple[str, str]]:
+def result_rows(metrics: dict[str, Any]) -> list[tuple[str, str]]:
     numbers = _numbers(metrics)
-    if not _is_familiar(numbers):
+    if not _has_known_metrics(numbers):
         return [(name, f"{value:.4g}") for name, value in numbers.items()]
     rows, scores = [], _scores(numbers)
     for name, label in ({"loss": "loss"} | scores).items():

@@ -15,7 +15,7 @@ from batchyard.spec.errors import Refused
 from batchyard.spec.model import split_step
 from batchyard.spec.storage import load_spec
 
-_WORD = re.compile(r"[^\s'\"=,:;|&<>()]+")
+_SHELL_WORD = re.compile(r"[^\s'\"=,:;|&<>()]+")
 # From here on, only a shell knows what a word stands for.
 _OPEN_END = re.compile(r"[*?\[{$].*")
 # Whatever comes before it: a variable, or the place that the root was moved from.
@@ -68,7 +68,7 @@ class Needs:
         run_id, step = split_step(text)
         if step is not None:
             yield f"{os.path.realpath(self._root.run(run_id).model_at(step))}/"
-        for word in {text, *_WORD.findall(text)} if "/" in text else ():
+        for word in {text, *_SHELL_WORD.findall(text)} if "/" in text else ():
             paths = [os.path.expanduser(word)]  # noqa: PTH111
             if found := _IN_ROOT.search(word):
                 paths.append(f"{self._root.dir}/runs/{found[1]}" if found[1] else f"{self._root.dir}/{found[2]}")

@@ -111,10 +111,10 @@ def _time(status: Status) -> str:
     return f"starts {time.strftime(style, time.localtime(status.expected_start))}"
 
 
-def _notes(told: Sequence[tuple[Status, str]], width: float) -> Iterator[str]:
+def _notes(notes: Sequence[tuple[Status, str]], width: float) -> Iterator[str]:
     """Yield each text once, with the runs that it is about."""
     ids = defaultdict(list)
-    for status, text in told:
+    for status, text in notes:
         ids[text].append(status.id)
     for text, own in ids.items():
         more = f" and {len(own) - _MOST_IDS_IN_A_NOTE:,} more" * (len(own) > _MOST_IDS_IN_A_NOTE)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 
-from batchyard.console.messages import as_text, command_line, counted, site_words
+from batchyard.console.messages import as_text, command_line, counted, site_overrides
 from batchyard.console.tables import print_table, terminal_width, wrapped
-from batchyard.launch.control.headlines import in_brief, in_words
+from batchyard.launch.control.headlines import result_line, result_rows
 from batchyard.launch.control.submit import ClaimedJob
 from batchyard.launch.control.tree import as_tree
 from batchyard.launch.job.policy import max_requeues
@@ -74,11 +74,8 @@ def _request(job: Job) -> str:
     placement = job.placement
     if job.spec.cluster.scheduler == "local":
         return "on this machine"
-    each = (
-        counted(placement.gpus_per_node, "GPU")
-        if placement.gpus_per_node
-        else counted(placement.ranks_per_node, "rank")
-    )
+    gpus = placement.gpus_per_node
+    each = counted(gpus, "GPU") if gpus else counted(placement.ranks_per_node, "rank")
     queue = ", ".join(filter(None, (placement.partition, placement.qos)))
     text = f"on {counted(placement.nodes, 'node')} × {each} for up to {to_text(60 * (placement.minutes or 0))}"
     text += f" ({queue})" if queue else ""
@@ -129,11 +126,14 @@ def show_estimates(submission: Submission) -> None:
     for (number, label), own in groups.items():
         job, longest = submission.jobs[number], max(own, key=lambda estimate: estimate.seconds)
         times = dict.fromkeys(to_rough_text(pick(one.seconds for one in own)) for pick in (min, max))
-        text = f"Time{f' of {label}' * (len(own) < len(timed))}: about {' to '.join(times)}{' a run' * (len(own) > 1)}"
+        subject = f"Time of {label}" if len(own) < len(timed) else "Time"
+        each, in_all = (" a run", " in all") if len(own) > 1 else ("", "")
+        text, advice = f"{subject}: about {' to '.join(times)}{each}", ""
         if job.script:
             cost = float(f"{sum(estimate.cost for estimate in own):.2g}")
-            text += f" and {_amount(cost)} {job.spec.cluster.billing.unit}{' in all' * (len(own) > 1)}"
-        text += f", going by {longest.based_on}." + f" resources.time={longest.time} would suit." * bool(job.script)
+            text += f" and {_amount(cost)} {job.spec.cluster.billing.unit}{in_all}"
+            advice = f" resources.time={longest.time} would suit."
+        text += f", going by {longest.based_on}.{advice}"
         print(wrapped(as_text(text), terminal_width()))
     if unknown:
         which = f" for {counted(len(unknown), 'run')}" * (len(unknown) < len(timed))
@@ -186,7 +186,7 @@ def show_started(jobs: Sequence[ClaimedJob], handle: str, *, waits: bool) -> Non
     if len(rows) > 1:
         _list(rows)
     if not waits:
-        print(f"Follow it with: {_about('status', handle, jobs[0].job.runs[0].run.root)}")
+        print(f"Follow it with: {_hint('status', handle, jobs[0].job.runs[0].run.root)}")
 
 
 def show_queued(submission: Submission, jobs: Sequence[ClaimedJob], job_ids: Sequence[str | None], handle: str) -> None:
@@ -198,50 +198,50 @@ def show_queued(submission: Submission, jobs: Sequence[ClaimedJob], job_ids: Seq
             _list(rows)
     _show_cost([job.job for job in jobs])
     show_estimates(submission)
-    print(f"Follow it with: {_about('status', handle, jobs[0].job.runs[0].run.root)}", flush=True)
+    print(f"Follow it with: {_hint('status', handle, jobs[0].job.runs[0].run.root)}", flush=True)
 
 
-def _about(command: str, handle: str, root: Root, *more: str) -> str:
-    where = site_words() + ([] if root == _default_root() else ["--root", str(root.dir)])
+def _hint(command: str, handle: str, root: Root, *more: str) -> str:
+    where = site_overrides() + ([] if root == _default_root() else ["--root", str(root.dir)])
     return command_line(command, *filter(None, [handle]), *more, *where)
 
 
 def show_ends(final: Sequence[Status], handle: str, report: Reporter | None = None) -> None:
     if report and (len(final) > 1 or "sets" in final[0].run.metrics()):
         report(final)
-        print(f"\nFor a page with plots: {_about('report', handle, final[0].run.root, '--html', 'report.html')}")
+        print(f"\nFor a page with plots: {_hint('report', handle, final[0].run.root, '--html', 'report.html')}")
     elif len(final) > 1:
         print_table(
-            [(one.name, one.id, one.point, one.state, one.reason or in_brief(one.run.metrics())) for one in final]
+            [(one.name, one.id, one.point, one.state, one.reason or result_line(one.run.metrics())) for one in final]
         )
     elif final[0].state == "completed":
         _show_result(final[0].run)
     else:
         print(as_text(f"\n{final[0].id} {final[0].state}: {final[0].reason}"))
     completed = [status for status in final if status.state == "completed"]
-    if len(final) > 1 and handle and completed and site_words():
+    if len(final) > 1 and handle and completed and site_overrides():
         known = {name for status in completed for name in status.run.metrics()}
         best = next((["--best", name] for name in ("chrf", "eval_loss") if name in known), [])
-        print(f"Bring {'the best' if best else 'them'} home with: {_about('fetch', handle, final[0].run.root, *best)}")
+        print(f"Bring {'the best' if best else 'them'} home with: {_hint('fetch', handle, final[0].run.root, *best)}")
     if unfinished := [status for status in final if status.state != "completed"]:
         root = unfinished[0].run.root
         if failed := next((status for status in unfinished if status.state == "failed"), None):
-            print(f"See the log with: {_about('logs', failed.id, root)}")
-        print(f"Go on with: {_about('resume', handle or unfinished[0].id, root)}")
+            print(f"See the log with: {_hint('logs', failed.id, root)}")
+        print(f"Go on with: {_hint('resume', handle or unfinished[0].id, root)}")
 
 
 def _show_result(run: Run) -> None:
-    rows = in_words(run.metrics())
+    rows = result_rows(run.metrics())
     rows.append(("Run folder", str(run.dir.relative_to(Path.cwd()) if run.dir.is_relative_to(Path.cwd()) else run.dir)))
     spec = load_spec(run.spec_file)
     if spec.rehearse:
         rows.append(("Next", "Submit without rehearse=true for the real run."))
     elif run.model_dir.is_dir() and spec.data.task == "translation":
-        words = ["experiment=mt-eval", f"model.name={run.id}", *site_words()]
-        words += [] if run.root == _default_root() else [f"root={run.root.dir}"]
-        words += [] if spec.data.validation else ["data.path=TEST_SET"]
-        rows.append(("Evaluate with", command_line(*words)))
-    if site_words() and not spec.rehearse:
-        rows.append(("Bring it home with", _about("fetch", run.id, run.root)))
+        overrides = ["experiment=mt-eval", f"model.name={run.id}", *site_overrides()]
+        overrides += [] if run.root == _default_root() else [f"root={run.root.dir}"]
+        overrides += [] if spec.data.validation else ["data.path=TEST_SET"]
+        rows.append(("Evaluate with", command_line(*overrides)))
+    if site_overrides() and not spec.rehearse:
+        rows.append(("Bring it home with", _hint("fetch", run.id, run.root)))
     print(f"\n{run.id} completed")
     print_table(rows, indent="  ")

@@ -64,15 +64,15 @@ def usage_of(root: Root, found: Sequence[Status]) -> Usage:
     for key, own in by_task.items():
         if not (spec := specs.get(own[0].job)):
             continue
-        stays = accounted.get(key) or _from_run_folders(own)
-        unaccounted += bool(stays and key not in accounted)
-        for stay, following in zip(stays, [*stays[1:], None], strict=False):
+        periods = accounted.get(key) or _from_run_folders(own)
+        unaccounted += bool(periods and key not in accounted)
+        for allocation, following in zip(periods, [*periods[1:], None], strict=False):
             ends = following.start - _CLOCK_SECONDS if following else float("inf")
-            inside = [entry for entry in own if entry.start and stay.start - _CLOCK_SECONDS <= entry.start < ends]
-            usage.charges += _shared_out(stay, spec, inside, own)
+            inside = [entry for entry in own if entry.start and allocation.start - _CLOCK_SECONDS <= entry.start < ends]
+            usage.charges += _divide_cost(allocation, spec, inside, own)
     for status in found:
         if status.is_active and (claim := status.run.latest_claim()) and (spec := specs.get(claim["job"])):
-            usage.charges.append(_still_to_come(status, spec, _width_of(root.dir / claim["job"])))
+            usage.charges.append(_future_cost(status, spec, _width_of(root.dir / claim["job"])))
     if unaccounted:
         usage.notes.append(f"{counted(unaccounted, 'job')} not in Slurm's accounting: the run folders' times are used")
     if lost := {entry.job for entry in entries} - specs.keys():
@@ -113,25 +113,27 @@ def _accounted(
 
 def _from_run_folders(entries: Sequence[LedgerEntry]) -> list[Allocation]:
     """Return the times in which any of a task's attempts ran, in place of Slurm's records."""
-    stays: list[Allocation] = []
+    periods: list[Allocation] = []
     for start, seconds in sorted((entry.start, entry.seconds) for entry in entries if entry.start):
-        if stays and start <= stays[-1].start + stays[-1].seconds + _CLOCK_SECONDS:
-            last = stays.pop()
+        if periods and start <= periods[-1].start + periods[-1].seconds + _CLOCK_SECONDS:
+            last = periods.pop()
             start, seconds = last.start, max(last.seconds, start + seconds - last.start)
-        stays.append(Allocation(start, seconds))
-    return stays
+        periods.append(Allocation(start, seconds))
+    return periods
 
 
-def _shared_out(
-    stay: Allocation, spec: PlannedSpec, inside: Sequence[LedgerEntry], of_task: Sequence[LedgerEntry]
+def _divide_cost(
+    allocation: Allocation, spec: PlannedSpec, inside: Sequence[LedgerEntry], of_task: Sequence[LedgerEntry]
 ) -> Iterator[Charge]:
     """Divide an allocation's cost among the attempts in it, by their times. One that started none was wasted."""
     width = max(entry.width for entry in of_task)
     placement = shared_node(spec.placement, width) if width > 1 else spec.placement
-    cost = allocation_cost(spec.cluster, placement, stay.seconds, stay.gpus_per_node, stay.memory_gb_per_node)
+    cost = allocation_cost(
+        spec.cluster, placement, allocation.seconds, allocation.gpus_per_node, allocation.memory_gb_per_node
+    )
     if not inside:
         # Unless it is only just starting its first.
-        is_over = time.time() - stay.start - stay.seconds > 2 * _CLOCK_SECONDS or of_task[0].failed
+        is_over = time.time() - allocation.start - allocation.seconds > 2 * _CLOCK_SECONDS or of_task[0].failed
         yield Charge(of_task[0].run_id, of_task[0].name, spec.cluster, spent=cost, failed=cost * is_over)
     weights = [max(entry.seconds, 1e-3) for entry in inside]
     for entry, weight in zip(inside, weights, strict=True):
@@ -145,11 +147,13 @@ def _width_of(job_folder: Path) -> int:
     return (files.read_json(job_folder / "manifest.json") or {}).get("width", 1)
 
 
-def _still_to_come(status: Status, spec: PlannedSpec, width: int) -> Charge:
+def _future_cost(status: Status, spec: PlannedSpec, width: int) -> Charge:
     attempt, limit = status.run.attempt(status.attempt), 60 * (spec.placement.minutes or 0)
     began = allocation_of(attempt) if status.state == "running" else None
     left = max(0, limit - (time.time() - began)) if began else limit
     placement = shared_node(spec.placement, width) if width > 1 else spec.placement
-    a_second = allocation_cost(spec.cluster, placement, 1) / width
+    per_second = allocation_cost(spec.cluster, placement, 1) / width
     most = left + limit * requeues_left(attempt, spec, is_running=bool(began))
-    return Charge(status.id, status.name, spec.cluster, queued=left * a_second, queued_with_requeues=most * a_second)
+    return Charge(
+        status.id, status.name, spec.cluster, queued=left * per_second, queued_with_requeues=most * per_second
+    )

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from batchyard.console.messages import command_line, site_words
+from batchyard.console.messages import command_line, site_overrides
 from batchyard.launch.compose.composer import Composer
 from batchyard.launch.compose.sweep import expand
 from batchyard.spec import keys
@@ -33,7 +33,7 @@ def suggesting_stage(overrides: Sequence[str]) -> Iterator[None]:
 
     def with_command(problem: Problem) -> Problem:
         # On a forwarded command, drop the problem's own fix, which would have to be done on the site.
-        other = "" if site_words() else problem.fix
+        other = "" if site_overrides() else problem.fix
         return dataclasses.replace(problem, fix=f"{other} To stage it: {stage_command(overrides)}".strip())
 
     try:
