@@ -10,7 +10,7 @@ from batchyard.spec.metrics import CAVEATS, METRICS, Metric, metric_of
 
 
 def _headings(name: str, metric: Metric) -> Iterator[tuple[str, str]]:
-    """A score of translations may come with the base model's, its gain over that, and the gain's p-value."""
+    """Yield a metric's headings: its own, and for a score of translations its base, gain and p-value."""
     yield name, metric.title
     if metric.needs != "model":
         yield f"{name}_baseline", f"{metric.title} base"
@@ -71,13 +71,13 @@ def heading(name: str) -> str:
 
 
 def plain(value: Any) -> str:
-    """A value as it would be typed, with nothing in it that a terminal would obey."""
+    """Write a value as it would be typed, with control characters spelt out."""
     text = "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return as_text(text)
 
 
 def rounded(value: float, digits: int = 4) -> str:
-    """To that many significant digits, but with every digit before the point."""
+    """Write a number to `digits` significant digits, but with every digit before the point."""
     return format(value, number_format([value], digits))
 
 

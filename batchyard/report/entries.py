@@ -23,6 +23,8 @@ from batchyard.spec.storage import load_spec
 
 @dataclass
 class Entry:
+    """One row of a report: a run, an engine's log, or the mean of several runs."""
+
     id: str
     state: str
     reason: str = ""
@@ -31,21 +33,21 @@ class Entry:
     table: TableSpec | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, Any] = field(default_factory=dict)
-    # A run's are read from its file at each pass, as there may be millions.
+    # The logged steps. A run's are read from its file at each pass, as there may be millions.
     steps: Iterable[dict[str, Any]] = ()
     # The metrics of each test set or concurrency, with its `name`.
     sets: list[dict[str, Any]] = field(default_factory=list)
-    # Of an action that scores a model: its figures on each test set.
+    # The figures on each test set, if the action scores a model.
     scored: list[Scored] = field(default_factory=list)
     gpu_use: list[tuple[float, float]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     # The devices, versions and code that it ran on.
     platform: dict[str, str] = field(default_factory=dict)
-    # GPUs, or ranks where there are none. A log does not tell.
+    # The number of GPUs, or of ranks where there are none. It is 0 for a log, which does not tell.
     devices: int = 0
-    # What its files held, which may change under one name.
+    # The fingerprints of its input files, whose content may change under one name.
     content: str = ""
-    # An engine's tokens over its time, as a share of its mean rate, which slow steps lower too little.
+    # Gives an engine's sustained speed as a share of its mean speed. A mean of rates underweights the slow steps.
     sustained_share: Callable[[], float] = lambda: 1.0
     cost_unit: str | None = None
     cost_per_hour: float = 0.0
@@ -54,7 +56,7 @@ class Entry:
     run: Run | None = None
     # Whether the keys `deepspeed` and `peft` say how it ran.
     has_strategy: bool = False
-    # Of a mean: what it is the mean of.
+    # For a mean, the entries that were averaged.
     members: list["Entry"] = field(default_factory=list)
 
     @property
@@ -62,14 +64,16 @@ class Entry:
         return self.members or [self]
 
     def number(self, name: str) -> float | None:
+        """Return a metric's value, or None unless it is a finite number."""
         return rates.finite(self.metrics.get(name))
 
     def throughput(self, unit: str) -> float:
-        """Of all devices together, or 0 where it is not known."""
+        """Return the `unit` per second of all devices together, or 0 where that is not known."""
         return self.number(f"{unit}_per_second") or (self.number(f"{unit}_per_second_per_gpu") or 0) * self.devices
 
 
 def read_log(path: Path, skip: int | None = None) -> Entry:
+    """Read a Primus, Megatron or TorchTitan log as an entry, leaving the first `skip` steps out of its speeds."""
     if not (steps := engine_logs.read_steps(path)):
         return Entry(str(path), "no steps", "no line is a training step of Primus, Megatron or TorchTitan")
     entry = Entry(str(path), "log", steps=steps, metrics={"steps": steps[-1]["step"]})
@@ -81,7 +85,7 @@ def read_log(path: Path, skip: int | None = None) -> Entry:
 
 
 def read_run(run: Run, state: str, reason: str | None = None, skip: int | None = None) -> Entry:
-    """The folder may lie anywhere."""
+    """Read a run's folder as an entry, wherever it lies now. The first `skip` steps are left out of its speeds."""
     has_failed, reason = state == "failed", reason or ""
     state = "out of memory" if has_failed and is_out_of_memory(reason) else state
     try:
@@ -151,6 +155,7 @@ def _measure(entry: Entry, steps: Callable[[], Iterable[dict[str, Any]]], skip: 
 
 
 def _after(steps: Iterable[dict[str, Any]], skip: int | None) -> Iterator[dict[str, Any]]:
+    """Return the steps after step `skip`, or with None those after the warm-up."""
     if skip is None:
         return (row for row in steps if not row.get("warm_up", row["step"] == 1))
     return (row for row in steps if row["step"] > skip)
@@ -162,6 +167,7 @@ def _sustained_share(steps: Iterable[dict[str, Any]]) -> float:
 
 
 def _platform(run: Run) -> dict[str, str]:
+    """Return the devices, package versions and code of the latest attempt that started."""
     attempt = next((attempt for attempt in reversed(run.attempts()) if attempt.has_started()), None)
     if attempt is None:
         return {}

@@ -114,6 +114,7 @@ def _bar_plot(title: str, x_title: str, bars: Sequence[Bar]) -> Iterator[Plot]:
 
 
 def _scores(table: Table, styles: Styles) -> Iterator[Plot]:
+    """Plot each score on each test set, and by step where checkpoints were evaluated."""
     comparison = table.comparison
     assert comparison
     checkpoints = comparison.by_step()
@@ -133,6 +134,7 @@ def _scores(table: Table, styles: Styles) -> Iterator[Plot]:
 
 
 def _bars(table: Table, name: str, title: str, *, with_sets: bool = False) -> Iterator[Plot]:
+    """Plot a metric as a bar for each run, or with `with_sets` for each of its test sets."""
     bars = []
     for place, entry in enumerate(table.entries):
         parts = [part for part in entry.sets if with_sets and name in part]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from batchyard.console.tables import Column
 
-# After a score that is significantly better, or worse, than the baseline's.
+# The marks after a score that is significantly better, or worse, than the baseline's.
 BETTER, WORSE = "†", "‡"
 
 
@@ -24,7 +24,7 @@ class Grid:
         return self.lead + self.figures
 
     def blocks(self, width_of: Callable[[Column], int], max_width: float) -> list[list[Column]]:
-        """Split a table that is too wide. Each block has the lead again, and a group stays together."""
+        """Split a table into blocks of at most `max_width`. Each repeats the lead, and a group stays together."""
         blocks = [list(self.lead)]
         for group in grouped(self.figures):
             for piece in [group] if group[0].group else [[column] for column in group]:
@@ -35,9 +35,10 @@ class Grid:
 
 
 def grouped(columns: Sequence[Column]) -> list[list[Column]]:
+    """Group the neighbouring columns that have the same group heading."""
     return [list(group) for _, group in itertools.groupby(columns, lambda column: column.group)]
 
 
 def split_mark(cell: str) -> tuple[str, str]:
-    """Give a number's text, and its mark of significance."""
+    """Split a cell into its number and its mark of significance."""
     return (cell[:-1], cell[-1]) if cell.endswith((BETTER, WORSE)) else (cell, "")

@@ -1,4 +1,4 @@
-"""The few words that tell a table's rows apart."""
+"""Label a table's rows with as few settings as tell them apart."""
 
 import re
 from collections import defaultdict
@@ -14,7 +14,7 @@ _LONGEST_TEXT, _LONGEST_LIST = 80, 40
 
 
 class Labels:
-    """A row's `name`, and the settings in which it differs from the rows of that name."""
+    """The labels of some rows: each one's `name`, and the settings in which it differs from others of that name."""
 
     def __init__(self, rows: Sequence[Settings], ids: Sequence[str]) -> None:
         self._ids = [plain(one) for one in ids]
@@ -46,6 +46,7 @@ class Labels:
         return len({repr((name, sorted(row.items()))) for name, row in zip(self.names, shown, strict=True)})
 
     def _shortened(self, key: str, values: Sequence[Any]) -> list[str]:
+        """Return a key's cells. Paths are shortened, and long values are numbered and written out in `notes`."""
         texts = list(map(plain, values))
         short = [plain(short_path(value)) for value in values]
         texts = short if len(set(short)) == len(set(texts)) else texts
@@ -61,11 +62,12 @@ class Labels:
         return [settings_column(self.heading(key), cells) for key, cells in self._cells.items()]
 
     def columns(self, heading: str = "name") -> list[Column]:
-        """Give the names and the keys, and the ids too where those are not enough."""
+        """Return the columns of names and keys, and one of ids where those do not tell the rows apart."""
         names = [Column(heading, self.names)] if any(self.names) else []
         return names + self.key_columns() + ([] if self.are_enough else [Column("id", self._ids)])
 
     def of(self, place: int) -> str:
+        """Return a row's label as one text, with its id where another row has the same label."""
         text = self._text(place)
         is_clear = text and (self.are_enough or sum(self._text(n) == text for n in range(len(self._ids))) == 1)
         return text if is_clear else f"{text} {self._ids[place]}".strip()
@@ -76,7 +78,7 @@ class Labels:
 
 
 def short_path(value: Any) -> Any:
-    """Give a file without its folders, and any other value as it is."""
+    """Return an absolute path without its folders, and any other value as it is."""
     if not (isinstance(value, str) and re.match(r"/\S", value)):
         return value
     path = PurePath(value)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from batchyard.console.tables import Column
 from batchyard.report.grids import BETTER, WORSE, Grid, grouped, split_mark
 
-# In characters: what fits a page in a small font, and one of two columns.
+# How many characters fit across a page in a small font, and across one of two columns.
 _PAGE, _HALF_A_PAGE = 106, 50
 _COMMANDS = {
     **{sign: f"\\{sign}" for sign in "#$%&_{}"},
@@ -44,7 +44,7 @@ def escaped(text: str) -> str:
 
 
 def needs_other_fonts(latex: str) -> str:
-    """Give the characters that pdfLaTeX cannot set without a further package."""
+    """Return the characters that pdfLaTeX cannot set without a further package."""
     return "".join(sign for sign in dict.fromkeys(latex) if not (_KNOWN_TO_PDFLATEX.match(sign) or sign in _COMMANDS))
 
 
@@ -111,7 +111,7 @@ def _cell(column: Column, place: int) -> str:
     value, _, spread = text.partition(" ± ")
     value = re.sub(r"^-(?=\d)", "$-$", escaped(value))
     value = rf"\textbf{{{value}}}" if place in column.best else value
-    # So that the figures stay in line, a mark takes no room, and a figure without a deviation leaves room for one.
+    # To keep the figures aligned, a mark takes no width, and a figure without a deviation is padded for one.
     value += _deviation(spread) if spread else ""
     value += rf"\rlap{{\textsuperscript{{{escaped(mark)}}}}}" if mark else ""
     widest = max((split_mark(cell)[0].partition(" ± ")[2] for cell in column.cells), key=len)

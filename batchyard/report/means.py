@@ -22,11 +22,11 @@ Figures = dict[str, Any]
 
 
 def averaged(entries: Sequence[Entry], keys: Sequence[str]) -> list[Entry]:
-    """Give an entry for each group. A run that has not completed is in no mean, and keeps its own."""
+    """Merge the entries that differ only in `keys` into their means. A run that has not completed stays as it is."""
 
     @functools.cache
     def recipe(run: Run) -> str:
-        """Digest a run's settings without the keys. A run that they name counts by its own recipe."""
+        """Return a digest of a run's settings without `keys`. A run that they name counts by its own digest."""
         try:
             spec = load_spec(run.spec_file)
         except Refused:
@@ -96,7 +96,7 @@ def _mean_rows(tables: Sequence[Iterable[Figures]], key: str) -> list[Figures]:
 
 
 def mean_of(runs: Sequence[Figures]) -> Figures:
-    """Give each figure's mean, with the sample's standard deviation as NAME_std."""
+    """Return each figure's mean, with the sample's standard deviation as NAME_std."""
     if len(runs) == 1:
         return runs[0]
     found: Figures = {}

@@ -25,7 +25,7 @@ _OF_SCALING = ("scaling", "speedup", "efficiency")
 
 
 def by_purpose(tables: Sequence[Table]) -> list[Table]:
-    """Put first what the runs were for: scores, then scaling, then any other figures."""
+    """Sort tables by what the runs were for: scores first, then scaling, then any other figures."""
     return sorted(tables, key=lambda table: (not table.comparison, not table.studies, table.entries[-1].table is None))
 
 
@@ -68,7 +68,7 @@ def _results(table: Table) -> list[str]:
 
 
 def _is_about_speed(table: Table) -> bool:
-    """Whether the runs were timed and not scored, as in a benchmark."""
+    """Tell whether the runs were timed and not scored, as in a benchmark."""
     return bool(table.studies or (_speeds(table) and set(_results(table)) <= {"loss", "trainable_share"}))
 
 
@@ -140,7 +140,7 @@ def _add_plots(section: Element, plots: Iterable[Plot]) -> None:
 
 
 def _width(column: Column) -> int:
-    """In characters, with the space around it. A heading may take several lines, and so may a long text."""
+    """Return a column's width in characters, with its padding. Headings and long texts may wrap."""
     return 2 + min(_WIDEST_TEXT, max(map(len, [*re.split(r"[ _]", column.heading), *column.cells])))
 
 

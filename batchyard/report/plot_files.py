@@ -17,7 +17,7 @@ from batchyard.report.plots import BAR_COLOUR, COLOURS, MOST_MARKED, BarPlot, Li
 from batchyard.report.tables import Table
 
 _INCHES, _LABEL_CHARACTERS = 3.3, 52
-# So that curves can be told apart in grey too.
+# Each colour has a marker, so that curves can be told apart in grey too.
 _MARKERS = dict(zip(COLOURS, "os^DvPX*", strict=True))
 _STYLE: Any = {
     "font.size": 8,
@@ -39,7 +39,7 @@ _FORMATS = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 
 
 def as_files(tables: Sequence[Table]) -> tuple[dict[str, bytes], bool]:
-    """Give each plot's files by name, and whether the font lacked a character. Titles are left to captions."""
+    """Return each plot's files by name, and whether the font lacked a character. Titles are left to captions."""
     found, styles = dict[str, bytes](), Styles()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and two more.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a51a3", "#8c510a")
-# Bars have their names beside them, so a colour is left to mean one curve.
+# All bars have one colour, since their names stand beside them, and the other colours each mean one curve.
 BAR_COLOUR = "#52606d"
 MOST_MARKED = 16
 _DASHES = ((), (6, 2), (1, 2), (6, 2, 1, 2))
@@ -62,7 +62,7 @@ class LinePlot:
 
 @dataclass(frozen=True)
 class BarPlot:
-    """Bars start at zero. Values with intervals are dots on lines instead, and the axis spans the intervals."""
+    """A plot of bars from zero. If values have intervals, they are dots on lines, and the axis spans those."""
 
     title: str
     x_title: str
@@ -77,6 +77,7 @@ Plot = LinePlot | BarPlot
 
 
 def thinned(points: Sequence[Point]) -> list[Point]:
+    """Average neighbouring points, so that a curve has at most 400."""
     size = math.ceil(len(points) / _MOST_POINTS)
     groups = [points[start : start + size] for start in range(0, len(points), size)]
     return [(fmean(x for x, _ in group), fmean(y for _, y in group)) for group in groups]

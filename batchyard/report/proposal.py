@@ -90,7 +90,7 @@ def _layout(entries: Sequence[Entry]) -> list[Column]:
 
 
 def _strategy(entry: Entry) -> str:
-    """Say how a run's model was spread and adapted, if batchyard did that."""
+    """Return a run's strategy, such as `ZeRO-2, LoRA`. It is empty where batchyard's keys did not choose one."""
     if not entry.has_strategy:
         return ""
     text = entry.settings["deepspeed"]
@@ -105,7 +105,7 @@ def _batch(entry: Entry) -> str:
 
 
 def _subject(study: Study) -> str:
-    """Say what ran, and where."""
+    """Describe a study's model, strategy and hardware, for its caption."""
     entry = study.points[0].entry
     settings, parameters = entry.settings, entry.number("parameters")
     model = short_path(settings.get("model.name")) if entry.has_strategy else None

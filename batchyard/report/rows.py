@@ -60,7 +60,7 @@ def as_csv(tables: Sequence[Table]) -> str:
 
 
 def _csv_cell(value: Any) -> Any:
-    """A spreadsheet takes text for a formula by its first sign, unless an apostrophe comes before."""
+    """Return a value for a CSV cell. Text that a spreadsheet would take for a formula gets an apostrophe first."""
     if isinstance(value, dict | list) or (isinstance(value, float) and not math.isfinite(value)):
         value = json.dumps(value, ensure_ascii=False)
     return f"'{value}" if isinstance(value, str) and re.match(r"[\t\r\n]|\s*[-=+@＝＋－＠]", value) else value

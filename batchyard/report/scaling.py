@@ -14,24 +14,28 @@ _LAYOUT = ("resources.nodes", "resources.gpus_per_node", "resources.ranks_per_no
 
 @dataclass(frozen=True)
 class Measured:
+    """One run of a scaling study."""
+
     entry: Entry
-    # Over the study's fewest devices.
+    # Both are relative to the study's run on the fewest devices.
     speedup: float
     efficiency: float
 
 
 @dataclass(frozen=True)
 class Study:
+    """Runs that differ only in their number of devices."""
+
     # Strong: the same batch on more devices. Weak: the same batch on each device.
     kind: str
     # From the fewest devices to the most.
     points: list[Measured]
-    # What tells it from the other studies of its kind.
+    # The settings in which it differs from the other studies of its kind.
     label: str = ""
 
 
 def add_scaling(entries: Sequence[Entry]) -> list[Study]:
-    """Gives the studies' runs their `speedup` and `efficiency`."""
+    """Find the scaling studies among entries, and add `speedup` and `efficiency` to their runs' metrics."""
     timed = [entry for entry in entries if entry.state == "completed" and entry.devices and _rate(entry)]
     studies = []
     for kind in ("strong", "weak") if len({entry.devices for entry in timed}) > 1 else ():
@@ -65,7 +69,7 @@ def _study(kind: str, group: list[Entry]) -> Study:
 
 
 def rate_name(entry: Entry) -> str:
-    """Give the metric that says how much all devices did in a second: tokens, or else the action's own first."""
+    """Return the name of an entry's throughput metric: tokens per second, or else its action's first rate."""
     own = (*(entry.table.columns if entry.table else ()), *entry.metrics)
     rates = (name.removesuffix("_per_gpu") for name in own if name.removesuffix("_per_gpu").endswith("_per_second"))
     return "tokens_per_second" if entry.throughput("tokens") else next(rates, "")
@@ -76,6 +80,7 @@ def _rate(entry: Entry) -> float:
 
 
 def _study_key(entry: Entry, batch_shared_by: int) -> str:
+    """Return a text that is equal for the runs of one study. Batch sizes are divided by `batch_shared_by`."""
     settings = {key: value for key, value in entry.settings.items() if key not in (*_LAYOUT, "name")}
     for key, value in settings.items():
         if key.endswith(".global_batch_size") and isinstance(value, int) and value > 0:

@@ -20,11 +20,11 @@ class Scored:
     """A run's figures on one test set, or the mean of several runs'."""
 
     run: Run
-    # Empty where the run had only this one.
+    # The test set's name, which is empty where the run had only one.
     name: str
     file: str
     digest: str
-    # From and into; none for running text.
+    # The source and target languages. Running text has none.
     languages: tuple[str, ...]
     metrics: dict[str, Any]
     # The model whose figures are NAME_baseline.
@@ -34,12 +34,13 @@ class Scored:
     runs: list["Scored"] = field(default_factory=list)
 
     def rows(self) -> list[dict[str, Any]]:
+        """Read the predictions on this test set, with this system's translation as `hypothesis`."""
         rows = (row for row in _predictions(self.run) if row.get("set", self.name) == self.name and self.side in row)
         return [{"source": "", "reference": ""} | row | {"hypothesis": row[self.side]} for row in rows]
 
 
 def aligned(*parts: Scored) -> list[list[dict[str, Any]]]:
-    """Give the predictions of one test set in one order, which is the first's."""
+    """Return several systems' predictions on one test set, all in the order of the first's."""
     first, *others = [part.rows() for part in parts]
     order = sorted(range(len(first)), key=lambda place: _pair(first[place]))
     places = sorted(range(len(first)), key=order.__getitem__)
@@ -48,7 +49,7 @@ def aligned(*parts: Scored) -> list[list[dict[str, Any]]]:
 
 
 def scored_sets(run: Run, spec: PlannedSpec, sets: Sequence[dict[str, Any]], baseline: str | None) -> list[Scored]:
-    """Say of each of a run's sets what it was."""
+    """Return a run's figures on each test set, with the set's languages and the digest of its content."""
     by_set, parts, found = _pairs_by_set(run), Mixture(spec.data).parts, []
     has_data = "data" in spec.action.reads
     whole = scored_on(run, spec) if has_data and not by_set else None
@@ -86,7 +87,7 @@ def _digest(content: Any) -> str:
 
 
 def scored_on(run: Run, spec: PlannedSpec) -> str | None:
-    """A digest that two runs share only if they were scored on the same examples. None if nothing was scored."""
+    """Return a digest that two runs share only if they were scored on the same examples, or None for no scores."""
     content = _content(run, spec) if run.is_completed() else None
     return _digest(content) if content else None
 

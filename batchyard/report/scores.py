@@ -68,7 +68,7 @@ def _parts(comparison: Comparison, digest: str, metric: str) -> list[Scored]:
 
 
 def _is_comparable(comparison: Comparison, digest: str, metric: str) -> bool:
-    """Whether all systems were measured alike. A mean over tokens depends on the tokenizer."""
+    """Tell whether all systems were measured alike. A mean over tokens depends on the tokenizer."""
     names = (f"{metric}_signature", metric_of(metric).tokens or "")
     return len({repr([part.metrics.get(name) for name in names]) for part in _parts(comparison, digest, metric)}) == 1
 

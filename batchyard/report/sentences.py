@@ -41,7 +41,7 @@ def sentence_grids(comparison: Comparison) -> Iterator[Grid]:
 
 
 def _chosen(comparison: Comparison, digest: str) -> list[System]:
-    """Give the best systems on a test set, and last the baseline."""
+    """Return the best systems on a test set, followed by the baseline."""
     sides = {system: part.side for system in comparison.systems if (part := system.on(digest))}
     baselines = [system for system, side in sides.items() if system is comparison.baseline or side == "baseline"]
 

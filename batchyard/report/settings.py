@@ -31,6 +31,7 @@ _OF_TRAINING = ("trainer", "trained", *_GROUPS)
 
 
 def settings_of(spec: PlannedSpec, run: Run | None = None) -> Settings:
+    """Return the settings that may change a run's result, by dotted key."""
     placement = spec.placement
     settings = {
         "experiment": spec.experiment,
@@ -46,7 +47,7 @@ def settings_of(spec: PlannedSpec, run: Run | None = None) -> Settings:
     }
     tree = spec.model_dump(mode="json", exclude=_LEFT_OUT | ({"peft"} if spec.peft.method == "none" else set()))
     for name, section in spec.sections.items():
-        # Another key names the file that each was read from.
+        # Leave out the content of files, since another key names each file.
         for key in section.READ_INTO.values():
             del tree[name][key]
     if spec.action.ignores("trainer") and not spec.action.scores:
@@ -54,7 +55,7 @@ def settings_of(spec: PlannedSpec, run: Run | None = None) -> Settings:
     # These follow from the languages, and runs of format 1 have none.
     del tree["prompt"]["language_names"]
     for source in tree["data"]["sources"] or ():
-        # Planning has filled in all of it, which no table has room for.
+        # Planning has filled in the whole prompt, which is too long for a table.
         source["prompt"] = source["prompt"] and source["prompt"]["name"]
         for key in [key for key, value in source.items() if value is None]:
             del source[key]
@@ -65,10 +66,10 @@ def settings_of(spec: PlannedSpec, run: Run | None = None) -> Settings:
 
 
 def with_training(settings: Settings, root: Root) -> Settings:
-    """An evaluation's settings, with those under which its model was trained, if that is a run."""
+    """Add to an evaluation's settings those under which its model was trained, if a run trained it."""
     own = {key: value for key, value in settings.items() if _section(key) not in _OF_TRAINING}
     if settings["peft"] == "qlora":
-        # That is all that it means to an evaluation.
+        # To an evaluation, QLoRA only means a 4-bit model.
         own.setdefault("model.quantization", "4bit")
     with contextlib.suppress(Refused):
         if (name := own.get("model.name")) and (run := source_run(name, root)):
@@ -86,7 +87,7 @@ def with_training(settings: Settings, root: Root) -> Settings:
 
 
 def name_of_model(name: str, root: Root) -> str:
-    """Give the `name` of the run that made a model, and where there is none, the model's own."""
+    """Return the `name` of the run that made a model, or where there is none, the model's own."""
     with contextlib.suppress(Refused):
         if run := source_run(name, root):
             return name.replace(run.id, run.name() or load_spec(run.spec_file).label or run.id)
@@ -107,7 +108,10 @@ def _strategy(deepspeed: DeepSpeedSpec) -> str:
 
 
 def differing(runs: Sequence[Settings]) -> list[str]:
-    """A key that only comes with a group's option, as peft.r does with peft=lora, is no difference of its own."""
+    """Return the keys in which runs differ.
+
+    A key that only comes with a group's option, as `peft.r` does with `peft=lora`, is no difference of its own.
+    """
     found = []
     # A base model's evaluation differs in no setting of training.
     trained = [settings for settings in runs if "peft" in settings]

@@ -1,4 +1,4 @@
-"""Whether a system's score differs from the baseline's by more than chance."""
+"""Test whether a system's score differs from the baseline's by more than chance."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,7 +19,11 @@ class Test(NamedTuple):
 def paired_test(
     comparison: Comparison, system: System, digest: str, metric: str, resample: Resample | None
 ) -> Test | None:
-    """Give the weakest of the tests of a system's runs. Without `resample`, only their stored tests count."""
+    """Test a system against the baseline, or return None if it cannot be tested.
+
+    Of a mean of several runs, the weakest test counts. Without `resample`, only the tests that the runs stored are
+    used.
+    """
     ours, baseline = system.scores[digest, metric], comparison.baseline
     theirs = baseline.scores.get((digest, metric)) if baseline else None
     stored = ours.metrics.get(f"{metric}_baseline")

@@ -13,7 +13,7 @@ _ROW_HEIGHT, _MARGIN, _LONGEST_LABEL = 38, 24, 76
 
 
 def add(parent: Element, tag: str, text: str | None = None, /, **attributes: Any) -> Element:
-    """All text enters a page through here, and is escaped when the tree is written."""
+    """Add a child element and return it. All text enters a page here, and is escaped when the tree is written."""
     values = {name: f"{value:.1f}" if isinstance(value, float) else str(value) for name, value in attributes.items()}
     child = SubElement(parent, tag, {name.strip("_").replace("_", "-"): value for name, value in values.items()})
     child.text = text
@@ -21,7 +21,7 @@ def add(parent: Element, tag: str, text: str | None = None, /, **attributes: Any
 
 
 def _ticks(low: float, high: float, *, whole: bool = False) -> list[float]:
-    """Round numbers that enclose the range."""
+    """Return round numbers that enclose a range, for the ticks of an axis."""
     if high - low <= 1e-9 * abs(high):
         low, high = (low - abs(low) / 10, high + abs(high) / 10) if high else (0, 1)
     unit = 10 ** math.floor(math.log10((high - low) / 5))

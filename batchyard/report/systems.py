@@ -15,7 +15,7 @@ from batchyard.report.settings import RUN_IN_TEXT, TEMPLATES, Settings
 from batchyard.runs.rates import finite
 from batchyard.spec.metrics import METRICS
 
-# These follow from the test set, or say where it was translated.
+# The keys that follow from the test set, or say where it was translated, and so do not tell systems apart.
 _OF_THE_TEST = (
     "data.", "resources.", "cluster", "metric", "baseline", "name", "experiment",
     "prompt.backward_templates", "prompt.shot_pairs", "prompt.examples", "generation.batch_size",
@@ -27,15 +27,18 @@ _STEP = "model.step"
 
 @dataclass(eq=False)
 class System:
+    """A row of the table of scores: one model, or models that were trained alike, with all their evaluations."""
+
     settings: Settings
     entries: list[Entry] = field(default_factory=list)
-    # By the digest of a test set, and the metric.
+    # Its scores, by the digest of a test set and the metric.
     scores: dict[tuple[str, str], Scored] = field(default_factory=dict)
 
     def value(self, digest: str, metric: str) -> float | None:
         return finite(part.metrics.get(metric)) if (part := self.scores.get((digest, metric))) else None
 
     def on(self, digest: str) -> Scored | None:
+        """Return the system's figures on a test set, if it was scored on that."""
         return next((part for (own, _), part in self.scores.items() if own == digest), None)
 
     @property
@@ -46,25 +49,28 @@ class System:
         return any(run.id == run_id for entry in self.entries for run in entry.runs)
 
     def agrees_with(self, other: "System") -> bool:
+        """Tell whether two systems have the same score wherever both have one."""
         return all(self.value(*cell) == other.value(*cell) for cell in self.scores.keys() & other.scores.keys())
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """The scores of several systems on several test sets."""
+
     # Baselines come first.
     systems: list[System]
     labels: Labels
     # The title of each test set, by its digest.
     sets: dict[str, str]
     metrics: list[str]
-    # What the others are tested against. Without one, each run's result may hold its test against its own.
+    # The system that the others are tested against. Without one, a run may hold a test against its own baseline.
     baseline: System | None
 
     def label(self, system: System) -> str:
         return self.labels.of(self.systems.index(system))
 
     def by_step(self) -> dict[str, list[tuple[int, System]]]:
-        """Give the checkpoints of each training in the order of their steps, under what tells the trainings apart."""
+        """Return each training's evaluated checkpoints in the order of their steps, under the training's label."""
         checkpoints, trainings = defaultdict(list), {}
         for system in (system for system in self.systems if _STEP in system.settings):
             own = _without(system.settings, (_STEP, "model.name"))
@@ -81,7 +87,10 @@ class Comparison:
 
 
 def compare(entries: Sequence[Entry], shown: Sequence[str], baseline_id: str | None) -> Comparison | None:
-    """Give None where nothing was scored. `shown` are the figures that the action calls its own."""
+    """Arrange the entries' scores by system, or return None if there are none.
+
+    `shown` names the action's own metrics, which count as scores too.
+    """
     parts = [part for entry in entries for part in entry.scored]
     found = dict.fromkeys(name for part in parts for name in part.metrics if _is_score(name, part.metrics, shown))
     metrics = [name for name in dict.fromkeys((*METRICS, *found)) if name in found]
@@ -103,6 +112,7 @@ def _is_score(name: str, metrics: dict[str, Any], shown: Sequence[str]) -> bool:
 
 
 def _without(settings: Settings, left_out: tuple[str, ...]) -> Settings:
+    """Return the settings whose keys start with none of `left_out`."""
     return {key: value for key, value in settings.items() if not key.startswith(left_out)}
 
 
@@ -124,7 +134,7 @@ def _by_recipe(entries: Sequence[Entry]) -> list[list[Entry]]:
 
 
 def _split(group: list[Entry], key: str) -> list[list[Entry]]:
-    """Split by a key's values, unless each of them has language pairs of its own."""
+    """Split a group by a key's values, unless each value has language pairs of its own."""
     parts = defaultdict(list)
     for entry in group:
         parts[repr(entry.settings.get(key))].append(entry)
@@ -134,7 +144,7 @@ def _split(group: list[Entry], key: str) -> list[list[Entry]]:
 
 
 def _systems(group: list[Entry], metrics: Sequence[str]) -> list[System]:
-    """Give one system, or more where two evaluations have different figures for one cell."""
+    """Merge a group's evaluations into one system, or into more where two of them disagree on a score."""
     found: list[System] = []
     for entry in group:
         scores = {(part.digest, name): part for part in entry.scored for name in metrics if name in part.metrics}
@@ -168,7 +178,10 @@ def _model_name(name: str) -> str:
 
 
 def _baselines_within(systems: list[System]) -> list[System]:
-    """Give a system for each baseline that runs have scored beside their own model: its evaluation's, or a new one."""
+    """Return a system for each baseline that runs have scored beside their own model.
+
+    Where the baseline also has an evaluation of its own, that system is used.
+    """
     found: list[System] = []
     for system in systems:
         scores = {
@@ -190,6 +203,7 @@ def _baselines_within(systems: list[System]) -> list[System]:
 
 
 def _of_baseline(part: Scored, name: str) -> Scored:
+    """Return the baseline's figures in a run's result, as if they were a run's own."""
     ends = {"": "_baseline", "_std": "_baseline_std", "_signature": "_signature"}
     figures = {name + own: part.metrics.get(name + stored) for own, stored in ends.items()}
     # The runs of a mean may have a baseline each.
@@ -198,7 +212,7 @@ def _of_baseline(part: Scored, name: str) -> Scored:
 
 
 def _titles(parts: Sequence[Scored]) -> dict[str, str]:
-    """Call each test set by its own name or its languages, and by more where two would be called the same."""
+    """Title each test set by its name or its languages, and by more where two titles would be the same."""
     first: dict[str, Scored] = {}
     for part in parts:
         if part.digest not in first or (part.name and not first[part.digest].name):

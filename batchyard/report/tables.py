@@ -1,4 +1,4 @@
-"""Entries side by side: one table for each kind."""
+"""Set entries side by side, in one table for each action or kind of log."""
 
 import functools
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class Table:
     keys: list[str]
     studies: list[Study]
     comparison: systems.Comparison | None = None
-    # What the report was asked for.
+    # The options of `report`.
     tokens: float | None = None
     skip: int | None = None
     mean_over: Sequence[str] = ()
@@ -37,7 +37,7 @@ class Table:
 
     @property
     def spec(self) -> TableSpec:
-        """Give what the action says of its table, as the latest of these runs has it."""
+        """The action's description of its table, as the latest of these runs has it."""
         return self.entries[-1].table or TableSpec()
 
     @property
@@ -60,6 +60,7 @@ class Table:
         return {entry.platform.get("device", "")[:3] for entry in self.entries} - {""} == {"CPU"}
 
     def metric_names(self) -> list[str]:
+        """Return the names of the entries' metrics, in the order of the columns."""
         lines = [metrics for _, metrics in _lines(self.entries)]
         found = dict.fromkeys(name for metrics in lines for name in metrics)
         intervals = {f"{name}_{end}" for name in found for end in ("low", "high", "std")}
@@ -69,14 +70,14 @@ class Table:
         return [name for name in ordered if name in found]
 
     def is_detail(self, name: str) -> bool:
-        """Of an action that describes no table, all that it returns is of interest."""
+        """Tell whether a metric is left out of the main table. An action with no `table` shows all its own metrics."""
         if self.entries[-1].table is None:
             return name in columns.DETAILS
         is_score = self.comparison is not None and name in self.comparison.metrics
         return name not in columns.HEADLINES and name not in self.spec.columns and not is_score
 
     def figures(self, names: Sequence[str], entries: Sequence[Entry]) -> list[Column]:
-        """Give a column for each of these metrics that some entry has, without the entries' sets."""
+        """Return a column for each of these metrics that some entry has, without lines for the entries' sets."""
         lines = [(entry, entry.metrics) for entry in entries]
         return [self._column(name, lines) for name in names if any(name in entry.metrics for entry in entries)]
 
@@ -91,14 +92,14 @@ class Table:
         return Column(columns.plain(heading), cells, is_number=True)
 
     def states(self, entries: Sequence[Entry]) -> list[Column]:
-        """Give a column of how many runs each mean is of, and one of states, where they say anything."""
+        """Return a column of how many runs each mean is of, and one of states, each only where it is informative."""
         counts = Column("runs", [str(len(entry.runs)) for entry in entries], is_number=True)
         states = Column("state", [entry.state for entry in entries])
         is_amiss = any(entry.state not in ("completed", "log") for entry in entries)
         return [counts] * any(len(entry.runs) > 1 for entry in entries) + [states] * is_amiss
 
     def grid(self, title: str, names: Sequence[str], lead: Sequence[Column] | None = None) -> Grid:
-        """Lay out some metrics. An entry's sets that have any of them are lines of their own below it."""
+        """Lay out some metrics. Each of an entry's sets that has one of them gets a line below the entry."""
         lines = [(entry, part) for entry, part in _lines(self.entries) if entry or part.keys() & names]
 
         def spread(column: Column, is_first: bool = False) -> Column:
@@ -114,7 +115,7 @@ class Table:
         return [name for name in self.metric_names() if not self.is_detail(name)]
 
     def main_grid(self) -> Grid:
-        """Give the terminal's table, which has the ids that other commands take."""
+        """Lay out the terminal's table, which has the ids that other commands take."""
         names = [Column("name", self.labels.names)] if any(self.labels.names) else []
         is_of_means = any(len(entry.runs) > 1 for entry in self.entries) and self.labels.are_enough
         ids = [] if is_of_means else [Column("id", [columns.plain(entry.id) for entry in self.entries])]
@@ -162,6 +163,7 @@ def tabulate(
 
 
 def _projection(entry: Entry, tokens: float) -> dict[str, float]:
+    """Return the hours, GPU-hours and cost of that many tokens at an entry's speed."""
     tokens /= entry.sustained_share()
     if not (speed := entry.throughput("tokens")):
         # A log does not say how many GPUs it ran on.

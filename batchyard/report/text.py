@@ -14,7 +14,7 @@ _MARKDOWN_SIGNS = re.compile(r"[\\`*\[\]<>|&~$#!@]|(?<![^\W_])_|_(?![^\W_])|:(?=
 def _grids(tables: Sequence[Table], tests_anew: bool) -> Iterator[Grid]:
     for table in tables:
         yield table.main_grid()
-        # Of one test set, the runs' own table says as much.
+        # With only one test set, the main table already shows all the scores.
         if (found := table.comparison) and (tests_anew or (len(found.sets) > 1 and found.is_dense)):
             yield scores_grid(table, tests_anew=tests_anew)
 
@@ -22,7 +22,7 @@ def _grids(tables: Sequence[Table], tests_anew: bool) -> Iterator[Grid]:
 def as_text(tables: Sequence[Table], width: float, *, tests_anew: bool = False) -> str:
     parts = []
     for grid in _grids(tables, tests_anew):
-        # A long name or value must leave room for the figures.
+        # A long name or value must leave space for the figures.
         lead, figures = ([_narrowed(column, width / 3) for column in own] for own in (grid.lead, grid.figures))
         blocks = Grid(grid.title, lead, figures).blocks(lambda one: text_width(_padded(one)[0] + GAP), width + len(GAP))
         parts += ["\n".join(_lines(block)) for block in blocks]
