@@ -1,4 +1,4 @@
-"""Plan, submit and read runs from Python, with the words of the command line."""
+"""Plan, submit and read runs from Python, with the overrides of the command line."""
 
 import os
 from collections.abc import Sequence
@@ -44,13 +44,13 @@ class RunPlan:
     name: str | None = None
     # The ids of the runs that it waits for.
     after: list[str] = field(default_factory=list)
-    # `seconds`, `cost`, a `time` limit to suit, and the run that they are `based_on`. None without such a run.
+    # The expected `seconds` and `cost`, a `time` limit to suit, and the earlier run that they are `based_on`, or None.
     estimate: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
 class RunInfo:
-    """A run's state when it was looked at. Its files are read each time that they are asked for."""
+    """A run and its state when it was found. Its spec, metrics and history are read anew at each access."""
 
     id: str
     state: str
@@ -68,7 +68,7 @@ class RunInfo:
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """Those of `result.json`, and none until the run has completed."""
+        """The metrics in `result.json`, which are empty until the run has completed."""
         return Run(self.dir).metrics()
 
     @property
@@ -79,7 +79,7 @@ class RunInfo:
 
 @remembering()
 def plan(*words: str) -> list[RunPlan]:
-    """Check these `KEY=VALUE` words as a dry run does, and start nothing. Raises `Refused`."""
+    """Check these `KEY=VALUE` overrides as a dry run does, and return each run's plan. Raises `Refused`."""
     submission = _submission_of([*words, "dry_run=true"])
     show_notes(submission)
     return plans_of(submission)
@@ -87,7 +87,10 @@ def plan(*words: str) -> list[RunPlan]:
 
 @remembering()
 def submit(*words: str) -> list[RunInfo]:
-    """Run or queue these words, never in the calling process. Raises `Refused`; a run that fails is returned."""
+    """Run or queue these `KEY=VALUE` overrides, and return the runs, including any that failed.
+
+    No run starts in the calling process. Raises `Refused` if the checks find an error.
+    """
     submission = _submission_of(words)
     if submission.runs[0].spec.dry_run:
         raise Refused(Problem("dry_run", "true", "would submit nothing", "Call batchyard.plan instead."))
@@ -103,7 +106,7 @@ def find_runs(name: str | None = None, *, root: str | os.PathLike[str] | None = 
 
 
 def plans_of(submission: Submission) -> list[RunPlan]:
-    """Runs that share a job share its cost."""
+    """Return the plan of each run of a submission. Runs that share a job share its cost."""
     jobs = {run.id: job for job in submission.jobs for run in job.runs}
     plans = []
     for run in submission.runs:

@@ -14,13 +14,14 @@ def job_cost(cluster: ClusterSpec, placement: Placement) -> float:
 def allocation_cost(
     cluster: ClusterSpec, placement: Placement, seconds: float, gpus: int | None = None, memory_gb: float | None = None
 ) -> float:
-    """Return the cost of holding a placement's nodes. `gpus` and `memory_gb` are a node's, where Slurm has told them.
+    """Return the cost of holding a placement's nodes for `seconds`.
 
-    The cores are always those that were asked for, since some sites' Slurm counts threads.
+    `gpus` and `memory_gb` are what Slurm gave each node, if known. The cores are always those that were asked for,
+    since some sites' Slurm counts threads.
     """
     if cluster.scheduler == "local":
         return 0.0
-    # What a passed-through option adds is not in the placement, so until it is known, the most is stated.
+    # An option in `cluster.sbatch` may take more than the placement says, so whole nodes are assumed until it is known.
     unknown = ("exclusive",) if memory_gb else ("exclusive", "mem")
     may_take_all = any(value and name.startswith(unknown) for name, value in cluster.sbatch.items())
     if gpus or memory_gb:
@@ -31,6 +32,7 @@ def allocation_cost(
 
 
 def _billed_share(cluster: ClusterSpec, placement: Placement) -> float:
+    """Return the share of each node that a job pays for."""
     billing, node = cluster.billing, placement.node
     if not billing.shares or node is None or takes_whole_nodes(placement):
         return 1.0

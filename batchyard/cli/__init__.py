@@ -23,7 +23,7 @@ _FILE_FIXES = {
 
 
 def main(arguments: list[str] | None = None) -> int:
-    """Exit status 0: done or submitted. 1: a run failed. 2: refused before anything started."""
+    """Run a command line, and return its exit status: 0 if done or submitted, 1 if a run failed, and 2 if refused."""
     return guarded(lambda: _dispatch(sys.argv[1:] if arguments is None else arguments))
 
 
@@ -48,7 +48,7 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def guarded(command: Callable[[], int]) -> int:
-    """Run it with no traceback for a refusal, an unusable file, Ctrl-C or a closed pipe."""
+    """Run a command, with no traceback for a refusal, an unusable file, Ctrl-C or a closed pipe."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A login node's locale may have no č.
         sys.stdout.reconfigure(errors="backslashreplace")

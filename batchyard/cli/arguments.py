@@ -21,5 +21,5 @@ def add_shared(parser: argparse.ArgumentParser, *names: str) -> None:
 
 
 def overrides_of(options: argparse.Namespace) -> list[str]:
-    """The words of a command that takes a spec, with its --root."""
+    """Return a command's overrides, with its `--root` as one of them."""
     return options.overrides + ([f"root={options.root}"] if options.root else [])

@@ -1,4 +1,4 @@
-"""batchyard on a site, answering one request from a user's own machine. `launch/remote/link.py` sends it."""
+"""Answer, on a site, one request that `launch/remote/link.py` has sent from the user's own machine."""
 
 import json
 import os
@@ -29,7 +29,7 @@ def _answer(request: dict[str, Any]) -> int:
 
 
 def _end_with_connection() -> None:
-    """Otherwise a command that waits for a job would stay on the login node after its user has gone."""
+    """Interrupt this process when the ssh connection closes, so that no waiting command stays on the login node."""
     while os.read(0, 1):
         pass
     os.kill(os.getpid(), signal.SIGINT)

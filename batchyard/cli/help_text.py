@@ -43,7 +43,10 @@ def show() -> int:
 
 
 def complete(overrides: list[str]) -> int:
-    """Hydra's plugins write the shell's side; the choices come from the spec, which knows keys that no file sets."""
+    """Install, uninstall or answer tab completion.
+
+    Hydra's plugins write the shell's side. The choices come from the spec, which also knows the keys that no file sets.
+    """
     from hydra._internal.config_loader_impl import ConfigLoaderImpl
     from hydra._internal.hydra import Hydra
 

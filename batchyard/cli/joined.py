@@ -17,7 +17,10 @@ _NOTHING_TO_DO = "-"
 
 
 def join(overrides: list[str]) -> int | None:
-    """None if this process is no such rank, or has only a job to submit."""
+    """Run as one rank of an outside launcher, and return the exit status.
+
+    Return None if this process is no such rank, or if it is rank 0 and only has a job to submit or a plan to show.
+    """
     launcher = Launcher.detect()
     if launcher is None:
         return None
@@ -38,6 +41,7 @@ def join(overrides: list[str]) -> int | None:
 
 
 def _claim(plan: Plan, launcher: Launcher) -> str:
+    """Claim the run, on rank 0, and return its attempt's folder, or `_NOTHING_TO_DO` if it is skipped."""
     if len(plan.runs) > 1:
         raise Refused(Problem("", None, "Another launcher's ranks can run one point, not a sweep", "Leave it out."))
     if plan.runs and (ranks := plan.runs[0].spec.placement.ranks) != launcher.rank.world_size:

@@ -73,6 +73,7 @@ def _show_specs(plan: Plan, *, as_json: bool) -> int:
 
 
 def run_plan(plan: Plan, *, as_json: bool) -> int:
+    """Check a plan and carry it out. Return 1 if a run that was waited for did not complete, else 0."""
     with stdout_to_stderr() if as_json else contextlib.nullcontext():
         submission = checked_submission(plan)
         final = carry_out(submission, scripts=not as_json, report=_report)

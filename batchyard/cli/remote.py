@@ -22,6 +22,7 @@ def _find_link(arguments: Sequence[str]) -> Link | None:
 
 
 def require_link(arguments: Sequence[str]) -> Link:
+    """Return the link to the site that the arguments name, or refuse if this machine has not staged to it."""
     if link := _find_link(arguments):
         return link
     named = [argument for argument in arguments if argument.startswith("cluster")]
@@ -30,7 +31,10 @@ def require_link(arguments: Sequence[str]) -> Link:
 
 
 def run_at_site(name: str, parser: argparse.ArgumentParser, arguments: list[str]) -> int | None:
-    """None for `resume` with settings of the cluster that name no such site: they are then a change to the run."""
+    """Run a command on a site, bring back the files that it writes, and return its exit status.
+
+    Return None for a `resume` whose `cluster` overrides name no staged site, since they are then a change to the run.
+    """
     if name == "resume" and not _find_link(arguments):
         return None
     link = require_link(arguments)
@@ -43,7 +47,7 @@ def run_at_site(name: str, parser: argparse.ArgumentParser, arguments: list[str]
         is_own = link.own_code == str(Path.cwd())
         link = dataclasses.replace(link, bundle=send_bundle(site, [], link.secrets, own_code=is_own))
         return link.call(site, {"arguments": [name, *arguments], "overruled": True})
-    # An option that takes a path names a file to write, and that is wanted here.
+    # An option that takes a path names a file to write, which the user wants on this machine.
     targets = {option: path for option, path in vars(options).items() if isinstance(path, Path)}
     if not targets:
         return link.call(site, {"arguments": [name, *arguments]})

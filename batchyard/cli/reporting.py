@@ -1,4 +1,4 @@
-"""Join runs' states, which the launcher knows, to the report on them."""
+"""Make reports of runs. The states come from `launch/`, which `report/` may not import."""
 
 import importlib.util
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ def entries_of(found: Sequence[Status], skip: int | None = None) -> list[Entry]:
 def resample(
     metric: str, baseline: list[str], hypotheses: list[str], references: list[str], language: str
 ) -> dict[str, Any] | None:
-    """Make a paired test that no run has made, if that needs no model and no package that is missing."""
+    """Run a paired bootstrap test of two systems. Return None if the metric needs a model or a missing package."""
     known = METRICS.get(metric)
     if not known or known.needs == "model" or known.checkpoint or not importlib.util.find_spec(known.package):
         return None

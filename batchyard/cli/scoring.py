@@ -1,4 +1,4 @@
-"""What `score` and `compare` have in common."""
+"""The options and tables that `score` and `compare` share."""
 
 import argparse
 import contextlib
@@ -24,7 +24,7 @@ from batchyard.spec.metrics import (
 )
 from batchyard.spec.spec import PlannedSpec
 
-# Those that need nothing but references.
+# What `--metrics all` means: the metrics that need nothing but references.
 _ALL = [name for name, metric in METRICS.items() if metric.needs == "references" and not metric.checkpoint]
 _SIGNIFICANT = 0.05
 
@@ -86,7 +86,7 @@ def as_a_command() -> Iterator[None]:
 
 
 def columns(scores: dict[str, Any], metric: str) -> dict[str, str]:
-    """One metric's cells in a table, by their headings."""
+    """Return one metric's cells in a table, by their headings."""
     low, high, form = scores[f"{metric}_low"], scores[f"{metric}_high"], f".{metric_of(metric).digits}f"
     cells = {"METRIC": metric, "SCORE": f"{scores[metric]:{form}}", "95% INTERVAL": f"{low:{form}} to {high:{form}}"}
     if p := scores.get(f"{metric}_p"):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def stdout_to_stderr() -> Iterator[None]:
-    """Child processes and compiled code included, so that standard output can hold JSON alone."""
+    """Send standard output to standard error, that of child processes and compiled code too."""
     sys.stdout.flush()
     original = os.dup(1)
     os.dup2(2, 1)

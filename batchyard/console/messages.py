@@ -1,4 +1,4 @@
-"""Messages for people."""
+"""Print errors, warnings and suggested commands."""
 
 import os
 import re
@@ -26,7 +26,7 @@ def as_text(text: str, *, colours: bool = False) -> str:
 
 
 def print_problems(problems: Iterable[Problem], overrule: str = "skip_checks=[NAME]") -> None:
-    """Errors come last, where the eye lands. A sweep's many bad values of one key are cut short."""
+    """Print problems to standard error, the errors last. Many problems with one key are cut short."""
     colour = sys.stderr.isatty() and "NO_COLOR" not in os.environ
     groups: dict[tuple[bool, str, str, str], list[str]] = {}
     for problem in problems:
@@ -49,14 +49,14 @@ def warn(reason: str, fix: str = "") -> None:
 
 
 def print_or_refuse(problems: Iterable[Problem]) -> None:
-    """Raises `Refused` with them all, if there is an error among them."""
+    """Print the problems, or raise `Refused` with them all if one is an error."""
     if has_error(problems := list(problems)):
         raise Refused(*problems)
     print_problems(problems)
 
 
 def command_line(*arguments: str) -> str:
-    """A command for the user to paste, started the way that this process was."""
+    """Return a batchyard command for the user to paste, started the way that this process was."""
     script = sys.argv[0]
     if Path(script).name != "main.py":
         return shlex.join(["batchyard", *arguments])
@@ -66,9 +66,10 @@ def command_line(*arguments: str) -> str:
 
 
 def site_overrides() -> list[str]:
-    """What a suggested command needs to reach this site, when the user is on another machine."""
+    """Return the overrides with which a user on another machine reaches this site. For a local user there are none."""
     return shlex.split(os.environ.get(SITE_VARIABLE, ""))
 
 
 def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, such as `1 run` or `1,200 runs`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -30,7 +30,7 @@ class ProgressDisplay:
         step, total, now = progress["step"], progress["total"], time.monotonic()
         loss = f"loss {progress['loss']:.4f}" if "loss" in progress else ""
         if self._live:
-            # The real terminal, so that redraws stay out of the rank's log.
+            # Draw on the real terminal, so that redraws stay out of the rank's log.
             if self._bar is None:
                 self._bar = tqdm(
                     total=total, initial=step, file=sys.__stderr__, bar_format=_FORMAT, unit=unit, leave=False
@@ -47,7 +47,7 @@ class ProgressDisplay:
             print(meter, flush=True)
 
     def clear(self) -> None:
-        """Make room for a line of text; the next `show` draws the bar again."""
+        """Erase the bar so that a line of text can be printed. The next `show` draws it again."""
         if self._bar is not None:
             self._bar.clear()
 

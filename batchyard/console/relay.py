@@ -1,6 +1,7 @@
 """Copy a pipe to a log and to standard output, without secrets' values.
 
-A process of its own, so that a rank's last words outlive its crash. To start quickly, it imports nothing of ours.
+It is a process of its own, so that a rank's last output survives its crash. To start quickly, it imports nothing of
+ours.
 """
 
 import contextlib
@@ -25,7 +26,7 @@ class Redactor:
         return text
 
     def piece(self, text: str) -> str:
-        """An end that may be the beginning of a secret is `held` until the next piece."""
+        """Redact the next piece of a stream. An end that may begin a secret is `held` until the next piece."""
         text = self.whole(self.held + text)
         self.held = max(filter(text.endswith, self._beginnings), key=len, default="")
         return text.removesuffix(self.held)
@@ -34,7 +35,7 @@ class Redactor:
 def main(log_path: str, *secret_names: str) -> None:
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
-    # Out of the rank's family, which the rank may kill. It ends with the pipe.
+    # Leave the rank's process tree, which the rank may kill. The child ends when the pipe closes.
     if os.fork():
         return
     # Latin-1 gives every byte back as it was.

@@ -21,6 +21,8 @@ _NARROWEST_TEXT = 8
 
 @dataclass(frozen=True)
 class Column:
+    """A table's column, with its cells as text."""
+
     heading: str
     cells: list[str]
     is_number: bool = False
@@ -86,7 +88,7 @@ def shortened(column: Column, width: float) -> Column:
 
 
 def lines_of(columns: Sequence[Column]) -> list[str]:
-    """Return the lines of a table. The last lines of its headings stand level."""
+    """Return the lines of a table. Headings of several lines are aligned at their last."""
     depth = max(column.heading.count("\n") for column in columns)
     texts = []
     for column in columns:

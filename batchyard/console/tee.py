@@ -11,12 +11,15 @@ from typing import Any, BinaryIO, TextIO
 
 from batchyard.console import relay
 
-# Not for ever: a program that is left in the background keeps the pipe open.
+# How long to wait for the relay to finish. A program that is left in the background keeps its pipe open for ever.
 _DRAIN_SECONDS = 0.5
 
 
 class _Tee:
-    """Python's own output skips the relay, so that it is in the log at once, and in order with the progress bar."""
+    """A stream that writes Python's own output to the log, and with `echo` to the original stream.
+
+    It skips the relay, so that the text is in the log at once, and in order with the progress bar.
+    """
 
     def __init__(
         self, stream: TextIO, log: BinaryIO, secrets: Mapping[str, str], echo: Callable[[], None] | None
@@ -48,9 +51,9 @@ class _Tee:
 
 @contextlib.contextmanager
 def logged(path: Path, secrets: Mapping[str, str], echo: Callable[[], None] | None = None) -> Iterator[None]:
-    """Log all output, that of subprocesses and compiled code too, without the values of these variables.
+    """Log all output, that of subprocesses and compiled code too, without the values of `secrets`.
 
-    With `echo`, which is called before each of Python's writes, it also goes where it went before.
+    With `echo`, which is called before each of Python's writes, the output also goes where it went before.
     """
     with path.open("ab", buffering=0) as log, contextlib.ExitStack() as undo:
         tees = [_Tee(stream, log, secrets, echo) for stream in (sys.stdout, sys.stderr)]
@@ -98,6 +101,7 @@ def _bypassing(owner: object, name: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _relayed(descriptor: int, log: Path, secrets: Mapping[str, str], *, echo: bool) -> Iterator[None]:
+    """Send a file descriptor to the log through a relay process."""
     command = [sys.executable, "-S", "-P", relay.__file__, str(log), *secrets]
     target, pipe = descriptor if echo else subprocess.DEVNULL, subprocess.PIPE
     env = {**os.environ, **secrets}
@@ -117,7 +121,10 @@ def _relayed(descriptor: int, log: Path, secrets: Mapping[str, str], *, echo: bo
 
 
 def _breakpoint_after(release_terminal: Callable[[], None]) -> Callable[..., None]:
-    """pdb edits lines only if descriptor 1 is the terminal. Any other debugger is left alone."""
+    """Return a breakpoint hook that releases the terminal before pdb starts.
+
+    pdb edits lines only if descriptor 1 is the terminal. Any other debugger is left alone.
+    """
 
     def hook() -> None:
         import pdb

@@ -1,4 +1,4 @@
-"""`batchyard COMMAND`. Each module here is one: its docstring, `add_arguments(parser)` and `run(options)`."""
+"""`batchyard COMMAND`. Each module here is a command, with its help as the docstring, `add_arguments` and `run`."""
 
 import argparse
 import importlib
@@ -17,6 +17,7 @@ def _module(name: str) -> ModuleType:
 
 
 def summary(name: str) -> str:
+    """Return the first line of a command's help."""
     return str(_module(name).__doc__).partition("\n")[0].removesuffix(".")
 
 
@@ -29,7 +30,7 @@ def run_command(arguments: list[str]) -> int:
     epilog = "Add cluster=NAME for the runs at a site that you have staged to." if name in _ABOUT_RUNS else None
     parser = argparse.ArgumentParser(prog=f"batchyard {name}", description=command.__doc__, epilog=epilog)
     command.add_arguments(parser)
-    # root=DIR is how it was typed at submission.
+    # Also take root=DIR, which is how it was typed at submission.
     rest = [f"--{argument}" if argument.startswith("root=") else argument for argument in arguments[1:]]
     if name in _ABOUT_RUNS and any(argument.startswith("cluster") and "=" in argument for argument in rest):
         from batchyard.cli.remote import run_at_site

@@ -65,7 +65,7 @@ def _evaluations(root: Root, name: str) -> list[Run]:
 
 
 def _compare(baseline: Run, other: Run, metrics: Sequence[str], judges: Judges) -> Iterator[dict[str, Any]]:
-    """A result for each test set."""
+    """Yield the paired test of a run against the baseline on each test set."""
     from batchyard.evaluation import scores
 
     theirs, ours = (files.read_json_lines(each.predictions_file) for each in (baseline, other))
@@ -112,7 +112,7 @@ def _refuse_other_tests(theirs: Predictions, ours: Predictions, names: str) -> N
 
 
 def _print_by_set(results: list[dict[str, Any]], metrics: Sequence[str]) -> None:
-    """The best run first, by each metric."""
+    """Print a table for each test set, with the best run first under each metric."""
     for name in dict.fromkeys(result["set"] for result in results):
         of_set, rows = [result for result in results if result["set"] == name], []
         print(f"Against {of_set[0]['baseline']}, on {name or 'the test set'} ({of_set[0]['examples']:,} sentences):")

@@ -52,6 +52,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def diagnose(planner: "Planner", typed: list[str], overrides: list[str], *, as_json: bool) -> int:
+    """Examine a site and print the findings. `typed` are the user's overrides, and `overrides` add the test job's."""
     import yaml
 
     from batchyard.launch.doctor import examine

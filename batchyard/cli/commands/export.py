@@ -53,7 +53,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _one_run(root: Root, name: str) -> Run:
-    """Find the run, which in a sweep is the only one that leaves a model."""
+    """Find the run to export. A sweep is accepted if only one of its runs leaves a model."""
     runs = select_runs(root, name)
     with contextlib.suppress(Refused):
         runs = [run for run in runs if load_spec(run.spec_file).leaves_model] or runs

@@ -52,7 +52,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _checked_spec(overrides: list[str]) -> Any:
-    """Of a sweep's first point. The model is looked for here, whatever cluster the spec names."""
+    """Plan and check a sweep's first point. The model is looked for on this machine, whatever the cluster."""
     from batchyard.data_tools.checks import check_data
     from batchyard.launch.plan.checks import not_overruled
     from batchyard.launch.plan.planner import Planner

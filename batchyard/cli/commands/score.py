@@ -70,7 +70,7 @@ def _check_needs(options: argparse.Namespace, metrics: Sequence[str]) -> Iterato
 
 
 def _read(options: argparse.Namespace) -> tuple[list[Sequence[str]], list[Sequence[str]], Sequence[str] | None]:
-    """The sentences of each system, the baseline last, those of each reference translation, and the sources."""
+    """Read the sentences of each system (the baseline last), of each reference translation, and of the source."""
     from batchyard.data_tools.readers import Reading, aligned
     from batchyard.evaluation.references import split_at_tabs
     from batchyard.spec.data import DataSpec, SourceSpec
@@ -109,7 +109,7 @@ def _read(options: argparse.Namespace) -> tuple[list[Sequence[str]], list[Sequen
 
 
 def _as_file(name: str, spare: Path) -> Path:
-    """Save what comes from standard input or a pipe, since the files are read more than once."""
+    """Return a path to read. Standard input or a pipe is saved to `spare`, since files are read more than once."""
     if name != "-" and not Path(name).is_fifo():
         return Path(name)
     spare.write_bytes(sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes())

@@ -85,7 +85,7 @@ def _read(name: str, overrides: list[str], scratch: Path) -> list[str]:
 
 
 def _checked_spec(overrides: list[str]) -> "PlannedSpec":
-    """Plan it as a generation run's dry run, which leaves nothing in the root."""
+    """Plan and check the spec as a generation run's dry run, which leaves nothing in the root."""
     from batchyard.evaluation.generation.checks import check
     from batchyard.launch.plan.checks import not_overruled
     from batchyard.launch.plan.planner import Planner

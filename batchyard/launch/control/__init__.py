@@ -1,1 +1,1 @@
-"""Act on runs from outside: submit, follow, ask after, cancel and clean up."""
+"""Act on runs from outside their jobs: submit, follow, show, cancel, clean and remove them."""

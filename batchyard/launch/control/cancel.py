@@ -1,4 +1,4 @@
-"""Stop runs for good."""
+"""Cancel runs, so that they are not requeued."""
 
 import contextlib
 import os
@@ -21,9 +21,12 @@ _WAIT_SECONDS = 90
 
 @commands.waiting_out_outages()
 def cancel(runs: Sequence[Run]) -> list[Status]:
-    """Returns once they have stopped, so that a `resume` can follow. Gives the runs that were still active."""
+    """Cancel the active runs and all that wait for them, and return their new states.
+
+    It waits up to 90 s for them to stop, so that a `resume` can follow.
+    """
     active = [status for status in statuses(runs) if status.is_active]
-    # What waits for them could never start.
+    # The runs that wait for them could never start.
     later = with_those_after([status.run for status in active])[len(active) :]
     active += [status for status in statuses(later) if status.is_active]
     # The mark comes first: a job that finds it does not go on, whatever Slurm does.
@@ -33,7 +36,7 @@ def cancel(runs: Sequence[Run]) -> list[Status]:
         try:
             attempt.request_cancel()
         except OSError as error:
-            # With the quota full, ending the job must do.
+            # With the quota full there is no mark, so the job itself must be ended.
             unmarked[attempt.run] = error
     spared = []
     job_ids: dict[str | None, set[str]] = {}
@@ -77,5 +80,6 @@ def _tasks(job_folder: Path) -> list[list[str]]:
 
 
 def _is_wanted(run: Run) -> bool:
+    """Tell whether a run still needs its job: it is not cancelled, and has not ended for good."""
     attempt = run.latest_attempt()
     return bool(attempt and not attempt.cancel_requested() and ((end := attempt.outcome()) is None or end.goes_on))

@@ -17,7 +17,7 @@ from batchyard.launch.status import Status, statuses
 def carry_out(
     submission: Submission, *, may_run_here: bool = True, scripts: bool = True, report: summary.Reporter | None = None
 ) -> list[Status] | None:
-    """The runs' final states, if it waited for them."""
+    """Start a submission, or show it in a dry run. Return the runs' final states if it waited for them, else None."""
     show_notes(submission)
     summary.show_skipped(submission)
     spec = submission.runs[0].spec
@@ -62,13 +62,14 @@ def show_notes(submission: Submission) -> None:
 
 
 def _restore_models(submission: Submission) -> None:
-    """A completed run is not run again, so a model that it has lost is put back here."""
+    """Restore the lost model of each skipped run from its checkpoint, since a completed run is not run again."""
     for planned in submission.skipped:
         if not planned.spec.learns_noise and lost_files.restore_model(planned.run):
             print(f"Put the lost model of {planned.id} back from its checkpoint.")
 
 
 def _wait(submission: Submission, supervisor: subprocess.Popen[bytes] | None, from_attempt: int | None) -> list[Status]:
+    """Wait for the runs to end. Ctrl-C and SIGTERM are passed on to a local supervisor."""
     from batchyard.launch.control.follow import wait_for
 
     runs = [run.run for run in submission.runs]

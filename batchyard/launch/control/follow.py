@@ -17,7 +17,7 @@ _SLURM_POLL_SECONDS = (2, 60)
 
 
 class LogTail:
-    """The new lines of one rank's log, across a run's attempts."""
+    """Reads the new lines of one rank's log, across a run's attempts."""
 
     def __init__(self, run: Run, rank: int, first_attempt: int) -> None:
         self._run, self._rank, self._first = run, rank, first_attempt
@@ -37,13 +37,13 @@ class LogTail:
 
 
 def _milestone(run: Run) -> object:
-    """Changes when an attempt starts or ends, which is worth a question to Slurm."""
+    """Return a value that changes when an attempt starts or ends, which is when Slurm is worth asking."""
     attempt = run.latest_attempt()
     return attempt and (attempt.number, attempt.has_started(), attempt.outcome())
 
 
 def wait_for(runs: Sequence[Run], *, rank: int = 0, from_attempt: int | None = None) -> list[Status]:
-    """One run shows its log and progress; several show each run's end."""
+    """Wait for runs to end, and return their states. A single run's log is shown, and of several, each one's end."""
     milestones = {run: _milestone(run) for run in runs}
     current = {status.id: status for status in statuses(runs)}
     watched = runs[0] if len(runs) == 1 else None
@@ -86,6 +86,7 @@ def wait_for(runs: Sequence[Run], *, rank: int = 0, from_attempt: int | None = N
 
 
 def _news(before: Status, now: Status, *, is_alone: bool) -> str | None:
+    """Return the line that announces a run's change of state, if it deserves one."""
     if is_alone:
         has_begun = now.state == "running" and (before.state, before.attempt) != (now.state, now.attempt)
         return f"Running in job {now.job_id}" if has_begun and _is_on_slurm(now) else None
@@ -100,7 +101,10 @@ def _is_on_slurm(status: Status) -> bool:
 
 
 def _progress_of_several(active: Sequence[Status], total: int) -> tuple[Progress, str]:
-    """The steps of a run that has the machine to itself, since a count of runs may stand still for hours."""
+    """Return the progress of several runs, and its unit.
+
+    While only one is running its steps are shown, since a count of runs may stand still for hours.
+    """
     running = [status.run.latest_attempt() for status in active if status.state == "running"]
     progress = running[0].progress() if len(running) == 1 and running[0] else Progress()
     if "total" in progress:
@@ -115,7 +119,7 @@ def _announce_wait(status: Status, display: ProgressDisplay) -> None:
 
 
 def log_files(run: Run, rank: int | None) -> list[Path]:
-    """One rank's logs. For None: rank 0's, those of a rank that failed, and what the job said around them."""
+    """List a rank's logs. With no rank, list rank 0's, those of a rank that failed, and the job's own."""
     paths = []
     for attempt in run.attempts():
         if rank is not None:

@@ -18,17 +18,18 @@ def _numbers(metrics: dict[str, Any]) -> dict[str, float]:
 
 
 def _scores(numbers: dict[str, float]) -> dict[str, str]:
-    """Give the titles of the scores that a run may have, with those of its user's metrics."""
+    """Return the title of each score that a run may have, including its user's own metrics."""
     own = (name.removeprefix("eval_") if "loss" in numbers else name for name in functions_among(numbers))
     return _SCORES | {name: metric_of(name).title for name in own}
 
 
 def _has_known_metrics(numbers: dict[str, float]) -> bool:
-    """Of any other action, every number is shown."""
+    """Tell whether a run has a speed or a score. If it has neither, all its numbers are shown."""
     return bool(numbers.keys() & {"tokens_per_second", *_scores(numbers)})
 
 
 def result_line(metrics: dict[str, Any]) -> str:
+    """Return a run's main metrics as one line of `name=value`."""
     numbers = _numbers(metrics)
     names = ("eval_loss", "loss", "tokens_per_second", *_scores(numbers)) if _has_known_metrics(numbers) else numbers
     figures = {name: f"{numbers[name]:.4g}" for name in names if name in numbers} | caveats(metrics)
@@ -36,11 +37,12 @@ def result_line(metrics: dict[str, Any]) -> str:
 
 
 def caveats(metrics: dict[str, Any]) -> dict[str, str]:
-    """Give the counts that qualify a run's scores, by name."""
+    """Return the counts that qualify a run's scores, such as `cut_short`, as text by name."""
     return {name: "unknown" if metrics[name] is None else str(metrics[name]) for name in CAVEATS if name in metrics}
 
 
 def result_rows(metrics: dict[str, Any]) -> list[tuple[str, str]]:
+    """Return a run's main metrics as rows of a title and a text."""
     numbers = _numbers(metrics)
     if not _has_known_metrics(numbers):
         return [(name, f"{value:.4g}") for name, value in numbers.items()]

@@ -1,4 +1,4 @@
-"""Files that batchyard made in one folder: their size, and their removal without anything beside them."""
+"""Measure and remove the files that batchyard made in a folder, and nothing beside them."""
 
 import contextlib
 import os
@@ -10,21 +10,23 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Leftover:
+    """The files in one folder that can be removed, and why."""
+
     path: Path
     why: str
-    # Any record that vouches for the others comes last, so that a removal that is cut short can be finished.
+    # A manifest that lists the others comes last, so that a removal that is cut short can be finished.
     files: tuple[Path, ...]
 
     @classmethod
     def of(cls, folder: Path, why: str, made: Iterable[Path]) -> "Leftover":
-        """Of the files that a record names, those that really lie in the folder, with what Python compiled of them."""
+        """Make a leftover of those files in `made` that really lie in the folder, with their `.pyc` files."""
         present = set(files_in(folder))
         own = dict.fromkeys(path for path in made if path in present)
         compiled = [path for path in present - own.keys() if source_of(path) in own]
         return cls(folder, why, (*compiled, *own))
 
     def remove(self) -> tuple[int, list[OSError]]:
-        """Returns the bytes that came free, and why any file stayed."""
+        """Remove the files and the folders that they leave empty. Return the bytes freed, and any errors."""
         freed, errors = 0, []
         for path in self.files:
             try:
@@ -43,20 +45,20 @@ class Leftover:
 
 
 def files_in(folder: Path) -> Iterator[Path]:
-    """All but the folders. A link is a file, and nothing is looked for behind one."""
+    """Yield every file below a folder. A link counts as a file, and is not followed."""
     for parent, folders, names in () if folder.is_symlink() else os.walk(folder):
         yield from (Path(parent, name) for name in names)
         yield from (path for name in folders if (path := Path(parent, name)).is_symlink())
 
 
 def source_of(path: Path) -> Path | None:
-    """The module that this is the compiled form of."""
+    """Return the source file of a `.pyc` in `__pycache__`, and None for any other path."""
     is_compiled = path.suffix == ".pyc" and path.parent.name == "__pycache__"
     return path.parent.with_name(f"{path.name.partition('.')[0]}.py") if is_compiled else None
 
 
 def sizes(leftovers: Iterable[Leftover]) -> Iterator[int]:
-    """What removing each in turn would free. A file with several names frees nothing until its last one goes."""
+    """Yield the bytes that removing each in turn would free. A hard-linked file counts with its last name."""
     names = Counter[tuple[int, int]]()
     for leftover in leftovers:
         size = 0

@@ -1,4 +1,4 @@
-"""What a root's runs stand on: the places that their specs name, and that their links lead to."""
+"""Find the files and folders that runs depend on: those that their specs name, and that their links lead to."""
 
 import contextlib
 import glob
@@ -16,14 +16,17 @@ from batchyard.spec.model import split_step
 from batchyard.spec.storage import load_spec
 
 _SHELL_WORD = re.compile(r"[^\s'\"=,:;|&<>()]+")
-# From here on, only a shell knows what a word stands for.
+# The part of a path from its first glob or variable on, which only a shell can expand.
 _OPEN_END = re.compile(r"[*?\[{$].*")
-# Whatever comes before it: a variable, or the place that the root was moved from.
+# The part of a path inside the root. What comes before it may be a variable, or where the root was moved from.
 _IN_ROOT = re.compile(r"([^/]+/checkpoints\b.*)|\b(staged/(?:inputs|environments)/.*)")
 
 
 class Needs:
-    """Each run is read once for each of its attempts, so asking again costs little and misses no new submission."""
+    """The paths that some runs depend on.
+
+    A run is read once for each attempt, so adding it again costs little and misses no new submission.
+    """
 
     def __init__(self, root: Root) -> None:
         self._root = root
@@ -32,6 +35,7 @@ class Needs:
         self._places: set[str] = set()
 
     def add(self, run: Run, *, attempt: int, is_completed: bool) -> None:
+        """Add the paths that a run's spec names, and those that its links lead to."""
         if (key := (run.id, attempt, is_completed)) in self._read:
             return
         # A submission claims a run before it writes the spec.
@@ -50,14 +54,15 @@ class Needs:
 
     def add_links(self, run: Run) -> None:
         links = (path for path in files_in(run.dir.resolve()) if path.is_symlink())
-        # What DeepSpeed converts links to the checkpoint that it came from.
+        # A resharded checkpoint links to its original, which does not make that needed.
         self._places.update(f"{os.path.realpath(link)}/" for link in links if link.parent.name != "resharded")
 
     def add_text(self, text: str) -> None:
+        """Add the paths that a text, such as a job script, names."""
         self._places.update(self._named(text, self._root.dir))
 
     def has(self, folder: Path) -> bool:
-        """Whether a run names this folder, something in it, or a folder of a run that it is in."""
+        """Tell whether a run needs this folder, something in it, or a run's folder that holds it."""
         real, runs = f"{os.path.realpath(folder)}/", f"{os.path.realpath(self._root.dir / 'runs')}/"
         return any(
             place.startswith(real) or (real.startswith(place) and not runs.startswith(place) and real.startswith(runs))
@@ -65,6 +70,7 @@ class Needs:
         )
 
     def _named(self, text: str, cwd: Path) -> Iterator[str]:
+        """Yield the real paths that a text may mean, as `RUN@STEP`, a path or a shell line."""
         run_id, step = split_step(text)
         if step is not None:
             yield f"{os.path.realpath(self._root.run(run_id).model_at(step))}/"
@@ -84,7 +90,7 @@ class Needs:
 
 
 def _texts_of(run: Run) -> tuple[list[str], list[str]]:
-    """Those that say which model it started from, and the rest of its spec."""
+    """Return the texts of a run's spec in two lists: those that name its model, and all others."""
     base = [adapter_base(run.model_dir) or ""]
     try:
         tree = load_spec(run.spec_file).model_dump(mode="json", exclude={"root", "placement"})

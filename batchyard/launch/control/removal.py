@@ -1,4 +1,4 @@
-"""Remove runs, or only their weights, unless another run stands on them."""
+"""Remove runs, or only their weights, unless another run depends on them."""
 
 import os
 import re
@@ -19,11 +19,12 @@ _HASH = re.compile(r"-[0-9a-f]{10}(?:-\d+)?(?![0-9a-f])")
 
 
 def weight_folders(run: Run) -> list[Path]:
+    """Return those of a run's `model/` and `checkpoints/` that hold something."""
     return [folder for folder in (run.model_dir, run.checkpoints_dir) if folder.is_symlink() or files.names_in(folder)]
 
 
 def plan_removal(root: Root, runs: Sequence[Run], *, only_weights: bool) -> list[tuple[Status, list[Leftover]]]:
-    """Return the folders to remove of each run. Raises `Refused` if one is active, or another run stands on it."""
+    """Return the folders to remove of each run. Raises `Refused` if one is active, or another run depends on it."""
     everyone = {status.run: status for status in statuses(select_runs(root, None))}
     # A run that has ended and is named too gives up what it needs, also where it has no weights of its own.
     named = set(runs)
@@ -82,11 +83,11 @@ def _texts_of(run: Run) -> list[str]:
 
 
 def remove(status: Status, leftovers: Sequence[Leftover]) -> tuple[int, list[OSError]]:
-    """Remove what `plan_removal` listed for one run. Returns the bytes that came free, and why any file stayed."""
+    """Remove what `plan_removal` listed for one run. Return the bytes freed, and any errors."""
     freed, errors, run = 0, list[OSError](), status.run
     for leftover in leftovers:
         if leftover.path == run.dir:
-            # The weights go first, since keeping the run's cost takes a little room, and the quota may be full.
+            # The weights go first, since recording the run's cost takes disk space, and the quota may be full.
             weights = [] if run.dir.is_symlink() else [_all_of(folder, run) for folder in weight_folders(run)]
             freed, errors = remove(status, weights)
             if errors:

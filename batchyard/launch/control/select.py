@@ -56,7 +56,10 @@ def with_those_after(runs: Sequence[Run]) -> list[Run]:
 
 
 def chain_to_resume(runs: Sequence[Run]) -> list[Run]:
-    """Add what these runs wait for and, of their latest submission, what waits for them. Each is after its needs."""
+    """Return these runs, the unfinished ones that they wait for, and their latest submission's that wait for them.
+
+    Each run comes after those that it waits for.
+    """
     root, ids = runs[0].root, {run.id for run in runs}
     # An earlier form of the pipeline may have left runs that nobody wants now.
     latest = next((own for sweep in reversed(root.sweep_ids()) if ids & (own := {*root.runs_of_sweep(sweep)})), ids)
@@ -78,7 +81,7 @@ def chain_to_resume(runs: Sequence[Run]) -> list[Run]:
 
 
 def _runs_of_job(root: Root, job_id: str) -> list[Run]:
-    """Slurm reuses ids, so of the submissions that had this one, the latest is meant."""
+    """Return the runs of a job id. Slurm reuses ids, so the latest submission that had this one is meant."""
     held: dict[float, dict[str, Run]] = {}
     for run in select_runs(root, None):
         for attempt in run.attempts():
@@ -89,13 +92,13 @@ def _runs_of_job(root: Root, job_id: str) -> list[Run]:
 
 
 def latest_sweep_of(runs: Sequence[Run]) -> str:
-    """The id of the last sweep of just these runs, or an empty one."""
+    """Return the id of the latest sweep of exactly these runs, or an empty text."""
     root, ids = runs[0].root, {run.id for run in runs}
     return next((name for name in reversed(root.sweep_ids()) if set(root.runs_of_sweep(name)) == ids), "")
 
 
 def in_order_of_submission(root: Root) -> list[Run]:
-    """A sweep's points keep their order."""
+    """Return all runs in the order in which they were first submitted."""
     submitted = [run_id for sweep_id in root.sweep_ids() for run_id in root.runs_of_sweep(sweep_id)]
     return [run for run in map(root.run, dict.fromkeys(submitted + root.run_ids())) if run.dir.exists()]
 

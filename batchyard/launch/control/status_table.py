@@ -33,7 +33,7 @@ def status_text(found: Sequence[Status], width: float) -> str:
 
 
 def _table(rows: Sequence[Status], branches: Sequence[str], width: float) -> Iterator[str]:
-    """Yield a table's lines. While it is too wide, it gives up what is least missed."""
+    """Yield the lines of a table that fits `width`, giving up the least useful parts first."""
     columns = _columns(rows, branches)
 
     def is_too_wide() -> bool:
@@ -54,7 +54,7 @@ def _table(rows: Sequence[Status], branches: Sequence[str], width: float) -> Ite
     for most in range(int(min(width, max((columns[name].width for name in texts), default=0))), _SHORTEST_TEXT, -1):
         if is_too_wide():
             columns |= {name: tables.shortened(whole[name], most) for name in texts}
-    # The columns that still find no room stand below, beside the ids again.
+    # The columns that still do not fit go in a further block, beside the ids again.
     blocks: list[list[Column]] = [[]]
     for column in columns.values():
         if len(blocks[-1]) > 1 and tables.table_width([*blocks[-1], column]) > width:
@@ -65,7 +65,7 @@ def _table(rows: Sequence[Status], branches: Sequence[str], width: float) -> Ite
 
 
 def _columns(rows: Sequence[Status], branches: Sequence[str]) -> dict[str, Column]:
-    """Return the columns that have something to show, by a heading or a swept key."""
+    """Return the columns that are not empty, each under its heading, or under `KEY=` for a swept key."""
     names, ids = [one_line(row.name) for row in rows], [row.id for row in rows]
     lead = names if any(names) else ids
     lead[:] = [branch + text for branch, text in zip(branches, lead, strict=True)]
@@ -90,7 +90,7 @@ def _columns(rows: Sequence[Status], branches: Sequence[str]) -> dict[str, Colum
 
 
 def _swept_values(status: Status) -> dict[str, str]:
-    """Return the values that tell a run from the others. An unnamed shell line is told by its text."""
+    """Return a run's swept values by key. An unnamed shell line has its text as one."""
     if status.shell_line and (status.point.startswith("command.line=") or not (status.point or status.name)):
         return {"command.line": status.point.removeprefix("command.line=") or status.shell_line}
     _, *parts = _SETTING.split(status.point)

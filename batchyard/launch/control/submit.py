@@ -32,13 +32,15 @@ from batchyard.spec.storage import dump_spec
 
 @dataclass(frozen=True)
 class ClaimedJob:
+    """A planned job whose folder is written, with the attempts that it has claimed."""
+
     job: Job
     dir: Path
     # By task. A run that another shell claimed first is not among them.
     attempts: list[list[Attempt]]
 
     def record_process(self, pid: int | None = None) -> None:
-        """A local job is a process: by default this one."""
+        """Record the process of a local job in its attempts: by default this one."""
         process = processes.identify(pid)
         record: JobRecord = {"id": f"local-{process['pid']}", "process": process}
         for attempt in self.attempts[0]:
@@ -78,14 +80,17 @@ def rename_earlier_runs(submission: Submission) -> None:
 
 
 def _end_orphans(submission: Submission) -> None:
-    """A local attempt that was killed may have left its programs running, and the next would run beside them."""
+    """End the programs that a killed local attempt left running, so that the next does not run beside them."""
     again = (submission.earlier.get(run.id) for job in submission.jobs for run in job.runs)
     last = [status.run.attempt(status.attempt) for status in again if status]
     orphans.end({str(attempt.dir) for attempt in last if "process" in (attempt.job() or {}) and not attempt.outcome()})
 
 
 def _claim_job(job: Job, folder: Path, next_job: str | None, submission: Submission, lost: set[str]) -> ClaimedJob:
-    """`lost` gains the runs that another shell claimed first. What waits for them is left to that shell too."""
+    """Write a job's folder, and claim an attempt of each of its runs.
+
+    A run that another shell claimed first is added to `lost`, and the runs that wait for it are left to that shell too.
+    """
     folder.mkdir()
     job.snapshot.write()
     kept.keep(folder, {run.id: code_of(run.spec) for run in job.runs})
@@ -114,7 +119,7 @@ def _claim_job(job: Job, folder: Path, next_job: str | None, submission: Submiss
     attempts: list[list[Attempt]] = [[] for _ in job.tasks]
     for task, runs in enumerate(job.tasks):
         for run in runs:
-            # The number that follows what `status` saw: of two shells that saw the same, only one gets it.
+            # Two shells that saw the same last attempt ask for the same number, and only one gets it.
             number = earlier.attempt + 1 if (earlier := submission.earlier.get(run.id)) else 1
             own: Claim = {
                 **shared,
@@ -134,7 +139,7 @@ def _claim_job(job: Job, folder: Path, next_job: str | None, submission: Submiss
 
 
 def _hub_variables(job: Job) -> dict[str, str]:
-    """The variables by which the ranks find the models and data sets that the checks found."""
+    """Return the variables by which the ranks find the same models and data sets as the checks did."""
     # A site may hide the submitter's environment from the job.
     carried = {name: os.environ[name] for name in HUB_VARIABLES if name in os.environ}
     cluster, reads = job.spec.cluster, {name for run in job.runs for name in run.spec.action.reads}
@@ -151,6 +156,7 @@ def _hub_variables(job: Job) -> dict[str, str]:
 
 
 def _claim_run(planned: PlannedRun, number: int, claim: Claim, job_folder: Path) -> Attempt | None:
+    """Claim a run's next attempt, and write its spec. Return None if another shell claimed it first."""
     run = planned.run
     if attempt := run.add_attempt(number, claim):
         files.write_text(run.spec_file, dump_spec(planned.spec))
@@ -166,7 +172,7 @@ def _claim_run(planned: PlannedRun, number: int, claim: Claim, job_folder: Path)
 
 @commands.waiting_out_outages()
 def queue_on_slurm(jobs: Sequence[ClaimedJob]) -> list[str | None]:
-    """All are queued, or none. Returns their ids, with None for a job that the one before it will queue."""
+    """Queue all the jobs or none, and return their ids. A job that the one before it will queue has None."""
     job_ids: dict[Path, str] = {}
     try:
         seal = None
@@ -193,7 +199,10 @@ def queue_on_slurm(jobs: Sequence[ClaimedJob]) -> list[str | None]:
 
 
 def start_in_background(job: ClaimedJob) -> subprocess.Popen[bytes]:
-    """In a session of its own, so that it outlives the shell and gets Ctrl-C only when that is passed on."""
+    """Start a local job's supervisor.
+
+    It has a session of its own, so that it outlives the shell, and gets Ctrl-C only when that is passed on.
+    """
     supervisor, worker = (
         entry_command(sys.executable, job.job.snapshot.dir, name) for name in ("supervisor", "worker")
     )

@@ -71,6 +71,7 @@ def _show_differences(first: str, script: str) -> None:
 
 
 def _request(job: Job) -> str:
+    """Describe what a job asks for: its nodes, GPUs, time and queue."""
     placement = job.placement
     if job.spec.cluster.scheduler == "local":
         return "on this machine"
@@ -171,6 +172,7 @@ def show_skipped(submission: Submission) -> None:
 
 
 def show_taken(submission: Submission, claimed: int) -> None:
+    """Say how many runs another shell submitted first."""
     if taken := sum(len(job.runs) for job in submission.jobs) - claimed:
         print(f"Skipping {counted(taken, 'run')} that another shell has just submitted.")
 
@@ -202,11 +204,13 @@ def show_queued(submission: Submission, jobs: Sequence[ClaimedJob], job_ids: Seq
 
 
 def _hint(command: str, handle: str, root: Root, *more: str) -> str:
+    """Return a command about `handle` for the user to paste, with the site and the root where they are needed."""
     where = site_overrides() + ([] if root == _default_root() else ["--root", str(root.dir)])
     return command_line(command, *filter(None, [handle]), *more, *where)
 
 
 def show_ends(final: Sequence[Status], handle: str, report: Reporter | None = None) -> None:
+    """Print how the runs ended, and the commands that may follow."""
     if report and (len(final) > 1 or "sets" in final[0].run.metrics()):
         report(final)
         print(f"\nFor a page with plots: {_hint('report', handle, final[0].run.root, '--html', 'report.html')}")

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 
 def as_tree(after: Mapping[str, Sequence[str]]) -> dict[str, str]:
-    """Give the ids in the order of a tree, each with the branch to draw before it.
+    """Return the ids in the order of a tree, each with the branch to draw before it.
 
-    A run that waits for several hangs from the last of them.
+    A run that waits for several is drawn below the last of them.
     """
     places = {run_id: place for place, run_id in enumerate(after)}
     children: dict[str | None, list[str]] = {}

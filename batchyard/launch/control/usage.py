@@ -40,7 +40,7 @@ class Charge:
     spent: float = 0
     failed: float = 0
     repeated: float = 0
-    # If it runs to its time limit, and if it also uses all its requeues.
+    # What it may still cost if it runs to its time limit, and if it also uses all its requeues.
     queued: float = 0
     queued_with_requeues: float = 0
 
@@ -94,6 +94,7 @@ def _specs_of_jobs(root: Root, entries: Sequence[LedgerEntry]) -> dict[str, Plan
 def _accounted(
     root: Root, entries: Sequence[LedgerEntry], specs: dict[str, PlannedSpec], notes: list[str]
 ) -> dict[JobKey, list[Allocation]]:
+    """Ask Slurm for the allocations of each job's tasks. Where it cannot be asked, add the reason to `notes`."""
     job_ids: dict[str | None, set[str]] = defaultdict(set)
     for entry in entries:
         if spec := specs.get(entry.job):
@@ -125,14 +126,14 @@ def _from_run_folders(entries: Sequence[LedgerEntry]) -> list[Allocation]:
 def _divide_cost(
     allocation: Allocation, spec: PlannedSpec, inside: Sequence[LedgerEntry], of_task: Sequence[LedgerEntry]
 ) -> Iterator[Charge]:
-    """Divide an allocation's cost among the attempts in it, by their times. One that started none was wasted."""
+    """Divide an allocation's cost among the attempts in it, by their times. With no attempt, it counts as failed."""
     width = max(entry.width for entry in of_task)
     placement = shared_node(spec.placement, width) if width > 1 else spec.placement
     cost = allocation_cost(
         spec.cluster, placement, allocation.seconds, allocation.gpus_per_node, allocation.memory_gb_per_node
     )
     if not inside:
-        # Unless it is only just starting its first.
+        # A job that is only just starting its first attempt has not failed.
         is_over = time.time() - allocation.start - allocation.seconds > 2 * _CLOCK_SECONDS or of_task[0].failed
         yield Charge(of_task[0].run_id, of_task[0].name, spec.cluster, spent=cost, failed=cost * is_over)
     weights = [max(entry.seconds, 1e-3) for entry in inside]
@@ -148,6 +149,7 @@ def _width_of(job_folder: Path) -> int:
 
 
 def _future_cost(status: Status, spec: PlannedSpec, width: int) -> Charge:
+    """Return the most that a pending or running run may still cost."""
     attempt, limit = status.run.attempt(status.attempt), 60 * (spec.placement.minutes or 0)
     began = allocation_of(attempt) if status.state == "running" else None
     left = max(0, limit - (time.time() - began)) if began else limit
