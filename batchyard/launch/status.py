@@ -179,7 +179,7 @@ def _warnings(attempt: Attempt, claim: Claim, progress: Progress) -> list[str]:
     if attempt.number > 1:
         blamed = excluded_nodes((attempt.run.root.dir / claim["job"]).parent).get(attempt.run.id, ())
         found += [f"ranks kept failing on node {node}, which is avoided where others will do" for node in blamed]
-    return found
+    return attempt.run.warnings() + found
 
 
 def _is_submitting(claim: Claim) -> bool:

@@ -1,6 +1,7 @@
 """A loss that explodes is noticed, and noise is not."""
 
 import itertools
+import json
 import random
 
 import pytest
@@ -86,6 +87,11 @@ def test_a_rate_far_too_high_stops_the_run_until_that_is_overruled(cli, user, jo
     assert_stopped_with_its_last_good_checkpoint(folder)
     before, good = losses(folder), Run(folder).last_good_step()
 
+    (warning,) = json.loads(cli("status", "--json").stdout)[0]["warnings"]
+    assert "the loss diverged" in warning
+    cli("clean", "--yes")
+    assert {path.name for path in folder.glob("checkpoints/*")} == {f"checkpoint-{good}", f"checkpoint-{len(before)}"}
+
     assert "stops again as it starts" in cli("resume", folder.name, status=1).stderr
     assert losses(folder) == before
 
@@ -94,6 +100,9 @@ def test_a_rate_far_too_high_stops_the_run_until_that_is_overruled(cli, user, jo
     cli("resume", folder.name, "recovery.stop_diverged=false", "trainer.save_steps=4")
     assert result(folder)["steps"] == 18 and "the loss diverged" in Run(folder).warnings()[0]
     assert {path.name for path in folder.glob("checkpoints/*")} == {f"checkpoint-{step}" for step in (good, 16, 18)}
+    for command in ("status", "report"):
+        shown = cli(command, folder.name)
+        assert "the loss diverged" in shown.stdout + shown.stderr
 
 
 @pytest.mark.slowest

@@ -158,6 +158,8 @@ def _of_run(status: Status, is_sound: Callable[[Path], bool] = is_whole) -> Iter
             spare |= dict.fromkeys(broken, "damaged or unfinished")
     # Where the spec is lost, any of them may be meant to stay.
     kept = [folder for step, folder in saved_checkpoints(run).items() if not spec or spec.trainer.keeps(step)]
+    if (before_rise := run.last_good_step()) is not None:
+        kept.append(run.model_at(before_rise))
     for folder, why in spare.items():
         if folder not in kept:
             yield Leftover.of(folder, why, _checkpoints_files(folder, is_ours))
