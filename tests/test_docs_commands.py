@@ -54,6 +54,7 @@ def project(user, monkeypatch, cli):
         user.write(f"{stem}.en", english)
         user.write(f"{stem}.hr", croatian)
     user.write("test.txt", croatian)
+    shutil.copy(REPO / "data_tools/samples/hr-text.txt", user.cwd / "wiki.hr.txt")
     # Not the pages on sites: their profiles name real hosts.
     for page in ("docs/scores.md", "docs/pipelines.md", "docs/scripts.md", "docs/extending.md"):
         manual.write_named_blocks(user, page)
@@ -71,7 +72,7 @@ def filled_in(words):
     run = {"resume": format_1.STOPPED, "compare": format_1.SCORED}.get(words[0], format_1.FINISHED)
     names = {"RUN@STEP": f"{format_1.STOPPED}@6", "RUN": run}
     names |= {"SWEEP": sweep, "BASELINE": BASELINE, "BASE_MODEL": "tiny"}
-    names |= {"chain": sweep} if words[0] == "status" else {}
+    names |= dict.fromkeys(("chain", "mt-recipe"), sweep) if words[0] in ("status", "report") else {}
     words = [re.sub(rf"\b({'|'.join(names)})\b", lambda match: names[match[1]], word) for word in words]
     return [found for word in words for found in ("*" in word and glob.glob(word)) or [word]]  # noqa: PTH207
 

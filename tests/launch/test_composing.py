@@ -45,8 +45,13 @@ def values(specs, key):
 def test_every_shipped_option_composes(planned):
     for group, options in Composer().groups.items():
         specs = planned("experiment=mt-train", f"{group}=glob(*)")
-        # An experiment may be a sweep.
-        assert len(set(values(specs, "experiment")) if group == "experiment" else specs) == len(options) > 0
+        if group == "experiment":
+            # An experiment may be a sweep, or a pipeline, whose runs have names and experiments of their own.
+            pipelines = {name for name in options if Composer().base({"experiment": name}).get("pipeline")}
+            assert set(values(specs, "experiment")) - {None} == set(options) - pipelines
+            assert values(specs, "name").count("test-prefer") == len(pipelines) == 2
+        else:
+            assert len(specs) == len(options) > 0
     assert len(Composer().groups["deepspeed"]) == 7
 
 
