@@ -34,7 +34,7 @@ _KEPT_NAMES = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SBATCH_RESERVATI
 
 
 class SlurmError(Exception):
-    """Carries Slurm's own words."""
+    """Carries Slurm's own arguments."""
 
 
 class Unanswered(SlurmError):
@@ -101,12 +101,12 @@ def call(
     A variable given as None is left out of the command's environment. `once` is for a request that must not take
     effect twice. The accounting is never waited for, since some sites have none.
     """
-    words = [command[0], *([f"--clusters={cluster}"] if cluster else []), *command[1:]]
+    arguments = [command[0], *([f"--clusters={cluster}"] if cluster else []), *command[1:]]
     env = {name: value for name, value in {**_clean_environment(), **(variables or {})}.items() if value is not None}
     asks_controller = not command[0].startswith("sacct")
     while True:
         try:
-            output = _run(words, script, cwd, env, timeout)
+            output = _run(arguments, script, cwd, env, timeout)
             break
         except Unanswered as error:
             if once or not asks_controller:
@@ -118,11 +118,11 @@ def call(
     return output.removeprefix(f"CLUSTER: {cluster}\n")
 
 
-def _run(words: list[str], script: str, cwd: Path | None, env: dict[str, str], timeout: float) -> str:
-    program = words[0]
+def _run(arguments: list[str], script: str, cwd: Path | None, env: dict[str, str], timeout: float) -> str:
+    program = arguments[0]
     try:
         done = subprocess.run(
-            words,
+            arguments,
             input=script,
             cwd=cwd,
             env=env,
@@ -145,7 +145,7 @@ def _run(words: list[str], script: str, cwd: Path | None, env: dict[str, str], t
 
 
 def fields_of(text: str) -> dict[str, str]:
-    """Read scontrol's `Name=value` words. The first of a name counts: a user's comment or path comes later."""
+    """Read scontrol's `Name=value` arguments. The first of a name counts: a user's comment or path comes later."""
     return dict(reversed(re.findall(r"(\w+)=(\S*)", text)))
 
 
@@ -159,17 +159,8 @@ def cancel(job_ids: Sequence[str], cluster: str | None = None) -> None:
         call("scancel", *job_ids, cluster=cluster)
 
 
-def set_dependencies(terms: Mapping[str, Sequence[str]], cluster: str | None = None) -> None:
-    """Say for each pending job what it waits for."""
-    update_jobs("Dependency", terms, cluster)
-
-
 def update_jobs(field: str, values: Mapping[str, Sequence[str]], cluster: str | None = None) -> None:
     """Set a field that holds a list for each pending job. One scontrol reads all the lines."""
     lines = [f"update JobId={job_id} {field}={','.join(own)}\n" for job_id, own in values.items()]
     if lines:
         call("scontrol", script="".join(lines), cluster=cluster)
-
-
-def requeue(job_id: str) -> None:
-    call("scontrol", "requeue", job_id, once=True)

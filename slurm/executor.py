@@ -9,7 +9,6 @@ from pathlib import Path
 
 from submitit.slurm.slurm import SlurmExecutor
 
-from batchyard.runs.processes import user_name
 from batchyard.slurm import states
 from batchyard.slurm.commands import OUTAGE_SECONDS, SlurmError, Unanswered, call, cancel, pause_or_raise
 
@@ -45,9 +44,8 @@ def write_script(
         job_name=escaped.pop("job-name"),
         additional_parameters=escaped,
     )
-    return executor._make_submission_file_text(
-        "exec " + " \\\n    ".join(map(shlex.join, filter(None, command))), uid=""
-    )
+    lines = map(shlex.join, filter(None, command))
+    return executor._make_submission_file_text("exec " + " \\\n    ".join(lines), uid="")
 
 
 def submit(
@@ -66,7 +64,7 @@ def submit(
     own = os.environ.get("SLURM_ARRAY_JOB_ID") or os.environ.get("SLURM_JOB_ID")
 
     def accepted() -> list[str]:
-        return [job for job in map(str, states.jobs_from(job_folder, user_name(), task, cluster)) if job != own]
+        return [job for job in map(str, states.jobs_from(job_folder, task, cluster)) if job != own]
 
     for tries in itertools.count(1):
         try:

@@ -56,9 +56,8 @@ def check_passed_options(cluster: ClusterSpec, placement: Placement) -> Iterator
         elif cluster.mail and name.startswith("mail"):
             yield Problem(key, value, "cluster.mail sets this option", "Leave one of them out.", "managed-option")
         elif not re.fullmatch(r"[a-z][a-z0-9-]+", name):
-            yield Problem(
-                key, value, "not the long name of an sbatch option", "Write it like cluster.sbatch.mail-type."
-            )
+            fix = "Write it like cluster.sbatch.mail-type."
+            yield Problem(key, value, "not the long name of an sbatch option", fix)
     gres = str(cluster.sbatch.get("gres"))
     if (gpus := gpus_in_gres(gres)) and gpus != placement.gpus_per_node:
         reason, fix = f"the plan has {placement.gpus_per_node} GPUs a node", f"Set resources.gpus_per_node={gpus} too."
@@ -77,15 +76,16 @@ def _gpu_request(cluster: ClusterSpec, placement: Placement) -> str | None:
         return None
     kind = cluster.gpu_type or (placement.node and placement.node.gpu_type)
     count = gpus // placement.ranks_per_node if option == "gpus-per-task" else gpus
-    return "gpu:" * (option == "gres") + (f"{kind}:{count}" if kind else str(count))
+    request = f"{kind}:{count}" if kind else str(count)
+    return f"gpu:{request}" if option == "gres" else request
 
 
-def _constraint(queues: str, users: bool | str | None) -> str:
+def _constraint(of_queue: str, of_user: bool | str | None) -> str:
     """Ask for both the queue's features and the user's."""
-    if not isinstance(users, str) or users == queues:
-        return queues
+    if not isinstance(of_user, str) or of_user == of_queue:
+        return of_queue
     # Slurm reads & and | from left to right, and takes no parentheses within others.
-    return "&".join(f"({part})" if "|" in part and not set(part) & set("([") else part for part in (queues, users))
+    return "&".join(f"({part})" if "|" in part and not set(part) & set("([") else part for part in (of_queue, of_user))
 
 
 def sbatch_options(cluster: ClusterSpec, placement: Placement, warning_seconds: int) -> dict[str, str | int | bool]:

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from batchyard.runs.processes import user_name
 from batchyard.slurm.commands import SlurmError, call
 
 JobKey = tuple[str, int]
@@ -37,6 +38,11 @@ def job_key(job_folder: str | Path, task: int) -> JobKey:
     return str(job_folder).rpartition("/")[2], task
 
 
+def array_id(job_id: str) -> str:
+    """Return a job's id without its array index."""
+    return job_id.partition("_")[0]
+
+
 def _indices(text: str) -> Iterator[int]:
     """Read `7`, or `[1-3,9%2]` and `[0-20:2]` as Slurm writes the tasks that have not started."""
     for first, last, step in re.findall(r"(\d+)(?:-(\d+))?(?::(\d+))?", text.partition("%")[0]):
@@ -55,30 +61,33 @@ def parse_jobs(text: str) -> dict[JobKey, JobState]:
     return jobs
 
 
-def queued_jobs(users: Collection[str], cluster: str | None = None) -> dict[JobKey, JobState]:
-    """Jobs that are pending or running. This is the truth; sacct lags, and shows a requeued job's past."""
+def _squeue(users: Collection[str], detail: str, *options: str, cluster: str | None = None) -> str:
+    """List the users' jobs in the form that `parse_jobs` reads, with the format `detail` as each job's reason."""
     # Not --array, which leaves out the last task of a range such as 0-20:2.
-    command = ["squeue", "--noheader", "--all", f"--user={','.join(sorted(users))}", "--format=%i|%T|start=%S %r|%Z"]
-    return parse_jobs(call(*command, variables=_WHOLE_LISTS | EPOCH_TIMES, cluster=cluster))
+    command = ["squeue", "--noheader", "--all", f"--user={','.join(sorted(users))}", f"--format=%i|%T|{detail}|%Z"]
+    return call(*command, *options, variables=_WHOLE_LISTS | EPOCH_TIMES, cluster=cluster)
 
 
-def waiting_jobs(user: str, field: str = "%E") -> dict[JobKey, JobState]:
-    """Give the user's pending jobs, each with a field of squeue's as the reason: by default its dependency."""
-    command = ["squeue", "--noheader", "--all", f"--user={user}", "--states=PENDING", f"--format=%i|%T|{field}|%Z"]
-    return parse_jobs(call(*command, variables=_WHOLE_LISTS))
+def queued_jobs(users: Collection[str], cluster: str | None = None) -> dict[JobKey, JobState]:
+    """Return the users' pending and running jobs. Trust this over sacct, which lags and shows a requeued job's past."""
+    return parse_jobs(_squeue(users, "start=%S %r", cluster=cluster))
 
 
-def jobs_from(job_folder: Path, user: str, task: int, cluster: str | None) -> list[int]:
-    """Give the ids of the queued jobs from a folder that hold a task, the oldest first. An array has one id."""
-    command = ["squeue", "--noheader", "--all", f"--user={user}", "--format=%i|%T|%r|%Z"]
-    records = _RECORD.findall(call(*command, variables=_WHOLE_LISTS, cluster=cluster))
+def waiting_jobs() -> dict[JobKey, JobState]:
+    """Return this user's pending jobs, each with its dependency as its `reason`."""
+    return parse_jobs(_squeue([user_name()], "%E", "--states=PENDING"))
+
+
+def jobs_from(job_folder: Path, task: int, cluster: str | None) -> list[int]:
+    """Return the ids of the queued jobs from a folder that have this array task, the oldest first."""
+    records = _RECORD.findall(_squeue([user_name()], "%r", cluster=cluster))
     own = (record for record in records if job_key(record[-1], task) == job_key(job_folder, task))
     return sorted({int(job) for job, indices, *_ in own if task in _indices(indices or "0")})
 
 
 def ended_jobs(job_ids: Collection[str], cluster: str | None = None) -> dict[JobKey, JobState]:
     """What accounting remembers; nothing where a site has none."""
-    arrays = ",".join(sorted({job_id.partition("_")[0] for job_id in job_ids}))
+    arrays = ",".join(sorted(set(map(array_id, job_ids))))
     command = ["sacct", "--noheader", "--parsable2", "-X", f"--jobs={arrays}", "--format=JobID,State,Reason,WorkDir"]
     with contextlib.suppress(SlurmError):
         return parse_jobs(call(*command, timeout=20, variables=_WHOLE_LISTS, cluster=cluster))

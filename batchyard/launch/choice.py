@@ -43,9 +43,8 @@ def winner(root: Root, candidates: Iterable[str], metric: str) -> str | None:
     sign = {"max": 1, "min": -1}.get(direction) or metric_of(metric).sign
     figures = {run.id: value for run in runs if (value := finite(run.metrics().get(metric))) is not None}
     if not figures:
-        raise Refused(
-            Problem("", None, f"None of the {len(runs)} runs that best: chooses among has the figure {metric}")
-        )
+        reason = f"None of the {len(runs)} runs that best: chooses among has the figure {metric}"
+        raise Refused(Problem("", None, reason))
     return max(figures, key=lambda run_id: sign * figures[run_id])
 
 

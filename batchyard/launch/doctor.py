@@ -67,7 +67,7 @@ def _topic(problem: Problem) -> str:
     return "storage" if problem.key == "root" or problem.check in ("root", "disk-space") else "account"
 
 
-def _told(topic: str, problems: list[Problem], otherwise: str, *, was_tried: bool = True) -> Iterator[Finding]:
+def _findings(topic: str, problems: list[Problem], otherwise: str, *, was_tried: bool = True) -> Iterator[Finding]:
     """The problems, and unless one is more than a warning, what holds otherwise."""
     yield from (Finding(topic, problem.level, str(problem)) for problem in problems if problem.level != "note")
     if all(problem.level in ("warning", "note") for problem in problems):
@@ -76,11 +76,11 @@ def _told(topic: str, problems: list[Problem], otherwise: str, *, was_tried: boo
 
 def _account(spec: PlannedSpec, problems: list[Problem], *, is_accepted: bool) -> Iterator[Finding]:
     if spec.cluster.scheduler == "local":
-        yield from _told("account", problems, "None is needed.")
+        yield from _findings("account", problems, "None is needed.")
         return
     was_asked = is_accepted and "slurm" not in spec.skip_checks
     text = "Slurm accepts the job." if was_asked else "Whether Slurm accepts the job."
-    yield from _told("account", problems, text, was_tried=was_asked)
+    yield from _findings("account", problems, text, was_tried=was_asked)
     if accounts := commands.is_installed() and limits.of(spec.cluster.slurm_cluster).qos_by_account:
         listed = "; ".join(f"{account} (QOS {', '.join(names)})" for account, names in accounts.items())
         yield Finding("account", "ok", f"Your accounts: {listed}.")
@@ -90,7 +90,7 @@ def _storage(root: Path, problems: list[Problem]) -> Iterator[Finding]:
     if all(problem.level == "warning" for problem in problems):
         problems = [*problems, *try_writing(root)]
     text = f"{root} can be written, with {free_bytes(root) / 1e9:,.0f} GB free. Your quota may be less."
-    return _told("storage", problems, text)
+    return _findings("storage", problems, text)
 
 
 def _environment(spec: PlannedSpec, problems: list[Problem]) -> Iterator[Finding]:
@@ -98,8 +98,8 @@ def _environment(spec: PlannedSpec, problems: list[Problem]) -> Iterator[Finding
     # A check starts no other runtime, and pulls no image.
     is_left_to_job = container.image and (container.runtime not in LIKE_APPTAINER or "://" in container.image)
     if is_left_to_job or (cluster.scheduler == "slurm" and not commands.is_installed()):
-        return _told("environment", problems, "Only the job shows whether it has the packages.", was_tried=False)
-    return _told("environment", problems, "The software loads, and has the packages.")
+        return _findings("environment", problems, "Only the job shows whether it has the packages.", was_tried=False)
+    return _findings("environment", problems, "The software loads, and has the packages.")
 
 
 def _model(spec: PlannedSpec, stage_command: str) -> Iterator[Finding]:
@@ -109,9 +109,9 @@ def _model(spec: PlannedSpec, stage_command: str) -> Iterator[Finding]:
         if problem.key.startswith("model")
     ]
     if problems and not (problems := list(not_overruled(problems, spec.skip_checks))):
-        return _told("offline loading", [], "Its checks are overruled.", was_tried=False)
+        return _findings("offline loading", [], "Its checks are overruled.", was_tried=False)
     state = "can be downloaded, or is here" if spec.cluster.internet else "is here, whole"
-    return _told("offline loading", problems, f"{spec.model.name} {state}.")
+    return _findings("offline loading", problems, f"{spec.model.name} {state}.")
 
 
 def _run_job(submission: Submission) -> Iterator[Finding]:

@@ -36,9 +36,9 @@ def with_values(base: DictConfig, values: Sequence[str]) -> DictConfig:
     ConfigLoaderImpl._apply_overrides_to_config(parser.parse_overrides(list(values)), config)
     config.hydra.overrides.task.extend(values)
     naming = config.hydra.job.config.override_dirname
-    all_words = parser.parse_overrides([node._value() for node in config.hydra.overrides.task._content])
+    overrides = parser.parse_overrides([node._value() for node in config.hydra.overrides.task._content])
     config.hydra.job.override_dirname = get_overrides_dirname(
-        all_words, naming.exclude_keys, naming.item_sep, naming.kv_sep
+        overrides, naming.exclude_keys, naming.item_sep, naming.kv_sep
     )
     return config
 

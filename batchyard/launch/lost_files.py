@@ -75,7 +75,7 @@ def restore_model(run: Run) -> bool:
                     files.link_into(run.model_dir, path)
     except OSError as error:
         reason = f"{run.id} has lost its model, which cannot be put back from its checkpoint: {error.strerror}"
-        raise Refused(Problem("", None, reason, f"Make {run.dir} writable, with room for it.")) from None
+        raise Refused(Problem("", None, reason, f"Make {run.dir} writable, with enough disk space.")) from None
     return True
 
 

@@ -107,8 +107,8 @@ def check_contents(
         reason = f"The snapshot leaves out .env files and data over {_MOST_BYTES / 1e6:g} MB: {listed}"
         yield Problem("", None, reason, check="snapshot", level="warning")
     for name, content in contents.items():
-        for variable, secret in () if name.startswith("batchyard/") else secrets.items():
-            if os.fsencode(secret) in content:
+        for variable, secret in secrets.items():
+            if not name.startswith("batchyard/") and os.fsencode(secret) in content:
                 reason = f"{name.partition('/')[2]} holds the value of ${variable}, which the snapshot would copy"
                 yield Problem("", None, reason, "Read it from the environment instead.", "secrets")
 

@@ -137,8 +137,8 @@ class Checkpoints:
 
     def _find_damage(self, folder: Path, checksums: dict[str, list[int]] | None) -> str:
         found = [] if checksums else [f"{_MANIFEST} is missing or unreadable"]
-        for name in sorted(checksums or {})[self.context.rank :: self.context.world_size]:
-            if checksums and (damage := _damage_of(folder / name, checksums[name])):
+        for name, expected in sorted((checksums or {}).items())[self.context.rank :: self.context.world_size]:
+            if damage := _damage_of(folder / name, expected):
                 found.append(f"{name} {damage}")
         return ", ".join(sorted({damage for part in self.context.peers.gather(found) for damage in part}))
 

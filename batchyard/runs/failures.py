@@ -57,7 +57,7 @@ def explain(
     headline = story.partition("\n")[0].removesuffix(": ")[:300]
     if disk_full:
         cause = "the disk is full, or its quota of bytes or files is"
-        return "error", f"{cause}. Free some room, then resume: earlier checkpoints are whole."
+        return "error", f"{cause}. Free some disk space, then resume: earlier checkpoints are whole."
     if _FILE_TOO_LARGE.search(story) and (limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) > 0:
         cause = f"a file could not be written, and none may exceed {limit / 1e6:,.1f} MB here (ulimit -f)"
         return "error", f"{cause}. Raise that where you submit, then resume: earlier checkpoints are whole."

@@ -2,9 +2,9 @@
 
 import re
 
-_WORDS = re.compile(r"OutOfMemoryError|^MemoryError|out of memory|can't allocate memory", re.M)
+_MESSAGES = re.compile(r"OutOfMemoryError|^MemoryError|out of memory|can't allocate memory", re.M)
 
 
 def is_out_of_memory(text: str) -> bool:
     """Of an exception's text, a program's output, or the reason that was recorded for either."""
-    return bool(_WORDS.search(text))
+    return bool(_MESSAGES.search(text))

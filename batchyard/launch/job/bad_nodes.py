@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from batchyard.runs import files, processes
+from batchyard.runs import files
 from batchyard.runs.folder import Attempt, excluded_nodes, exclusion_mark
 from batchyard.runs.outcome import Outcome
 from batchyard.slurm import commands, executor, states, this_job
@@ -62,13 +62,13 @@ def sbatch_options(job_folder: Path) -> list[str]:
     return [_option(job_folder, nodes)] if nodes else []
 
 
-def keep_siblings_away(job_folder: Path) -> None:
+def exclude_for_pending_jobs(job_folder: Path) -> None:
     """Exclude the blamed nodes for the submission's pending jobs. One that is missed leaves them as it starts."""
     if not excluded_nodes(job_folder.parent):
         return
     with contextlib.suppress(commands.SlurmError):
         folders, lists = files.names_in(job_folder.parent), {}
-        for (name, _), job in states.waiting_jobs(processes.user_name()).items():
+        for (name, _), job in states.waiting_jobs().items():
             if name in folders and (nodes := of_submission(folder := job_folder.with_name(name))):
                 lists[job.id] = [*_excluded_by_user(folder), *nodes]
         commands.update_jobs("ExcNodeList", lists)

@@ -15,6 +15,7 @@ from batchyard.hpc_tech.ranks import Rank
 from batchyard.launch.job import worker
 from batchyard.runs.context import recorded_stop_signal
 from batchyard.runs.folder import Attempt
+from batchyard.runs.orphans import ATTEMPT_VARIABLE
 
 _POLL_SECONDS = 2
 _LONGEST_POLL_SECONDS = 10
@@ -23,14 +24,14 @@ _POLLS_A_SECOND = 250
 
 
 def main(arguments: list[str]) -> int:
-    attempt = Attempt(Path(os.environ[worker.ATTEMPT_VARIABLE]))
+    attempt = Attempt(Path(os.environ[ATTEMPT_VARIABLE]))
     ranks = (Rank.from_launcher(os.environ[worker.LAUNCHER_VARIABLE]) or Rank()).world_size
     pause = min(max(_POLL_SECONDS, ranks / _POLLS_A_SECOND), _LONGEST_POLL_SECONDS)
-    threading.Thread(target=_obey_records, args=(attempt, pause), daemon=True).start()
+    threading.Thread(target=_forward_recorded_signals, args=(attempt, pause), daemon=True).start()
     return worker.main(arguments)
 
 
-def _obey_records(attempt: Attempt, pause: float) -> None:
+def _forward_recorded_signals(attempt: Attempt, pause: float) -> None:
     """Send this process each signal that the supervisor writes down, and end it once the attempt has ended."""
     sent = None
     while not attempt.outcome():

@@ -1,6 +1,7 @@
 """Let Slurm do the waiting: the dependency of each job on the jobs that hold the runs before its own."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -8,7 +9,6 @@ from pathlib import Path
 from batchyard.launch.job import bad_nodes
 from batchyard.launch.job.manifest import Manifest
 from batchyard.launch.status import Status, statuses
-from batchyard.runs import processes
 from batchyard.runs.folder import Attempt, Root, Run
 from batchyard.slurm import commands, executor, states
 
@@ -18,21 +18,19 @@ def dependencies_of(tasks: Sequence[Sequence[Run]]) -> list[list[str]]:
     needs = [_needs(task) for task in tasks]
     awaited = {run for task in needs for own in task for run in own if not run.is_completed()}
     holders = {status.run: status for status in statuses(list(awaited)) if status.is_active and status.job_id}
-    manifests: dict[str, Manifest] = {}
+    read_manifest = functools.cache(Manifest.read)
 
-    def neighbours(status: Status) -> set[Run]:
-        claim = status.run.latest_claim()
+    def runs_in_its_task(status: Status) -> set[Run]:
+        root, claim = status.run.root, status.run.latest_claim()
         assert claim is not None
-        if claim["job"] not in manifests:
-            manifests[claim["job"]] = Manifest.read(status.run.root.dir / claim["job"])
-        return set(map(status.run.root.run, manifests[claim["job"]].lanes[claim["lane"]]))
+        return set(map(root.run, read_manifest(root.dir / claim["job"]).lanes[claim["lane"]]))
 
     def terms(task: list[set[Run]]) -> list[str]:
         needed_by_all = set.intersection(*task) if task else set()
         jobs = {holders[run].job_id: holders[run] for own in task for run in own if run in holders}
         # A job fails if any of its runs does. Only if that dooms this whole task may Slurm drop it unstarted.
         return sorted(
-            f"{'afterok' if neighbours(one) <= needed_by_all else 'afterany'}:{job}" for job, one in jobs.items()
+            f"{'afterok' if runs_in_its_task(one) <= needed_by_all else 'afterany'}:{job}" for job, one in jobs.items()
         )
 
     return list(map(terms, needs))
@@ -50,12 +48,13 @@ def submit_tasks(folder: Path, tasks: Mapping[int, Sequence[Attempt]], variables
     """Queue these tasks of a job, each behind the jobs that it waits for. Returns the job's id."""
     manifest, options = Manifest.read(folder), bad_nodes.sbatch_options(folder)
     if len(tasks) < len(manifest.lanes):
-        options.append(f"--array={','.join(map(str, tasks))}" + f"%{manifest.throttle}" * bool(manifest.throttle))
-    waiting = dependencies_of([[attempt.run for attempt in task] for task in tasks.values()])
-    is_alike = all(terms == waiting[0] for terms in waiting)
+        throttle = f"%{manifest.throttle}" if manifest.throttle else ""
+        options.append(f"--array={','.join(map(str, tasks))}{throttle}")
+    dependencies = dependencies_of([[attempt.run for attempt in task] for task in tasks.values()])
+    is_alike = all(terms == dependencies[0] for terms in dependencies)
     # An array has one dependency at first, so it waits for the whole of each job until its tasks get their own.
-    whole = sorted({f"afterany:{_array_of(term.partition(':')[2])}" for terms in waiting for term in terms})
-    options += executor.waiting_for(waiting[0] if is_alike else whole)
+    whole = sorted({f"afterany:{states.array_id(term.partition(':')[2])}" for terms in dependencies for term in terms})
+    options += executor.waiting_for(dependencies[0] if is_alike else whole)
     first, (attempt, *_) = next(iter(tasks.items()))
     cluster = claim.get("slurm_cluster") if (claim := attempt.claim()) else None
     job_id = executor.submit(folder, *options, variables=variables, task=first, cluster=cluster)
@@ -65,20 +64,14 @@ def submit_tasks(folder: Path, tasks: Mapping[int, Sequence[Attempt]], variables
             attempt.write("job", {"id": task_id})
     if not is_alike:
         with contextlib.suppress(commands.SlurmError):
-            commands.set_dependencies(dict(zip(task_ids, waiting, strict=True)), cluster)
+            commands.update_jobs("Dependency", dict(zip(task_ids, dependencies, strict=True)), cluster)
     return job_id
-
-
-def _array_of(job_id: str) -> str:
-    return job_id.partition("_")[0]
 
 
 def move_waiting_jobs(root: Root, job_id: str, runs: Collection[Run]) -> None:
     """Point the jobs that wait for this one at its follow-on. One that is missed starts, and queues itself again."""
-    names_it = re.compile(rf":{_array_of(job_id)}(?!\d)")
-    waiting = {
-        key: job for key, job in states.waiting_jobs(processes.user_name()).items() if names_it.search(job.reason)
-    }
+    names_it = re.compile(rf":{states.array_id(job_id)}(?!\d)")
+    waiting = {key: job for key, job in states.waiting_jobs().items() if names_it.search(job.reason)}
     folders = {name: found for name, _ in waiting if (found := next(root.sweeps_dir.glob(f"*/{name}"), None))}
     manifests = {name: Manifest.read(folder) for name, folder in folders.items()}
     tasks = {
@@ -91,4 +84,4 @@ def move_waiting_jobs(root: Root, job_id: str, runs: Collection[Run]) -> None:
     # Another job that they wait for may be handing over at the same time, and the last to write must know of both.
     written = None
     while (current := dict(zip(tasks, dependencies_of(list(tasks.values())), strict=True))) != written:
-        commands.set_dependencies(written := current)
+        commands.update_jobs("Dependency", written := current)

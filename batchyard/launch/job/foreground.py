@@ -13,8 +13,9 @@ from batchyard.hpc_tech.secrets import secret_values
 from batchyard.launch.job import policy, worker
 from batchyard.launch.job.records import record_start
 from batchyard.runs.folder import Attempt
-from batchyard.runs.orphans import ended_with_this_process
+from batchyard.runs.orphans import ATTEMPT_VARIABLE, ended_with_this_process
 from batchyard.runs.outcome import Outcome
+from batchyard.slurm.commands import call
 from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.storage import load_spec
 
@@ -60,7 +61,7 @@ class Launcher:
     @classmethod
     def detect(cls) -> "Launcher | None":
         # What a rank's own command or an interactive shell inherits does not make it a rank.
-        if worker.ATTEMPT_VARIABLE in os.environ:
+        if ATTEMPT_VARIABLE in os.environ:
             return None
         names = ["torchrun", "openmpi", "mpich"] + ([] if "SLURM_PTY_PORT" in os.environ else ["slurm"])
         ranks = {name: Rank.from_launcher(name) for name in names}
@@ -70,9 +71,8 @@ class Launcher:
         try:
             from mpi4py import MPI
         except ImportError:
-            raise Refused(
-                Problem("", None, "Under mpiexec, batchyard needs mpi4py", "Install the mpi extra.")
-            ) from None
+            reason = "Under mpiexec, batchyard needs mpi4py"
+            raise Refused(Problem("", None, reason, "Install the mpi extra.")) from None
         world = MPI.COMM_WORLD
         if world.size != self.rank.world_size:
             reason = f"mpi4py sees {world.size} of the {self.rank.world_size} ranks"
@@ -83,8 +83,6 @@ class Launcher:
         os.environ.setdefault("MASTER_PORT", str(world.bcast(free_port())))
 
     def _meet_through_slurm(self) -> None:
-        from batchyard.slurm.commands import call
-
         hosts = call("scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]).split()
         self.ranks_per_node = self.rank.world_size // len(hosts)
         os.environ.setdefault("MASTER_ADDR", hosts[0])

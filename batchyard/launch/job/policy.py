@@ -42,13 +42,13 @@ def max_requeues(spec: PlannedSpec) -> int:
 
 def conclude(attempt: Attempt, spec: PlannedSpec, seen: Outcome | None = None, *, supervised: bool = True) -> Outcome:
     """Record how an attempt ended. `seen` is what only the supervisor can know, such as a kill or a hang."""
-    outcome = _located(_judge(attempt, spec, seen), attempt, spec)
+    outcome = _with_node(_judge(attempt, spec, seen), attempt, spec)
     RollCall(attempt).close()
     own = scripts.take_result(attempt, is_done=outcome.kind == "done") if spec.shell_line else {}
     if outcome.kind == "done":
         files.write_json(attempt.run.result_file, {"metrics": (attempt.read("metrics") or {}) | own})
     elif supervised and outcome.kind in ("stopped", "fault"):
-        outcome = _with_decision(outcome, attempt, spec)
+        outcome = _decide_on_next_attempt(outcome, attempt, spec)
     attempt.release_reserve()
     attempt.end(dataclasses.replace(outcome, time=time.time()))
     return outcome
@@ -72,7 +72,7 @@ def _judge(attempt: Attempt, spec: PlannedSpec, seen: Outcome | None) -> Outcome
     return seen or cause or Outcome("fault", "its node went down, or its job was killed without warning")
 
 
-def _located(outcome: Outcome, attempt: Attempt, spec: PlannedSpec) -> Outcome:
+def _with_node(outcome: Outcome, attempt: Attempt, spec: PlannedSpec) -> Outcome:
     """Give a fault the node of its rank, or the job's only one."""
     if outcome.kind != "fault" or outcome.node or spec.cluster.scheduler != "slurm":
         return outcome
@@ -90,16 +90,18 @@ def _history(attempt: Attempt) -> list[Attempt]:
     return [earlier for earlier in attempt.run.attempts() if earlier.claim() == claim]
 
 
+def _allocations_used(attempt: Attempt) -> set[float | None]:
+    return {allocation_of(earlier) for earlier in _history(attempt) if earlier.has_started()}
+
+
 def may_leave(attempt: Attempt, spec: PlannedSpec) -> bool:
-    """Say whether a run may have another job after this one."""
-    allocations = {allocation_of(earlier) for earlier in _history(attempt) if earlier.has_started()}
-    return len(allocations | {THIS_ALLOCATION}) <= max_requeues(spec)
+    """Return whether the run may have another job after this one."""
+    return len(_allocations_used(attempt) | {THIS_ALLOCATION}) <= max_requeues(spec)
 
 
 def requeues_left(attempt: Attempt, spec: PlannedSpec, *, is_running: bool) -> int:
     """Count the jobs that a run may still have after the one that is running or pending."""
-    allocations = {allocation_of(earlier) for earlier in _history(attempt) if earlier.has_started()}
-    return max(0, max_requeues(spec) + is_running - len(allocations))
+    return max(0, max_requeues(spec) + is_running - len(_allocations_used(attempt)))
 
 
 def _counted_faults(outcome: Outcome, attempt: Attempt, spec: PlannedSpec) -> list[Outcome]:
@@ -114,11 +116,12 @@ def _counted_faults(outcome: Outcome, attempt: Attempt, spec: PlannedSpec) -> li
     return [fault for _, fault in faults if fault.node not in left]
 
 
-def _with_decision(outcome: Outcome, attempt: Attempt, spec: PlannedSpec) -> Outcome:
+def _decide_on_next_attempt(outcome: Outcome, attempt: Attempt, spec: PlannedSpec) -> Outcome:
     stop = attempt.read("stop")
     if outcome.kind == "stopped" and (stop == "user" or spec.cluster.scheduler == "local"):
         return outcome
-    history, faults = _history(attempt), _counted_faults(outcome, attempt, spec) if outcome.kind == "fault" else []
+    history = _history(attempt)
+    faults = _counted_faults(outcome, attempt, spec) if outcome.kind == "fault" else []
     allocations = len(set(map(allocation_of, history)))
     leaves_allocation = outcome.kind == "stopped" or allocation_of(attempt) != THIS_ALLOCATION
 
@@ -143,12 +146,11 @@ def _with_decision(outcome: Outcome, attempt: Attempt, spec: PlannedSpec) -> Out
 
 def _stalls(history: list[Attempt]) -> int:
     """How many of the latest attempts saved nothing beyond the attempts before them."""
-    best = max(
-        (earlier.progress().get("saved_step", 0) for earlier in history[0].run.attempts() if earlier not in history),
-        default=0,
-    )
-    stalls = 0
+    before = (earlier for earlier in history[0].run.attempts() if earlier not in history)
+    stalls, best = 0, max((earlier.progress().get("saved_step", 0) for earlier in before), default=0)
     for attempt in history:
-        saved = attempt.progress().get("saved_step", 0)
-        stalls, best = 0 if saved > best else stalls + (attempt.read("stop") == "time"), max(best, saved)
+        if (saved := attempt.progress().get("saved_step", 0)) > best:
+            stalls, best = 0, saved
+        elif attempt.read("stop") == "time":
+            stalls += 1
     return stalls

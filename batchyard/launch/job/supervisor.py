@@ -43,7 +43,7 @@ def main(arguments: list[str]) -> int:
 
 
 @contextlib.contextmanager
-def _shielded() -> Iterator[None]:
+def _sigterm_blocked() -> Iterator[None]:
     """Slurm's SIGTERM may be yet to reach this node, and must not kill the Slurm commands that are started in here."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     try:
@@ -81,21 +81,21 @@ class Supervisor:
     def run(self) -> int:
         if self.manifest.mails:
             mail.turn_off()
-        while self._take_turn() and not self.on_slurm and not self.cause:
+        while self._run_round() and not self.on_slurm and not self.cause:
             pass
         if self.on_slurm:
-            self._come_back()
-        for attempt in self.task.unfinished() if self.cause == "cancelled" else ():
-            attempt.end(Outcome("cancelled", policy.STOP_REASONS["cancelled"]))
-        if self.manifest.next_job:
-            with _shielded():
+            self._continue_in_another_job()
+        if self.cause == "cancelled":
+            for attempt in self.task.unfinished():
+                attempt.end(Outcome("cancelled", policy.STOP_REASONS["cancelled"]))
+        with _sigterm_blocked():
+            if self.manifest.next_job:
                 queue_next_job(self.folder, self._hidden_variables())
-        if self.manifest.mails:
-            with _shielded():
+            if self.manifest.mails:
                 mail.send_if_all_is_over(self.folder)
         return int(self.has_failures)
 
-    def _take_turn(self) -> bool:
+    def _run_round(self) -> bool:
         """Run as many runs as fit side by side, with their follow-ups. Returns whether there were any."""
         self._handle_signals()
         for attempt in self.task.unfinished():
@@ -109,7 +109,7 @@ class Supervisor:
             self._handle_signals()
             if time.monotonic() - looked_at >= 1:
                 looked_at = time.monotonic()
-                self._look_after_all()
+                self._check_all()
             for watch in [watch for watch in self.watches if watch.has_ended()]:
                 self._finish(watch)
         return started
@@ -162,17 +162,17 @@ class Supervisor:
         if outcome.kind != "done":
             watch.note(outcome.describe() + ("; it will go on." if outcome.goes_on else "."))
         self.has_failures |= outcome.kind != "done" and not outcome.goes_on
-        if outcome.kind == "fault" and outcome.node:
-            bad_nodes.keep_siblings_away(self.folder)
         if outcome.kind == "fault":
+            if outcome.node:
+                bad_nodes.exclude_for_pending_jobs(self.folder)
             self._start(attempt.run, watch.slot)
         running = [other.attempt.run for other in self.watches]
         if not outcome.goes_on and (follow_up := self.task.next_follow_up(attempt.run, running)):
             self._start(follow_up, watch.slot)
 
-    def _look_after_all(self) -> None:
+    def _check_all(self) -> None:
         for watch in self.watches:
-            watch.look_after()
+            watch.check_health()
             margin = watch.seconds_to_stop + policy.warning_seconds(watch.spec) / 2
             if not self.cause and time.monotonic() + margin >= self.ends_at and self._is_time_really_up(margin):
                 self._stop_all("time")
@@ -195,7 +195,7 @@ class Supervisor:
             elif number != signal.SIGUSR2 and not self.is_terminated:
                 self._on_termination()
 
-    @_shielded()
+    @_sigterm_blocked()
     def _on_termination(self) -> None:
         """Slurm kills this process within seconds, so what must outlive it is arranged first."""
         self._stop_all(self.cause or "signal", tell_ranks=False)
@@ -205,7 +205,7 @@ class Supervisor:
         if fate in ("timeout", "preempted", "node_fail"):
             # Past its time limit, a run that saves nothing would only start over.
             doomed = [watch.attempt.run for watch in self.watches if fate == "timeout" and not watch.attempt.progress()]
-            doomed = self.task.with_those_after(doomed)
+            doomed = self.task.with_dependents(doomed)
             if any(attempt.run not in doomed for attempt in self.task.unfinished()):
                 self._submit_follow_on()
 
@@ -214,27 +214,26 @@ class Supervisor:
         for watch in self.watches:
             watch.stop(cause, tell_ranks=tell_ranks)
 
-    def _come_back(self) -> None:
-        self.task.look_outside()
+    def _continue_in_another_job(self) -> None:
+        self.task.refresh_awaited()
         unfinished = list(self.task.unfinished())
         # Slurm would requeue even a job that has just been cancelled.
         self._handle_signals()
         if not unfinished or self.has_successor or self.cause == "cancelled" or self._drop_if_chains_are_forbidden():
             return
-        # A requeued job could not be told to wait for others.
-        may_start = any(self.task.is_ready(attempt.run) for attempt in unfinished)
-        # Nor could it be given more nodes to avoid.
+        # A requeued job can be given neither a dependency nor more nodes to exclude, so those take a new job.
+        may_start = self._is_any_ready(unfinished)
         may_requeue = may_start and not self.is_terminated and not bad_nodes.of_submission(self.folder)
         if not (may_requeue and load_spec(unfinished[0].run.spec_file).cluster.requeue and self._requeue()):
             self._submit_follow_on()
 
-    @_shielded()
+    @_sigterm_blocked()
     def _requeue(self) -> bool:
         """Ask Slurm to run this job again. Returns False if a follow-on job is needed instead."""
         # Asking first waits out an outage, after which Slurm may end the job for its time limit.
         if (fate := this_job.fate()) == "running":
             try:
-                commands.requeue(this_job.job_id())
+                commands.call("scontrol", "requeue", this_job.job_id(), once=True)
                 return True
             except commands.SlurmError as error:
                 print(f"Slurm did not confirm the requeue: {error}")
@@ -256,22 +255,20 @@ class Supervisor:
         self.has_failures = True
         return True
 
-    @_shielded()
+    @_sigterm_blocked()
     def _submit_follow_on(self) -> None:
         self.has_successor = True
         if self._drop_if_chains_are_forbidden():
             return
-        in_array = "SLURM_ARRAY_TASK_ID" in os.environ
+        index, in_array = this_job.array_index(), "SLURM_ARRAY_TASK_ID" in os.environ
         attempts, terms = list(self.task.unfinished()), [f"afterany:{this_job.job_id()}"]
         try:
-            if attempts and not any(self.task.is_ready(attempt.run) for attempt in attempts):
+            if attempts and not self._is_any_ready(attempts):
                 terms += self._awaited_jobs(attempts)
-            options = [*executor.waiting_for(terms), *([f"--array={this_job.array_index()}"] if in_array else [])]
+            options = [*executor.waiting_for(terms), *([f"--array={index}"] if in_array else [])]
             options += bad_nodes.sbatch_options(self.folder)
-            job_id = executor.submit(
-                self.folder, *options, variables=self._hidden_variables(), task=this_job.array_index()
-            )
-            job_id += f"_{this_job.array_index()}" if in_array else ""
+            job_id = executor.submit(self.folder, *options, variables=self._hidden_variables(), task=index)
+            job_id += f"_{index}" if in_array else ""
         except commands.SlurmError as error:
             self.has_failures = True
             for attempt in attempts:
@@ -284,10 +281,13 @@ class Supervisor:
         except commands.SlurmError as error:
             print(f"The jobs that wait for this one were not told of its follow-on: {error}")
 
+    def _is_any_ready(self, attempts: Sequence[Attempt]) -> bool:
+        return any(self.task.is_ready(attempt.run) for attempt in attempts)
+
     def _awaited_jobs(self, attempts: Sequence[Attempt]) -> list[str]:
         """This job has started before the runs that it waits for have completed."""
         (terms,) = dependencies_of([[attempt.run for attempt in attempts]])
-        if not terms and not any(self.task.is_ready(attempt.run) for attempt in attempts):
+        if not terms and not self._is_any_ready(attempts):
             raise commands.SlurmError("the runs that it waits for have no job")
         return terms
 

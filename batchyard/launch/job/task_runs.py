@@ -22,16 +22,16 @@ class TaskRuns:
         for run, claim in claims.items():
             if follows := claim.get("follows"):
                 self._heads[run] = self._heads.get(first := self.root.run(follows), first)
-        self.look_outside()
+        self.refresh_awaited()
 
     def _holds(self, claim: Claim | None) -> bool:
         return bool(claim and claim["job"].endswith(self._folder.name))
 
-    def look_outside(self) -> None:
+    def refresh_awaited(self) -> None:
         """Find which of the runs that this task waits for are still going on in other jobs."""
         outside = {run for own in self._after.values() for run in own} - self._after.keys()
         found = statuses([run for run in outside if not run.is_completed()])
-        self._going_on = {status.run for status in found if status.is_active}
+        self._active_elsewhere = {status.run for status in found if status.is_active}
 
     def open_attempt(self, run: Run) -> Attempt | None:
         """The run's latest attempt, if this job holds it and there is more to do. Drops one that waits in vain."""
@@ -42,7 +42,7 @@ class TaskRuns:
         if (outcome and not outcome.goes_on) or attempt.cancel_requested():
             return None
         for first in self._after.get(run, ()):
-            if not (first in self._going_on or first.is_completed() or self.open_attempt(first)):
+            if not (first in self._active_elsewhere or first.is_completed() or self.open_attempt(first)):
                 attempt.end(Outcome("cancelled", dropped_for(first.id)))
                 return None
         return attempt
@@ -57,18 +57,18 @@ class TaskRuns:
     def is_ready(self, run: Run) -> bool:
         return all(first.is_completed() for first in self._after.get(run, ()))
 
-    def with_those_after(self, runs: Sequence[Run]) -> list[Run]:
+    def with_dependents(self, runs: Sequence[Run]) -> list[Run]:
         found = list(runs)
         for later, own in self._after.items():
-            found += [later] if any(first in found for first in own) else []
+            if any(first in found for first in own):
+                found.append(later)
         return found
 
     def next_follow_up(self, ended: Run, running: Sequence[Run]) -> Run | None:
         """They take turns in the place of the run that they follow."""
         chain = (run for run, head in self._heads.items() if head == self._heads.get(ended, ended))
-        return next(
-            (run for run in chain if run not in running and self.open_attempt(run) and self.is_ready(run)), None
-        )
+        waiting = (run for run in chain if run not in running and self.open_attempt(run))
+        return next(filter(self.is_ready, waiting), None)
 
     def next_attempt(self, last: Attempt) -> Attempt | None:
         claim = last.claim()

@@ -18,6 +18,7 @@ from batchyard.launch.job.signals import QUIET_WARNING, STACK_SIGNAL
 from batchyard.runs import processes, scripts
 from batchyard.runs.failures import OUT_OF_MEMORY_FIX
 from batchyard.runs.folder import Attempt, Progress
+from batchyard.runs.orphans import ATTEMPT_VARIABLE
 from batchyard.runs.outcome import Outcome
 from batchyard.runs.roll_call import RollCall
 from batchyard.slurm import this_job
@@ -48,15 +49,15 @@ class Watch:
         self._killed = self._has_failed = False
         self._progress: Progress = {}
         self._progress_at = time.monotonic()
-        self._family: set[psutil.Process] = set()
-        self._messengers: list[subprocess.Popen[bytes]] = []
+        self._descendants: set[psutil.Process] = set()
+        self._scancels: list[subprocess.Popen[bytes]] = []
         (roll_call := RollCall(attempt)).open()
         self._connection = ConnectionWatch(roll_call, spec, on_slurm=self._through_srun)
         self._processes = self._start(command, manifest)
 
     def _start(self, command: Sequence[str], manifest: Manifest) -> list[subprocess.Popen[bytes]]:
         placement = self.spec.placement
-        env = {**manifest.env, worker.ATTEMPT_VARIABLE: str(self.attempt.dir)}
+        env = {**manifest.env, ATTEMPT_VARIABLE: str(self.attempt.dir)}
         env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         if self._through_srun:
             if placement.nodes > 1:
@@ -68,9 +69,8 @@ class Watch:
                 return [subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)]
         if manifest.width > 1 and placement.node:
             env |= gpu_slot_env(self.slot, placement.node.vendor)
-        ranks = start_ranks(
-            command, placement.ranks, env | {worker.LAUNCHER_VARIABLE: "submitit"}, self.attempt.job_log
-        )
+        env[worker.LAUNCHER_VARIABLE] = "submitit"
+        ranks = start_ranks(command, placement.ranks, env, self.attempt.job_log)
         if manifest.width > 1 and (share := len(cores := sorted(os.sched_getaffinity(0))) // manifest.width):
             os.sched_setaffinity(ranks[0].pid, cores[self.slot * share : (self.slot + 1) * share])
         return ranks
@@ -102,7 +102,7 @@ class Watch:
 
     def kill(self) -> None:
         self._killed = True
-        self._remember_family()
+        self._track_descendants()
         # srun takes its tasks with it on SIGTERM, and would leave them behind on SIGKILL.
         self._signal(signal.SIGTERM if self._through_srun else signal.SIGKILL)
 
@@ -112,13 +112,12 @@ class Watch:
             self._on_failure(statuses)
         if None not in statuses:
             # Slurm may name this cause only once the whole step has ended.
-            if any(statuses) and _SLURM_OUT_OF_MEMORY.search(self._srun_said()):
-                self.seen = Outcome(
-                    "error", f"out of memory on the host. Raise resources.memory_gb. {OUT_OF_MEMORY_FIX}"
-                )
-            processes.send(self._family, signal.SIGKILL)
-            for messenger in self._messengers:
-                messenger.kill()
+            if any(statuses) and _SLURM_OUT_OF_MEMORY.search(self._srun_output()):
+                fix = f"Raise resources.memory_gb. {OUT_OF_MEMORY_FIX}"
+                self.seen = Outcome("error", f"out of memory on the host. {fix}")
+            processes.send(self._descendants, signal.SIGKILL)
+            for scancel in self._scancels:
+                scancel.kill()
             return True
         if self._kill_at is not None and time.monotonic() >= self._kill_at and not self._killed:
             self.kill()
@@ -131,10 +130,10 @@ class Watch:
             if not self.is_stopping or self.attempt.progress().get("phase", "starting") == "starting":
                 self._kill_in(_AFTER_FAILURE_SECONDS if self._through_srun else 0)
 
-    def look_after(self) -> None:
+    def check_health(self) -> None:
         """The slower part of watching, done about once a second."""
-        self._remember_family()
-        if _SRUN_ENDING.search(self._srun_said()):
+        self._track_descendants()
+        if _SRUN_ENDING.search(self._srun_output()):
             # srun itself would give ranks that are stuck in a collective all of KillWait.
             self._on_failure([])
         if self.attempt.run.attempt(self.attempt.number + 1).dir.exists():
@@ -144,7 +143,7 @@ class Watch:
             self.stop("cancelled")
         if (progress := self.attempt.progress()) != self._progress:
             self._progress, self._progress_at = progress, time.monotonic()
-        if self.seen is None and (hang := self._connection.fault() or self._silence()):
+        if self.seen is None and (hang := self._connection.fault() or self._hang()):
             self.seen = hang
             self._signal(STACK_SIGNAL)
             processes.send(() if self._through_srun else scripts.still_training(self.attempt), STACK_SIGNAL)
@@ -152,7 +151,7 @@ class Watch:
             self._signal_ranks(signal.SIGCONT)
             self._kill_in(_FOR_STACKS_SECONDS)
 
-    def _silence(self) -> Outcome | None:
+    def _hang(self) -> Outcome | None:
         if not (limit := self._quiet_limit()) or time.monotonic() - self._progress_at <= limit:
             return None
         doing = self._progress.get("phase", "starting") or f"after step {self._progress.get('step')}"
@@ -170,24 +169,22 @@ class Watch:
     def _explain_exit(self, statuses: list[int | None]) -> Outcome | None:
         reported = {report.rank for report in self.attempt.reports()}
         if self._through_srun:
-            log = self._srun_said()
+            log = self._srun_output()
             endings = [(int(rank), how) for rank, how in _SRUN_ENDING.findall(log)]
             if not endings:
                 return Outcome("fault", f"srun failed: {(log.strip().splitlines() or ['no message'])[-1]}")
         else:
             endings = [(rank, _ending(status)) for rank, status in enumerate(statuses) if status]
         # A rank's peers end because it did, and those that can say so have reported.
-        rank, how = next(
-            ((rank, how) for rank, how in endings if rank not in reported and not (reported and how == "Terminated")),
-            (None, ""),
-        )
-        if rank is None:
-            return None
-        if how.startswith("Exited"):
-            return Outcome("error", f"{how.lower()} before it could report; the log may say why", rank)
-        return Outcome("fault", f"its process died ({how})", rank)
+        for rank, how in endings:
+            if rank in reported or (reported and how == "Terminated"):
+                continue
+            if how.startswith("Exited"):
+                return Outcome("error", f"{how.lower()} before it could report; the log may say why", rank)
+            return Outcome("fault", f"its process died ({how})", rank)
+        return None
 
-    def _srun_said(self) -> str:
+    def _srun_output(self) -> str:
         return self.attempt.job_log.read_text(errors="replace") if self._through_srun else ""
 
     def _kill_in(self, seconds: float) -> None:
@@ -200,15 +197,17 @@ class Watch:
     def _signal_ranks(self, number: signal.Signals) -> None:
         # srun passes few signals on, and answers SIGTERM by killing its tasks at once.
         if self._through_srun:
-            self._messengers.append(this_job.signal_steps(number))
+            self._scancels.append(this_job.signal_steps(number))
         else:
             self._signal(number)
 
-    def _remember_family(self) -> None:
+    def _track_descendants(self) -> None:
         """What a rank has started would be out of reach once that rank is killed. Slurm sees to its own tasks."""
         if not self._through_srun:
-            self._family = {child for child in self._family if child.is_running()}
-            self._family.update(*(processes.descendants(rank.pid) for rank in self._processes if rank.poll() is None))
+            self._descendants = {child for child in self._descendants if child.is_running()}
+            self._descendants.update(
+                *(processes.descendants(rank.pid) for rank in self._processes if rank.poll() is None)
+            )
 
 
 def _ending(status: int) -> str:

@@ -27,9 +27,10 @@ from batchyard.hpc_tech.ranks import Rank, drop_second_gpu_filter, free_port, no
 from batchyard.hpc_tech.secrets import secret_values
 from batchyard.launch.job.signals import STACK_SIGNAL, StopSignals
 from batchyard.launch.own_code.kept import require_unchanged
-from batchyard.runs import failures, files, orphans, processes, scripts
+from batchyard.runs import failures, files, processes, scripts
 from batchyard.runs.context import Context
 from batchyard.runs.folder import Attempt
+from batchyard.runs.orphans import ATTEMPT_VARIABLE
 from batchyard.runs.outcome import Outcome
 from batchyard.runs.roll_call import RollCall, Stage
 from batchyard.spec.errors import Interrupted, Refused, RunError
@@ -38,7 +39,6 @@ from batchyard.spec.memo import remembering
 from batchyard.spec.spec import PlannedSpec
 from batchyard.spec.storage import load_spec
 
-ATTEMPT_VARIABLE = orphans.ATTEMPT_VARIABLE
 LAUNCHER_VARIABLE = "BATCHYARD_LAUNCHER"
 _STOPPED = "it was told to stop"
 
@@ -120,7 +120,8 @@ def _run_action(spec: PlannedSpec, context: Context) -> None:
     require_unchanged(context.attempt, spec)
     action = _import_action(spec, context)
     # Accelerate would import DeepSpeed at the first save, which may have only the grace time before preemption.
-    with hidden(*("deepspeed",) * (_runs_our_model(spec) and spec.deepspeed.config is None)), context.as_current():
+    unused = ["deepspeed"] if _runs_our_model(spec) and spec.deepspeed.config is None else []
+    with hidden(*unused), context.as_current():
         metrics = action(spec.with_users_classes(), context) or {}
     if not isinstance(metrics, Mapping):
         raise RunError(f"{spec.action.run} returned a {type(metrics).__name__}. Return a dict of metrics, or None.")
@@ -150,7 +151,7 @@ def _import_action(spec: PlannedSpec, context: Context) -> Callable[..., Any]:
 
 
 def _describe_failure(error: BaseException, spec: PlannedSpec, context: Context) -> Outcome:
-    failed_at, disk_full = time.time(), failures.is_disk_full(error, context.run_dir)
+    attempt, failed_at, disk_full = context.attempt, time.time(), failures.is_disk_full(error, context.run_dir)
     if disk_full:
         failures.free_disk_space(context)
     redactor = Redactor(secret_values(spec.cluster.secrets))
@@ -161,13 +162,9 @@ def _describe_failure(error: BaseException, spec: PlannedSpec, context: Context)
         print(f"error: {reason}", file=sys.stderr, flush=True)
         context.flush()
     # Ending a job kills its ranks' children and breaks their connections. A real bug will show again in the next start.
-    if not disk_full and (context.is_being_ended() or _has_stopped_peer(context.attempt)):
+    if not disk_full and (context.is_being_ended() or any(peer.kind == "stopped" for peer in attempt.reports())):
         return Outcome("stopped", reason, context.rank, time.time())
     return Outcome(kind, reason, context.rank, failed_at)
-
-
-def _has_stopped_peer(attempt: Attempt) -> bool:
-    return any(report.kind == "stopped" for report in attempt.reports())
 
 
 def _set_environment(spec: PlannedSpec, rank: Rank, attempt: Attempt) -> None:

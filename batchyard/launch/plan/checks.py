@@ -58,9 +58,8 @@ def check_runs(runs: Sequence[PlannedRun]) -> Iterator[Problem]:
             yield in_entry(run.entry, problem) if run.entry else problem
     for key in _SAME_FOR_ALL:
         if len({operator.attrgetter(key)(run.spec) for run in runs}) > 1:
-            yield Problem(
-                key, None, "must be the same for all points of a sweep or a pipeline", "Submit them separately."
-            )
+            reason = "must be the same for all points of a sweep or a pipeline"
+            yield Problem(key, None, reason, "Submit them separately.")
 
 
 def check_skipped_names(specs: Sequence[PlannedSpec]) -> Iterator[Problem]:

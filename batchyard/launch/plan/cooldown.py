@@ -30,7 +30,7 @@ def branch_off(spec: Spec, point: Point, earlier: Mapping[str, PlannedSpec]) -> 
     """Fill in a cooldown's spec. The earlier run wins over config files, and the command line over both."""
     parent = _parent(spec, earlier)
     sections = {
-        name: _with_typed(name, getattr(parent, name), getattr(spec, name), point)
+        name: _with_overrides(name, getattr(parent, name), getattr(spec, name), point)
         for name in ("model", "trainer", "peft", "deepspeed", "generation")
     }
     if "deepspeed" in point:
@@ -45,7 +45,9 @@ def branch_off(spec: Spec, point: Point, earlier: Mapping[str, PlannedSpec]) -> 
     is_alike = all(getattr(data, key) == getattr(parent.data, key) for key in _FOR_SAME_TASK[:-1])
     keeps_prompt = is_alike and not any(key.partition(".")[0] == "prompt" for key in point)
     sections |= {"data": data, "prompt": parent.prompt if keeps_prompt else spec.prompt}
-    sections |= {name: getattr(parent, name) for name in ("metrics", "metric_models") if not _typed(name, point)}
+    sections |= {
+        name: getattr(parent, name) for name in ("metrics", "metric_models") if not _is_overridden(name, point)
+    }
     return spec.model_copy(update=sections)
 
 
@@ -66,12 +68,12 @@ def _parent(spec: Spec, earlier: Mapping[str, PlannedSpec]) -> PlannedSpec:
     return parent
 
 
-def _typed(key: str, point: Point) -> bool:
+def _is_overridden(key: str, point: Point) -> bool:
     return any(given == key or given.startswith(f"{key}.") for given in point)
 
 
-def _with_typed(name: str, inherited: _S, own: _S, point: Point) -> _S:
-    return inherited.model_copy(update={key: value for key, value in own if _typed(f"{name}.{key}", point)})
+def _with_overrides(name: str, inherited: _S, own: _S, point: Point) -> _S:
+    return inherited.model_copy(update={key: value for key, value in own if _is_overridden(f"{name}.{key}", point)})
 
 
 def _refuse_changes(parent: PlannedSpec, sections: Mapping[str, Any]) -> None:
@@ -109,7 +111,7 @@ def _with_schedule(trainer: TrainerSpec, parent: TrainerSpec, spec: Spec) -> Tra
 def _data(own: DataSpec, theirs: DataSpec, point: Point) -> DataSpec:
     is_default = (own.path or "").startswith(SAMPLE_PREFIX) and not own.random_examples
     if is_default and not point.keys() & {"data", "data.path"}:
-        return _with_typed("data", theirs, own, point)
+        return _with_overrides("data", theirs, own, point)
     keys = (*_FOR_ANY_DATA, *(_FOR_SAME_TASK if own.task in ("auto", theirs.task) else ()))
     unset = (key for key in keys if getattr(own, key) == getattr(DataSpec(), key) and f"data.{key}" not in point)
     return own.model_copy(update={key: getattr(theirs, key) for key in unset})

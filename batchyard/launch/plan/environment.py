@@ -101,17 +101,17 @@ def ranks_versions(spec: PlannedSpec) -> dict[str, str] | None:
         return None
     if staged := staged_of(spec):
         return staged.versions
-    python, _ = try_out(spec.cluster, ranks_python(spec))
+    python, _ = probe_software(spec.cluster, ranks_python(spec))
     return {**python.versions, "python": python.version} if python else {}
 
 
-def try_out(cluster: ClusterSpec, python: str | None) -> tuple["Interpreter | None", list[Problem]]:
+def probe_software(cluster: ClusterSpec, python: str | None) -> tuple["Interpreter | None", list[Problem]]:
     """Run the job's own lines on this machine, and ask the ranks' Python what it has."""
-    return _try_out(cluster.software.model_dump_json(), python, *setup_outside_jobs(cluster))
+    return _probe_software(cluster.software.model_dump_json(), python, *setup_outside_jobs(cluster))
 
 
 @remembered
-def _try_out(software_json: str, python: str | None, *setup: str) -> tuple["Interpreter | None", list[Problem]]:
+def _probe_software(software_json: str, python: str | None, *setup: str) -> tuple["Interpreter | None", list[Problem]]:
     from batchyard.hpc_tech.staging.interpreter import examine
     from batchyard.hpc_tech.staging.shell import ScriptFailed, Shell
 
@@ -130,7 +130,7 @@ def _try_out(software_json: str, python: str | None, *setup: str) -> tuple["Inte
     if not python or (container.image and (container.runtime not in LIKE_APPTAINER or "://" in container.image)):
         return None, problems
     try:
-        words = container_command(container, [])[0] if container.image else []
-        return examine(Shell(), lines, python, words), problems
+        prefix = container_command(container, [])[0] if container.image else []
+        return examine(Shell(), lines, python, prefix), problems
     except ScriptFailed as error:
         return None, [*problems, Problem(_KEY, None, f"its Python does not start: {error}", check="software")]

@@ -20,7 +20,7 @@ _ALWAYS = (
     "placement.node.gpu", "cluster.gpu_type",
 )  # fmt: skip
 # A file counts by its content, not its place: each key here is left out once the other stands for it.
-_STOOD_FOR = {
+_REPLACED_BY_CONTENT = {
     "model.name": "fingerprints.model",
     "model.tokenizer": "fingerprints.tokenizer",
     "prompt.name": "prompt.templates",
@@ -72,12 +72,12 @@ def _identity(spec: PlannedSpec) -> keys.Tree:
         values["format_version"] = spec.format_version
     if "data" in spec.fingerprints and "data" in values:
         values["data"] = {key: value for key, value in without_places(spec.data).items() if key in values["data"]}
-    stood_for = dict(_STOOD_FOR)
+    replaced = dict(_REPLACED_BY_CONTENT)
     for name, section in spec.sections.items():
-        stood_for |= {f"{name}.{key}": f"{name}.{content}" for key, content in section.READ_INTO.items()}
-        stood_for |= {f"{name}.{key}": f"fingerprints.{content}" for key, content in section.FINGERPRINTED.items()}
+        replaced |= {f"{name}.{key}": f"{name}.{content}" for key, content in section.READ_INTO.items()}
+        replaced |= {f"{name}.{key}": f"fingerprints.{content}" for key, content in section.FINGERPRINTED.items()}
         values = functools.reduce(keys.without, (f"{name}.{key}" for key in section.OUTSIDE_ID), values)
-    for place, content in stood_for.items():
+    for place, content in replaced.items():
         # A run's id also says how its model came about, which an evaluation reports on.
         if keys.get(values, content) and (place != "model.name" or Path(str(spec.model.name)).is_absolute()):
             values = keys.without(values, place)

@@ -70,7 +70,7 @@ def _check_chains(jobs: Sequence[Job]) -> Iterator[Problem]:
         if queue is None or queue.chaining:
             continue
         if any(list(follow_up_depths(task).values()).count(0) > job.width for task in job.tasks):
-            reason = "this queue forbids chains of jobs, and the sweep needs several turns"
+            reason = "this queue forbids chains of jobs, and the sweep needs several jobs in a row"
             yield Problem("cluster.qos", queue.qos, reason, "Submit fewer points.", "chaining")
         elif any(other.placement.queue == queue for other in before):
             reason = "this queue forbids chains of jobs, and these runs wait for each other"
@@ -98,7 +98,7 @@ def _test_only(job: Job) -> Iterator[Problem]:
     except commands.SlurmError as error:
         cluster, placement, message = job.spec.cluster, job.placement, str(error)
         # The first part names the limit; the rest lists all that it might have been.
-        key = next((key for words, key in _BLAMED_KEYS.items() if re.search(words, message.split(";")[0], re.I)), "")
+        key = next((key for text, key in _BLAMED_KEYS.items() if re.search(text, message.split(";")[0], re.I)), "")
         if key == "resources.gpus_per_node" and cluster.gpu_type:
             key = "cluster.gpu_type"
         queue = placement.queue

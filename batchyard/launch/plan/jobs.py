@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from batchyard.hpc_tech.billing import job_cost
 from batchyard.hpc_tech.placement import shared_node
@@ -65,10 +66,10 @@ class Job:
 
 def follow_up_depths(task: Sequence[PlannedRun]) -> dict[str, int]:
     """Give for each run how many others of the task it follows. One that follows none needs a turn of its own."""
-    links: dict[str, int] = {}
+    depths: dict[str, int] = {}
     for run in task:
-        links[run.id] = links.get(run.follows or "", -1) + 1
-    return links
+        depths[run.id] = depths.get(run.follows or "", -1) + 1
+    return depths
 
 
 def lay_out(runs: Sequence[PlannedRun], *, ask_slurm: bool) -> list[Job]:
@@ -113,10 +114,8 @@ def _job_within(group: _Group, most_tasks: int) -> Job:
 
 def _must_defer(groups: Sequence[_Group], ask_slurm: bool) -> bool:
     """Whether jobs wait for each other, and a queue has no room for them all but enough for one to queue the next."""
-    specs, ids = (
-        [group[0][0].spec for group in groups],
-        {run.id for group in groups for chain in group for run in chain},
-    )
+    specs = [group[0][0].spec for group in groups]
+    ids = {run.id for group in groups for chain in group for run in chain}
     waits = [any(not ids.isdisjoint(chain[0].after) for chain in group) for group in groups]
     # A job hands on its environment, and its key to the sealed credentials.
     handed_on = {spec.cluster.model_dump_json(include={"software", "env", "secrets", "sbatch"}) for spec in specs}
@@ -124,7 +123,8 @@ def _must_defer(groups: Sequence[_Group], ask_slurm: bool) -> bool:
         return False
     needed = Counter[_Queue]()
     for spec, does_wait in zip(specs, waits, strict=True):
-        needed[_queue_of(spec)] += 1 + (not does_wait and not spec.cluster.requeue)
+        # A job that starts at once and may not requeue needs a second place, for its follow-on job.
+        needed[_queue_of(spec)] += 1 if does_wait or spec.cluster.requeue else 2
     free = {_queue_of(spec): found[0] - found[1] for spec in specs if (found := _submit_limit(spec, ask_slurm))}
     return any(free[queue] < needed[queue] for queue in free) and min(free.values()) >= 2
 
@@ -144,9 +144,8 @@ def sample_jobs(runs: Sequence[PlannedRun]) -> list[Job]:
 def _request_of(spec: PlannedSpec) -> object:
     if spec.cluster.scheduler == "local":
         return "local"
-    return spec.model_dump_json(
-        include={"cluster": True, "placement": True, "sweep": {"throttle", "share_node"}, "action": {"code"}}
-    ), (warning_seconds(spec), max_requeues(spec))
+    keys: Any = {"cluster": True, "placement": True, "sweep": {"throttle", "share_node"}, "action": {"code"}}
+    return spec.model_dump_json(include=keys), warning_seconds(spec), max_requeues(spec)
 
 
 def _queue_of(spec: PlannedSpec) -> _Queue:
@@ -183,10 +182,8 @@ def _most_tasks(
 
 
 def _job(chains: list[list[PlannedRun]], tasks: int, width: int) -> Job:
-    turns = [
-        [run for chain in chains[start : start + width] for run in chain] for start in range(0, len(chains), width)
-    ]
-    by_task = [[run for turn in turns[task::tasks] for run in turn] for task in range(tasks)]
+    rounds = [chains[start : start + width] for start in range(0, len(chains), width)]
+    by_task = [[run for one in rounds[task::tasks] for chain in one for run in chain] for task in range(tasks)]
     first = chains[0][0]
     spec, cluster = first.spec, first.spec.cluster
     snapshot = snapshot_of(frozenset(run.spec.action.code for chain in chains for run in chain), Path(spec.root))

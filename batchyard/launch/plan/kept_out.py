@@ -44,7 +44,7 @@ class KeptOut:
         names = dict.fromkeys([*(own if isinstance(own, list) else [own]), *map(Typed, added)])
         return dataclasses.replace(entry, tree=keys.with_value(entry.tree, "data.exclude", list(names)))
 
-    def look_at(self, runs: Sequence[PlannedRun]) -> bool:
+    def find_overlaps(self, runs: Sequence[PlannedRun]) -> bool:
         """Compare each test set with the data of the runs before it. Returns whether more is now kept out."""
         by_id, before = {run.id: run for run in runs}, len(self.warnings)
         for test in (run for run in runs if run.spec.action.scores and "overlap" not in run.spec.skip_checks):

@@ -13,7 +13,7 @@ from batchyard.launch.compose.sweep import refuse_too_many
 from batchyard.launch.plan.best import deciding_metric
 from batchyard.launch.plan.kept_out import KeptOut
 from batchyard.launch.plan.planned import Plan, PlannedRun, label_of, swept_keys
-from batchyard.launch.plan.runs import chosen_run, up_to, with_others
+from batchyard.launch.plan.runs import chosen_run, specs_up_to, with_added_runs
 from batchyard.launch.plan.specs import SpecPlanner
 from batchyard.spec.data import INPUT_KEYS
 from batchyard.spec.errors import Problem, Refused, has_error
@@ -36,7 +36,7 @@ def add_pipeline(plan: Plan, points: Sequence[Point], specs: SpecPlanner) -> Non
     entries, kept_out = entries_of(points, specs.composer), KeptOut()
     # Keeping a test set out of a run changes its id, and so the ids of all that follow.
     own = _Pipeline(specs, kept_out).plan(entries)
-    while not has_error(own.problems) and kept_out.look_at(own.runs):
+    while not has_error(own.problems) and kept_out.find_overlaps(own.runs):
         own = _Pipeline(specs, kept_out).plan(entries)
     known = {run.id for run in plan.runs}
     plan.runs += [run for run in own.runs if run.id not in known]
@@ -93,6 +93,7 @@ class _Pipeline:
     ) -> _Node | None:
         values: dict[str, Any] = {key: entry.point[key] for key in swept if key in entry.point}
         for name, node in taken.items():
+            # A key that an earlier run has swept to another value is prefixed with that run's name.
             own = node.swept.items()
             values = {f"{name}.{key}" if values.get(key, one) != one else key: one for key, one in own} | values
         given = {f"from:{name}": node.run for name, node in taken.items()}
@@ -105,7 +106,7 @@ class _Pipeline:
             for reference in entry.references:
                 _check_reference(reference, sources[str(reference)][1])
             ids = {text: run.id for text, (run, _) in sources.items()}
-            earlier = {key: one for run, spec in sources.values() for key, one in up_to(run, spec).items()}
+            earlier = {key: one for run, spec in sources.values() for key, one in specs_up_to(run, spec).items()}
             if (spec := self._specs.new_spec(entry.tree_with(ids), entry.point, problems, earlier)) is None:
                 return None
             if spec.model.random_weights and spec.model.run_name in earlier:
@@ -114,9 +115,8 @@ class _Pipeline:
         ordered = [run_id for name in entry.after for run_id in self._runs[name]]
         after = dict.fromkeys([*(run.id for sources in cases.values() for run, _ in sources.values()), *ordered])
         run = chosen_run(Choice(metric, specs), label_of(values), list(after), ordered)
-        runs, run = with_others(
-            self._specs, dataclasses.replace(run, entry=entry.name), entry.tree, entry.point, problems
-        )
+        run = dataclasses.replace(run, entry=entry.name)
+        runs, run = with_added_runs(self._specs, run, entry.tree, entry.point, problems)
         lineage = {name: run_id for node in taken.values() for name, run_id in node.lineage.items()}
         return _Node(run, lineage | {entry.name: run.id}, values, runs)
 

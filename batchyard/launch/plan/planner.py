@@ -1,4 +1,4 @@
-"""Turn a command's words into a plan."""
+"""Turn a command's overrides into a plan."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from batchyard.launch.compose.pipeline import split_pipelines
 from batchyard.launch.compose.sweep import expand
 from batchyard.launch.plan.identity import run_id
 from batchyard.launch.plan.planned import Plan, PlannedRun, label_of, swept_keys
-from batchyard.launch.plan.runs import with_others
+from batchyard.launch.plan.runs import with_added_runs
 from batchyard.launch.plan.specs import SpecPlanner
 from batchyard.spec.errors import Problem, Refused
 
@@ -16,8 +16,8 @@ class Planner(SpecPlanner):
     def __init__(self, composer: Composer | None = None) -> None:
         super().__init__(composer or Composer())
 
-    def plan(self, words: Sequence[str]) -> Plan:
-        points = expand(words, self.composer)
+    def plan(self, overrides: Sequence[str]) -> Plan:
+        points = expand(overrides, self.composer)
         single, pipelines = split_pipelines(points, self.composer)
         plan, swept = Plan(), swept_keys(single)
         plan.add_sweep((point, self._runs_of(point, swept, plan.problems)) for point in single)
@@ -36,7 +36,7 @@ class Planner(SpecPlanner):
             if (spec := self.new_spec(tree, point, problems, {})) is None:
                 return []
             run = PlannedRun(run_id(spec), spec, label_of({key: point[key] for key in swept if key in point}))
-            return with_others(self, run, tree, point, problems)[0]
+            return with_added_runs(self, run, tree, point, problems)[0]
         except Refused as refusal:
             problems += refusal.problems
             return []

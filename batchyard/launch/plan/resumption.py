@@ -14,7 +14,7 @@ from batchyard.launch.compose.sweep import parse_overrides
 from batchyard.launch.job.manifest import submitted_from
 from batchyard.launch.plan.planned import Plan, PlannedRun
 from batchyard.launch.plan.planner import Planner
-from batchyard.launch.plan.runs import up_to
+from batchyard.launch.plan.runs import specs_up_to
 from batchyard.runs import files
 from batchyard.runs.folder import Run
 from batchyard.spec import keys
@@ -33,11 +33,11 @@ _CHANGEABLE = (
 _PER_SUBMISSION = ("placement", "fingerprints", "environments", "wait", "dry_run", "fresh", "then")
 
 
-def plan_resumption(runs: Sequence[Run], words: Sequence[str]) -> Plan:
+def plan_resumption(runs: Sequence[Run], overrides: Sequence[str]) -> Plan:
     """The runs come after those that they wait for."""
     planner, plan = Planner(), Plan()
     composer, planned = planner.composer, dict[str, PlannedRun]()
-    all_changes, names = _read_changes(words, composer), set[str | None]()
+    all_changes, names = _read_changes(overrides, composer), set[str | None]()
     for run in runs:
         stored, claim = chosen_spec(run), run.latest_claim()
         names.add(name := run.name(claim) or stored.name)
@@ -52,7 +52,7 @@ def plan_resumption(runs: Sequence[Run], words: Sequence[str]) -> Plan:
             tree = _moved(tree, stored.root, run.root.dir) | {"root": str(run.root.dir)}
         tree |= {key: composer.compose(groups).get(key) for key in groups}
         after = tuple(claim["after"]) if claim else ()
-        earlier = {key: spec for one in after if one in planned for key, spec in up_to(planned[one]).items()}
+        earlier = {key: spec for one in after if one in planned for key, spec in specs_up_to(planned[one]).items()}
         spec = planner.spec_of(apply_values(tree, changes), plan.problems, earlier)
         if spec is None:
             continue
@@ -64,9 +64,8 @@ def plan_resumption(runs: Sequence[Run], words: Sequence[str]) -> Plan:
         planned[run.id] = PlannedRun(run.id, spec, point, after, follows, entry=name if run.is_in_pipeline() else None)
     for key in all_changes:
         if within_run(key) != key and (entry := key.split(".")[1]) not in names:
-            plan.problems.append(
-                Problem(key, None, "none of these runs has that name", nearest(entry, filter(None, names)))
-            )
+            fix = nearest(entry, filter(None, names))
+            plan.problems.append(Problem(key, None, "none of these runs has that name", fix))
     plan.runs = list(planned.values())
     return plan
 
@@ -128,8 +127,8 @@ def _moved(value: Any, old_root: str, root: Path) -> Any:
     return moved if os.path.lexists(moved) else value
 
 
-def _read_changes(words: Sequence[str], composer: Composer) -> keys.Tree:
-    axes, problems = parse_overrides(words, composer), []
+def _read_changes(overrides: Sequence[str], composer: Composer) -> keys.Tree:
+    axes, problems = parse_overrides(overrides, composer), []
     for key, axis in axes.items():
         if not keys.types_of(inner := within_run(key)):
             problems.append(unknown_key(inner, None))

@@ -21,16 +21,16 @@ _SHARED = (
 )  # fmt: skip
 
 
-def with_others(
+def with_added_runs(
     specs: SpecPlanner, run: PlannedRun, tree: keys.Tree, point: Point, problems: list[Problem]
 ) -> tuple[list[PlannedRun], PlannedRun]:
     """Give all the point's runs in order, and its own as it now is."""
-    if ahead := _ahead(specs, run, tree):
+    if ahead := _run_ahead(specs, run, tree):
         run = dataclasses.replace(run, after=(*run.after, ahead.id))
     return [*filter(None, [ahead]), run, *_follow_ups(specs, run, tree, point, problems)], run
 
 
-def up_to(run: PlannedRun, spec: PlannedSpec | None = None) -> Earlier:
+def specs_up_to(run: PlannedRun, spec: PlannedSpec | None = None) -> Earlier:
     """Give a run, as one of its possible specs, and all that came before it."""
     spec = spec or run.spec
     return {**spec.awaited, run.id: spec}
@@ -45,7 +45,7 @@ def chosen_run(choice: Choice, point: str, after: Sequence[str], ordered_after: 
     return dataclasses.replace(run, spec=choice.spec(run.run.root))
 
 
-def _ahead(specs: SpecPlanner, run: PlannedRun, tree: keys.Tree) -> PlannedRun | None:
+def _run_ahead(specs: SpecPlanner, run: PlannedRun, tree: keys.Tree) -> PlannedRun | None:
     spec = run.spec
     # A large corpus is prepared ahead also where no `prepare` key is set.
     sections = (*spec.sections.values(), spec.prepare)  # type: ignore[attr-defined]
@@ -86,7 +86,9 @@ def _follow_ups(
         own = {name: section for name, section in own.items() if name not in _SHARED}
         own |= {name: tree[name] for name in (*_SHARED, "name") if name in tree}
         cases = run.choice or Choice("", {"": run.spec})
-        found = {name: specs.new_spec(own, values, problems, up_to(run, spec)) for name, spec in cases.specs.items()}
+        found = {
+            name: specs.new_spec(own, values, problems, specs_up_to(run, spec)) for name, spec in cases.specs.items()
+        }
         if not (planned := {name: spec for name, spec in found.items() if spec}):
             return
         later = chosen_run(Choice(cases.metric, planned), run.point, [run.id])

@@ -11,7 +11,7 @@ from batchyard.hpc_tech.software import activation_lines
 from batchyard.hpc_tech.staging.listings import is_whole_line
 from batchyard.hpc_tech.staging.needs import extras_for, requirements_for
 from batchyard.hpc_tech.staging.record import PURGED
-from batchyard.launch.plan.environment import has_own_python, mounted_folders, ranks_python, staged_of, try_out
+from batchyard.launch.plan.environment import has_own_python, mounted_folders, probe_software, ranks_python, staged_of
 from batchyard.launch.plan.job_checks import is_on_site
 from batchyard.launch.plan.torch_checks import check_torch, torch_here
 from batchyard.runs.folder import Root
@@ -54,7 +54,7 @@ def check_software(spec: PlannedSpec) -> Iterator[Problem]:
     if (activation_lines(software) or is_unknown) and not commands.is_installed():
         yield Problem("", None, "Whether the site has this software", check="software", level="unchecked")
     elif activation_lines(software) or is_unknown:
-        python, problems = try_out(spec.cluster, ranks_python(spec) if is_unknown else None)
+        python, problems = probe_software(spec.cluster, ranks_python(spec) if is_unknown else None)
         yield from problems
         if python and (lacking := _lacking(python, spec)):
             fix = "Install them there, or let the stage command add them."

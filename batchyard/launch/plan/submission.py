@@ -25,7 +25,7 @@ _ONLY_THE_SITE_KNOWS = {
     "software": "Whether the site has the modules, the environment and the image",
     "command": "Whether the site has the line's programs and scripts",
     "root": "Whether the root is writable there",
-    "disk-space": "Whether the root has room there",
+    "disk-space": "Whether the root has enough disk space there",
 }
 
 
@@ -88,7 +88,7 @@ def _checked(plan: Plan, overruled: Sequence[str]) -> Submission:
         late += dict.fromkeys(found for job in jobs for found in check_shared_root(job.spec, on_site))
         problems += not_overruled(late, spec.skip_checks)
     if remote:
-        problems = [_left_to_the_site(problem) for problem in problems]
+        problems = [_as_unchecked(problem) for problem in problems]
     problems = [problem for problem in problems if problem.level != "unchecked" or spec.dry_run]
     if has_error(problems):
         raise Refused(*(problem for problem in problems if problem.level != "note"))
@@ -102,7 +102,8 @@ def _runs_to_start(runs: Sequence[PlannedRun], earlier: Mapping[str, Status]) ->
         status, cluster = earlier.get(run.id), run.spec.cluster
         if status and status.is_active:
             is_in_queue = status.job_id and not status.job_id.startswith("local") and cluster.scheduler == "slurm"
-            blocking |= set() if is_in_queue and status.slurm_cluster == cluster.slurm_cluster else {run.id}
+            if not is_in_queue or status.slurm_cluster != cluster.slurm_cluster:
+                blocking.add(run.id)
         elif status and status.state == "completed":
             continue
         elif blocking.isdisjoint(run.after):
@@ -119,7 +120,7 @@ def _restore_specs(runs: Sequence[PlannedRun]) -> None:
             print(f"Wrote the lost spec.yaml of {run.id} again.")
 
 
-def _left_to_the_site(problem: Problem) -> Problem:
+def _as_unchecked(problem: Problem) -> Problem:
     if question := _ONLY_THE_SITE_KNOWS.get(problem.check):
         return dataclasses.replace(problem, key="", value=None, reason=question, fix="", level="unchecked")
     return problem
