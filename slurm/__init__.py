@@ -1,1 +1,1 @@
-"""The scheduler: submitting through submitit, job states, and control."""
+"""Talk to Slurm: write job scripts with submitit, submit and control jobs, and read their states and limits."""

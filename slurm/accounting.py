@@ -17,11 +17,11 @@ _JOBS_IN_A_CALL = 500
 
 @dataclass(frozen=True)
 class Allocation:
-    """One stay of a job on its nodes. A job that was requeued has several."""
+    """One period in which a job held its nodes. A job that was requeued has several."""
 
     start: float
     seconds: float
-    # None where the site does not account for them.
+    # These two are None where the site does not account for them.
     gpus_per_node: int | None = None
     memory_gb_per_node: float | None = None
 

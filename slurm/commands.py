@@ -1,4 +1,4 @@
-"""The one place that calls Slurm's programs."""
+"""Run Slurm's commands. Every call to Slurm goes through this module."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ _NO_ANSWER = re.compile(
     r"|Communication connection failure|Transport endpoint is not connected|in standby mode"
     r"|Resource temporarily unavailable|Message (send|receive) failure"
 )
-# What an enclosing job or launcher leaves behind would bend a new job. submitit's clean_env() also drops SLURM_CONF.
+# Variables of an enclosing job or launcher would change a new job. submitit's clean_env() also drops SLURM_CONF.
 _INHERITED = re.compile(
     r"(SLURMD?|SRUN|SUBMITIT|PMIX?|OMPI_COMM|TORCHELASTIC)_.*"
     r"|(LOCAL_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|(CUDA|ROCR|HIP)_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL"
@@ -34,7 +34,7 @@ _KEPT_NAMES = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SBATCH_RESERVATI
 
 
 class SlurmError(Exception):
-    """Carries Slurm's own arguments."""
+    """A Slurm command failed. The message is Slurm's own."""
 
 
 class Unanswered(SlurmError):
@@ -51,7 +51,7 @@ _OUTAGE: ContextVar[_Outage | None] = ContextVar("outage", default=None)
 
 @contextlib.contextmanager
 def waiting_out_outages() -> Iterator[None]:
-    """Repeat unanswered calls in here, for up to `OUTAGE_SECONDS` from the first. Elsewhere they fail at once."""
+    """Within this block, repeat unanswered calls for up to `OUTAGE_SECONDS`. Elsewhere they fail at once."""
     token = _OUTAGE.set(_OUTAGE.get() or _Outage())
     try:
         yield
@@ -145,12 +145,12 @@ def _run(arguments: list[str], script: str, cwd: Path | None, env: dict[str, str
 
 
 def fields_of(text: str) -> dict[str, str]:
-    """Read scontrol's `Name=value` arguments. The first of a name counts: a user's comment or path comes later."""
+    """Parse scontrol's `Name=value` pairs. The first of each name counts, as a user's comment or path comes later."""
     return dict(reversed(re.findall(r"(\w+)=(\S*)", text)))
 
 
 def start(*command: str) -> subprocess.Popen[bytes]:
-    """Without waiting for it, or hearing how it ends."""
+    """Start a Slurm command without waiting for it or reading its errors."""
     return subprocess.Popen(command, env=_clean_environment(), stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
 
@@ -160,7 +160,7 @@ def cancel(job_ids: Sequence[str], cluster: str | None = None) -> None:
 
 
 def update_jobs(field: str, values: Mapping[str, Sequence[str]], cluster: str | None = None) -> None:
-    """Set a field that holds a list for each pending job. One scontrol reads all the lines."""
+    """Set a field that holds a list, such as `Dependency`, for each of these pending jobs, in one call of scontrol."""
     lines = [f"update JobId={job_id} {field}={','.join(own)}\n" for job_id, own in values.items()]
     if lines:
         call("scontrol", script="".join(lines), cluster=cluster)

@@ -13,7 +13,7 @@ from batchyard.slurm import states
 from batchyard.slurm.commands import OUTAGE_SECONDS, SlurmError, Unanswered, call, cancel, pause_or_raise
 
 SCRIPT_NAME = "job.sh"
-# Of an sbatch that gets no answer while squeue does.
+# How often to try an sbatch that gets no answer, while squeue does get one.
 _MOST_TRIES = 10
 
 
@@ -25,14 +25,17 @@ class _ScriptExecutor(SlurmExecutor):
 
 
 def _quote_for_sbatch(value: str) -> str:
-    """sbatch reads its `#SBATCH` lines itself: a backslash escapes the next character, even inside quotes."""
+    """Escape backslashes, which in an `#SBATCH` line escape the next character even inside quotes."""
     return value.replace("\\", "\\\\")
 
 
 def write_script(
     options: Mapping[str, str | int | bool], setup: Sequence[str], command: Sequence[Sequence[str]]
 ) -> str:
-    """`setup` is shell code; all else is quoted. `command` is one command, in the lines that it is shown on."""
+    """Return the text of a job script.
+
+    `setup` is shell code, and all else is quoted. `command` is one command, split into the lines that it is shown on.
+    """
     escaped = {name: _quote_for_sbatch(value) if isinstance(value, str) else value for name, value in options.items()}
     executor = _ScriptExecutor(".")
     executor.update_parameters(
@@ -55,12 +58,12 @@ def submit(
     task: int = 0,
     cluster: str | None = None,
 ) -> str:
-    """Queue the folder's script once, to run in that folder, and return the job's id.
+    """Queue the folder's script exactly once, to run in that folder, and return the job's id.
 
-    sbatch may time out after the job was accepted, so then the queue is searched for one that holds `task`.
+    sbatch may time out after the job was accepted, so then the queue is searched for a job with the array index `task`.
     """
     command = ["sbatch", *_literal_log(job_folder.resolve()), *options, SCRIPT_NAME]
-    # A follow-on job has the folder and the task of the job that submits it.
+    # A follow-on job has the same folder and array index as the job that submits it.
     own = os.environ.get("SLURM_ARRAY_JOB_ID") or os.environ.get("SLURM_JOB_ID")
 
     def accepted() -> list[str]:
@@ -87,26 +90,29 @@ def submit(
 
 
 def waiting_for(terms: Sequence[str]) -> list[str]:
-    """Give sbatch's options for a dependency. A job that can never start is not left in the queue."""
+    """Return sbatch's options for these dependencies. A job that can never start is not left in the queue."""
     return [f"--dependency={','.join(terms)}", "--kill-on-invalid-dep=yes"] if terms else []
 
 
 def _literal_log(folder: Path) -> list[str]:
-    """Slurm expands % in the whole path of a log, the working directory included. One backslash turns all that off."""
+    """Return an --output option for a folder whose path has % or a backslash.
+
+    Slurm expands % in the whole path of a log, the working directory included. One backslash turns all that off.
+    """
     if not {"%", "\\"} & set(str(folder)):
         return []
     return ["--output=" + str(folder).replace("\\", "\\\\") + "/\\slurm.log"]
 
 
 def test_submission(script: str, *options: str) -> None:
-    """Raises `SlurmError` if Slurm would refuse the script."""
+    """Ask `sbatch --test-only` about a script, and raise `SlurmError` if Slurm would refuse it."""
     call("sbatch", "--test-only", *options, script=script)
 
 
 def submit_and_wait_lines(job_folder: Path, job_name: str, cluster: str | None, before: str = ":") -> str:
-    """Shell code for a site that has no batchyard yet. A queued job of this name is waited for instead.
+    """Return shell code that submits a job and waits for it, for a site that has no batchyard yet.
 
-    The shell line `before` runs only if the job is submitted.
+    If a job of this name is queued already, the code waits for that one, and skips the shell line `before`.
     """
     chosen = f"export SLURM_CLUSTERS={shlex.quote(cluster)}\n" if cluster else ""
     return f"""\

@@ -1,4 +1,4 @@
-"""The limits that the live cluster sets, as far as it tells them."""
+"""Ask the live cluster for its partitions, accounts, QOS and limits."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ Row = dict[str, str]
 
 
 def _ask(*command: str, cluster: str | None = None) -> str:
-    """Sites restrict these commands, and some have no accounting."""
+    """Return a command's output, or "" if it fails: sites restrict these commands, and some have no accounting."""
     with contextlib.suppress(SlurmError):
         return call(*command, timeout=20, cluster=cluster)
     return ""
@@ -28,12 +28,12 @@ def _table(entity: str, fields: str, *where: str) -> list[Row]:
 
 @remembered
 def of(cluster: str | None) -> "Limits":
-    """The limits of the cluster that `-M` would name, or of this machine's own. Each is asked for once."""
+    """Return the limits of the cluster that `-M` would name, or of this machine's own. Each is asked for once."""
     return Limits(cluster)
 
 
 def cluster_names() -> list[str]:
-    """The clusters that `-M` can name."""
+    """Return the clusters that `-M` can name."""
     return [row["Cluster"] for row in _table("cluster", "Cluster")]
 
 
@@ -55,7 +55,7 @@ class Limits:
         return max(1, int(size)) if size.isdigit() else None
 
     def node_names(self, partition: str | None) -> list[tuple[str, ...]]:
-        """The name, host name and address of each node in a partition, or in any."""
+        """Return the name, host name and address of each node in a partition, or in any partition."""
         lines = _ask("scontrol", "--all", "--oneliner", "show", "node", cluster=self.cluster).splitlines()
         return [
             tuple(node.get(field, "") for field in ("NodeName", "NodeHostName", "NodeAddr"))
@@ -65,7 +65,7 @@ class Limits:
 
     @functools.cached_property
     def partitions(self) -> dict[str, Row]:
-        """Each partition's settings, by name. Some sites refuse sinfo and allow this."""
+        """Each partition's settings by name, from scontrol, which some sites allow while they refuse sinfo."""
         lines = _ask("scontrol", "--all", "--oneliner", "show", "partition", cluster=self.cluster).splitlines()
         return {row["PartitionName"]: row for row in map(fields_of, lines) if "PartitionName" in row}
 
@@ -74,13 +74,13 @@ class Limits:
         return self.partitions.get(name, {}) if name else default
 
     def node_kinds(self, partition: str) -> list[list[str]]:
-        """Cores, megabytes and GRES of each kind of node."""
+        """Return the cores, megabytes and GRES of each kind of node in a partition."""
         command = ["sinfo", "--noheader", "--exact", f"--partition={partition}", "--format=%c|%m|%G"]
         return [line.split("|") for line in _ask(*command, cluster=self.cluster).splitlines()]
 
     @property
     def _own_rows(self) -> list[str]:
-        """What keeps sacctmgr to this user and cluster, as one database may serve several."""
+        """The filters that limit sacctmgr to this user and cluster, as one database may serve several clusters."""
         return [f"user={user_name()}", *([f"cluster={self.cluster_name}"] if self.cluster_name else [])]
 
     @functools.cached_property
@@ -106,7 +106,7 @@ class Limits:
         return next((row["DefaultAccount"] for row in _table("user", "DefaultAccount", *self._own_rows)), None)
 
     def _association(self, account: str | None, partition: str | None) -> Row:
-        """The one that a job would run under: the partition's own if there is one, and else the account's."""
+        """Return the association that a job would run under: the partition's own, or else the account's."""
         name = (account or self.default_account or "").lower()
         by_partition = {row["Partition"]: row for row in self._accounting[0] if row["Account"] == name}
         return by_partition.get(self._partition(partition).get("PartitionName", "").lower()) or by_partition.get("", {})
@@ -116,7 +116,10 @@ class Limits:
         return self._accounting[1].get(name.lower(), {})
 
     def max_submitted(self, account: str | None, partition: str | None, qos: str | None) -> int | None:
-        """An association's limit counts only where neither the job's QOS nor the partition's sets one."""
+        """Return how many jobs the user may have in the queue at once, or None if no limit is known.
+
+        An association's limit counts only where neither the job's QOS nor the partition's sets one.
+        """
         of_partition = self._accounting[1].get(self._partition(partition).get("QoS", ""), {})
         rows = self.qos_limits(account, partition, qos), of_partition
         limits = [row[name] for row in rows for name in ("MaxSubmitPU", "MaxSubmitPA") if row.get(name)]
@@ -124,13 +127,13 @@ class Limits:
         return min((int(limit) for limit in limits if limit.isdigit()), default=None)
 
     def jobs_in_queue(self, partition: str | None, qos: str | None) -> int:
-        """Every task of an array counts against a submit limit."""
+        """Count the user's queued jobs as a submit limit does, with every task of an array as a job."""
         scope = [f"--qos={qos}"] if qos else [f"--partition={partition}"] if partition else []
         command = ["squeue", "--noheader", "--all", "--array", f"--user={user_name()}", "--format=%i", *scope]
         return len(_ask(*command, cluster=self.cluster).split())
 
     def explain_refusal(self, message: str, account: str | None, partition: str | None, qos: str | None) -> str:
-        """The values behind a refusal, which sbatch leaves out."""
+        """Return a sentence with the limits or valid names behind a refusal, which sbatch leaves out."""
         if "--cluster" in message:
             return f"Clusters: {', '.join(cluster_names()) or 'none found'}."
         if "Invalid account" in message:

@@ -12,10 +12,10 @@ from submitit.local.local import Controller
 
 
 def start_ranks(command: Sequence[str], ranks: int, env: Mapping[str, str], log: Path) -> list[subprocess.Popen[bytes]]:
-    """Uses only the controller's start: its own wait lets ranks run on after one of them has failed."""
+    """Start the ranks and return their processes. submitit's own wait is not used: it goes on after a rank fails."""
     settings = {"NTASKS": ranks, "COMMAND": shlex.join(command), "TIMEOUT_S": 0, "SIGNAL_DELAY_S": 0, "WITH_SHELL": ""}
     variables = {f"SUBMITIT_LOCAL_{name}": str(value) for name, value in settings.items()}
-    # Its log names lead to the job's log, until each rank switches to its own.
+    # submitit's log files are links to the job's log, until each rank switches to its own.
     links = [JobPaths(log.parent, str(os.getpid()), rank) for rank in range(ranks)]
     for paths in links:
         paths.stdout.symlink_to(log.name)

@@ -37,13 +37,13 @@ def _passed_through(cluster: ClusterSpec) -> dict[str, str | bool | None]:
 
 
 def _owner_of(option: str) -> str | None:
-    """The key that sets an option, also under the shortened names that sbatch takes, such as `cluster` or `part`."""
+    """Return the key that sets an sbatch option, even if the option is abbreviated, as in `cluster` or `part`."""
     owners = {name: owner for owner, names in _MANAGED.items() for name in names.split()}
     return owners.get(option) or next((owners[name] for name in owners if option and name.startswith(option)), None)
 
 
 def gpus_in_gres(gres: str) -> int:
-    """Add up the entries of the form gpu[:TYPE][:COUNT], where a type may be all digits."""
+    """Count the GPUs in a GRES list. Entries look like gpu[:TYPE][:COUNT], where a type may be all digits."""
     entries = (re.fullmatch(r"(?:gres[/:])?gpu(?::.*?)??(?::(\d+))?", entry) for entry in gres.split(","))
     return sum(int(entry[1] or 1) for entry in entries if entry)
 
@@ -70,7 +70,7 @@ def check_passed_options(cluster: ClusterSpec, placement: Placement) -> Iterator
 
 
 def _gpu_request(cluster: ClusterSpec, placement: Placement) -> str | None:
-    """The value of the option that `cluster.gpu_option` names."""
+    """Return the value for the sbatch option that `cluster.gpu_option` names."""
     option, gpus = cluster.gpu_option, placement.gpus_per_node
     if not gpus or option == "none":
         return None
@@ -81,7 +81,7 @@ def _gpu_request(cluster: ClusterSpec, placement: Placement) -> str | None:
 
 
 def _constraint(of_queue: str, of_user: bool | str | None) -> str:
-    """Ask for both the queue's features and the user's."""
+    """Return a --constraint that asks for both the queue's features and the user's."""
     if not isinstance(of_user, str) or of_user == of_queue:
         return of_queue
     # Slurm reads & and | from left to right, and takes no parentheses within others.
@@ -130,7 +130,10 @@ def srun_command(cluster: ClusterSpec, placement: Placement) -> list[str]:
 
 
 def _fills_its_nodes(placement: Placement) -> bool:
-    """--cpus-per-task confines a step to that many cores, and Slurm refuses a mask that lies outside them."""
+    """Return whether the ranks take all the GPUs and cores of their nodes, so that the site's CPU masks apply.
+
+    --cpus-per-task confines a step to that many cores, and Slurm refuses a mask that lies outside them.
+    """
     node, ranks, cpus = placement.node, placement.ranks_per_node, placement.cpus_per_rank
     if not node or not takes_whole_nodes(placement) or ranks != node.gpus:
         return False

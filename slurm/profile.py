@@ -14,7 +14,7 @@ _AMD = re.compile(r"mi\d{3}|amd|gfx", re.I)
 
 
 def draft_profile(account: str | None, cluster: str | None = None) -> dict[str, Any]:
-    """The default partition and QOS come first, since the first queue that fits is chosen."""
+    """Return a profile with the account's queues. The default ones come first, since the first that fits is chosen."""
     live = limits.of(cluster)
     account = account or live.default_account
     usual = live.qos_limits(account, None, None).get("Name")
@@ -51,7 +51,7 @@ def _queues(
 
 
 def describe_nodes(kinds: list[list[str]]) -> list[dict[str, Any]]:
-    """A partition's first kind of node, or one for each type of GPU where it mixes them. None if sinfo is refused."""
+    """Describe a partition's first kind of node, or one kind for each type of GPU if it has several."""
     by_type: dict[str | None, dict[str, Any]] = {}
     for cores, megabytes, gres in (kind for kind in kinds if len(kind) == 3 and kind[0].isdigit()):
         entries = [entry for entry in re.sub(r"\(.*?\)", "", gres).split(",") if gpus_in_gres(entry)]

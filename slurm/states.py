@@ -1,6 +1,6 @@
-"""Ask Slurm what became of jobs.
+"""Ask Slurm for the states of jobs.
 
-Job ids are reused, so a job is known by the unique folder that it was submitted from, and by its array index.
+Job ids are reused, so a job is identified by the unique folder that it was submitted from, and by its array index.
 """
 
 import contextlib
@@ -44,14 +44,14 @@ def array_id(job_id: str) -> str:
 
 
 def _indices(text: str) -> Iterator[int]:
-    """Read `7`, or `[1-3,9%2]` and `[0-20:2]` as Slurm writes the tasks that have not started."""
+    """Parse array indices: `7`, or `[1-3,9%2]` and `[0-20:2]`, as Slurm writes the tasks that have not started."""
     for first, last, step in re.findall(r"(\d+)(?:-(\d+))?(?::(\d+))?", text.partition("%")[0]):
         yield from range(int(first), int(last or first) + 1, int(step or 1))
 
 
 def parse_jobs(text: str) -> dict[JobKey, JobState]:
     jobs: dict[JobKey, JobState] = {}
-    # By id, so that a follow-on job replaces the one before it.
+    # Sorted by id, so that a follow-on job replaces the one before it.
     for job, indices, state, reason, folder in sorted(_RECORD.findall(text), key=lambda record: int(record[0])):
         start, reason = found.groups() if (found := re.fullmatch(r"start=(\S*) (.*)", reason)) else ("", reason)
         reason, start = "" if reason == "None" else reason, int(start) if start.isdigit() else None
@@ -86,7 +86,7 @@ def jobs_from(job_folder: Path, task: int, cluster: str | None) -> list[int]:
 
 
 def ended_jobs(job_ids: Collection[str], cluster: str | None = None) -> dict[JobKey, JobState]:
-    """What accounting remembers; nothing where a site has none."""
+    """Return these jobs' states from Slurm's accounting, or nothing where the site has none."""
     arrays = ",".join(sorted(set(map(array_id, job_ids))))
     command = ["sacct", "--noheader", "--parsable2", "-X", f"--jobs={arrays}", "--format=JobID,State,Reason,WorkDir"]
     with contextlib.suppress(SlurmError):

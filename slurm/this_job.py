@@ -1,4 +1,4 @@
-"""What the process that runs a batch script can learn about its own job."""
+"""Ask Slurm about the job that this process runs in."""
 
 import contextlib
 import os
@@ -43,6 +43,7 @@ def _describe(*, at_once: bool = False) -> dict[str, str]:
 
 
 def seconds_left(*, at_once: bool = False) -> float | None:
+    """Return the time until the job's limit, or None if it is not known. `at_once` does not wait out an outage."""
     job = _describe(at_once=at_once)
     with contextlib.suppress(KeyError, ValueError):
         return to_seconds(job["TimeLimit"]) - to_seconds(job["RunTime"])
@@ -50,7 +51,7 @@ def seconds_left(*, at_once: bool = False) -> float | None:
 
 
 def signal_steps(number: signal.Signals) -> subprocess.Popen[bytes]:
-    """Signal every process of the ranks. Kill what this returns once they have ended.
+    """Start an scancel that signals every process of the ranks. The caller must kill it once they have ended.
 
     On a job that is ending, scancel tries again for a minute, and would then hit the ranks of its next start.
     """
@@ -58,7 +59,7 @@ def signal_steps(number: signal.Signals) -> subprocess.Popen[bytes]:
 
 
 def fate() -> Fate:
-    """Why this job was signalled. While its processes live, Slurm shows every way of ending as COMPLETING."""
+    """Find out why this job was signalled. While its processes live, Slurm shows every way of ending as COMPLETING."""
     job = _describe()
     if int(job.get("Restarts", 0)) > int(os.environ.get("SLURM_RESTART_COUNT", 0)):
         return "requeued"

@@ -22,7 +22,7 @@ _OWN_EXCLUSION = re.compile(r"^#SBATCH --exclude=(.*)", re.M)
 
 
 def blamed(faults: Sequence[tuple[Attempt, Outcome]]) -> set[str]:
-    """Give the nodes that a run's faults, in their order, are put down to."""
+    """Return the nodes to blame for a run's faults, which are given oldest first."""
     counts, nodes, furthest = Counter[str](), set[str](), 0
     for attempt, fault in faults:
         saved = attempt.progress().get("saved_step", 0)
@@ -36,7 +36,7 @@ def blamed(faults: Sequence[tuple[Attempt, Outcome]]) -> set[str]:
 
 
 def record(sweep_dir: Path, run_id: str, nodes: set[str]) -> None:
-    """Make these the nodes that a run blames, for the other runs of its submission to see."""
+    """Record the nodes that a run now blames, so that the other runs of its submission can avoid them."""
     with contextlib.suppress(OSError):
         for node in set(excluded_nodes(sweep_dir).get(run_id, ())) - nodes:
             exclusion_mark(sweep_dir, run_id, node).unlink()
@@ -46,13 +46,13 @@ def record(sweep_dir: Path, run_id: str, nodes: set[str]) -> None:
 
 
 def of_submission(job_folder: Path) -> tuple[str, ...]:
-    """Give the nodes that this job's submission blames, or none if the job could not start without them."""
+    """Return the nodes that this job's submission blames, or none if the job could not start without them."""
     nodes = tuple(sorted({node for own in excluded_nodes(job_folder.parent).values() for node in own}))
     return nodes if nodes and _can_do_without(job_folder, nodes) else ()
 
 
 def to_leave(job_folder: Path) -> list[str]:
-    """Give the blamed nodes that the running job holds."""
+    """Return the blamed nodes among those that the running job is on."""
     nodes = of_submission(job_folder)
     return [node for node in this_job.nodes() if node in nodes] if nodes else []
 
@@ -63,7 +63,7 @@ def sbatch_options(job_folder: Path) -> list[str]:
 
 
 def exclude_for_pending_jobs(job_folder: Path) -> None:
-    """Exclude the blamed nodes for the submission's pending jobs. One that is missed leaves them as it starts."""
+    """Exclude the blamed nodes from the submission's pending jobs. One that is missed leaves them as it starts."""
     if not excluded_nodes(job_folder.parent):
         return
     with contextlib.suppress(commands.SlurmError):
@@ -84,7 +84,7 @@ def _excluded_by_user(job_folder: Path) -> list[str]:
 
 
 def _option(job_folder: Path, nodes: Sequence[str]) -> str:
-    """The option replaces the script's own, so it repeats that."""
+    """Return sbatch's --exclude for these nodes. It replaces the script's own, so it repeats the user's nodes."""
     return f"--exclude={','.join([*_excluded_by_user(job_folder), *nodes])}"
 
 

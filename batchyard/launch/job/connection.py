@@ -22,7 +22,10 @@ _FAILINGS = {
 
 
 class ConnectionWatch:
-    """The clock starts with the first rank to start, and again with the first to connect. Some actions never do."""
+    """Notices ranks that fall behind the others in starting or connecting.
+
+    The clock starts when the first rank starts, and again when the first begins to connect. Some actions never connect.
+    """
 
     def __init__(self, roll_call: RollCall, spec: PlannedSpec, *, on_slurm: bool) -> None:
         self._roll_call, self._ranks, self._on_slurm = roll_call, spec.placement.ranks, on_slurm
@@ -31,6 +34,7 @@ class ConnectionWatch:
         self._next_look = math.inf if self._ranks == 1 else 0.0
 
     def fault(self) -> Outcome | None:
+        """Return a fault that names the ranks furthest behind, once `recovery.connect_limit` has passed."""
         if (now := time.monotonic()) < self._next_look:
             return None
         found = self._roll_call.marks()

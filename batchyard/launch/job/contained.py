@@ -1,7 +1,7 @@
-"""One rank in a container whose runtime stands between Slurm and the rank, and passes on only some signals.
+"""Run one rank in a container whose runtime does not pass all of Slurm's signals on to it.
 
-Docker's and Podman's clients do so. Apptainer and Singularity drop the warning's SIGURG, and where Slurm tracks
-processes by cgroup, it signals no process but theirs.
+Docker's and Podman's clients pass on only some. Apptainer and Singularity drop the time-limit warning's SIGURG, and
+where Slurm tracks processes by cgroup, it signals no process but theirs.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from batchyard.runs.orphans import ATTEMPT_VARIABLE
 
 _POLL_SECONDS = 2
 _LONGEST_POLL_SECONDS = 10
-# Of all ranks together, since they share one file system.
+# The limit is for all ranks together, since they share one file system.
 _POLLS_A_SECOND = 250
 
 
@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _forward_recorded_signals(attempt: Attempt, pause: float) -> None:
-    """Send this process each signal that the supervisor writes down, and end it once the attempt has ended."""
+    """Send this process each stop signal that the supervisor records, and exit once the attempt has ended."""
     sent = None
     while not attempt.outcome():
         # Until the worker has its handlers, the signal would kill it. It then reads the record itself.

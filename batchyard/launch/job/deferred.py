@@ -1,4 +1,4 @@
-"""Where a site's submit limit has no room for all of a pipeline's jobs, each one queues the next as it ends."""
+"""Have each job of a pipeline queue the next as it ends, where the site's submit limit cannot take them all at once."""
 
 import time
 from pathlib import Path
@@ -11,7 +11,7 @@ from batchyard.runs.folder import Root
 from batchyard.runs.outcome import Outcome
 from batchyard.slurm.commands import SlurmError
 
-# Other tasks of this array may have just ended too, and still hold their places.
+# Seconds to wait before each try. Other tasks of the array may have just ended, and still count towards the limit.
 _PAUSES = (0, 2, 5, 10, 20)
 
 

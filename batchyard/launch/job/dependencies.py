@@ -1,4 +1,4 @@
-"""Let Slurm do the waiting: the dependency of each job on the jobs that hold the runs before its own."""
+"""Give each job a Slurm dependency on the jobs whose runs it waits for, and keep that up to date."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from batchyard.slurm import commands, executor, states
 
 
 def dependencies_of(tasks: Sequence[Sequence[Run]]) -> list[list[str]]:
-    """Give for each task what it waits for, as Slurm's terms, such as `afterok:12_3`."""
+    """Return each array task's dependencies in Slurm's syntax, such as `afterok:12_3`."""
     needs = [_needs(task) for task in tasks]
     awaited = {run for task in needs for own in task for run in own if not run.is_completed()}
     holders = {status.run: status for status in statuses(list(awaited)) if status.is_active and status.job_id}
@@ -28,7 +28,7 @@ def dependencies_of(tasks: Sequence[Sequence[Run]]) -> list[list[str]]:
     def terms(task: list[set[Run]]) -> list[str]:
         needed_by_all = set.intersection(*task) if task else set()
         jobs = {holders[run].job_id: holders[run] for own in task for run in own if run in holders}
-        # A job fails if any of its runs does. Only if that dooms this whole task may Slurm drop it unstarted.
+        # A job fails if any of its runs does. So afterok fits only where every run here needs every run there.
         return sorted(
             f"{'afterok' if runs_in_its_task(one) <= needed_by_all else 'afterany'}:{job}" for job, one in jobs.items()
         )
@@ -37,7 +37,7 @@ def dependencies_of(tasks: Sequence[Sequence[Run]]) -> list[list[str]]:
 
 
 def _needs(task: Sequence[Run]) -> list[set[Run]]:
-    """Give for each unfinished run the runs outside the task that it waits for, also by way of the task's own."""
+    """Return for each unfinished run of a task the runs of other tasks that it waits for, directly or indirectly."""
     found: dict[Run, set[Run]] = {}
     for run in task:
         found[run] = {outer for earlier in run.waits_for() for outer in found.get(earlier, {earlier})}
@@ -45,14 +45,14 @@ def _needs(task: Sequence[Run]) -> list[set[Run]]:
 
 
 def submit_tasks(folder: Path, tasks: Mapping[int, Sequence[Attempt]], variables: dict[str, str | None]) -> str:
-    """Queue these tasks of a job, each behind the jobs that it waits for. Returns the job's id."""
+    """Queue these tasks of a job array, each after the jobs that it waits for, and return the job's id."""
     manifest, options = Manifest.read(folder), bad_nodes.sbatch_options(folder)
     if len(tasks) < len(manifest.lanes):
         throttle = f"%{manifest.throttle}" if manifest.throttle else ""
         options.append(f"--array={','.join(map(str, tasks))}{throttle}")
     dependencies = dependencies_of([[attempt.run for attempt in task] for task in tasks.values()])
     is_alike = all(terms == dependencies[0] for terms in dependencies)
-    # An array has one dependency at first, so it waits for the whole of each job until its tasks get their own.
+    # sbatch takes one dependency for the whole array. Where the tasks' own differ, they are set afterwards.
     whole = sorted({f"afterany:{states.array_id(term.partition(':')[2])}" for terms in dependencies for term in terms})
     options += executor.waiting_for(dependencies[0] if is_alike else whole)
     first, (attempt, *_) = next(iter(tasks.items()))
@@ -69,7 +69,10 @@ def submit_tasks(folder: Path, tasks: Mapping[int, Sequence[Attempt]], variables
 
 
 def move_waiting_jobs(root: Root, job_id: str, runs: Collection[Run]) -> None:
-    """Point the jobs that wait for this one at its follow-on. One that is missed starts, and queues itself again."""
+    """Point the jobs that wait for this one at its follow-on job.
+
+    One that is missed starts, and queues itself again.
+    """
     names_it = re.compile(rf":{states.array_id(job_id)}(?!\d)")
     waiting = {key: job for key, job in states.waiting_jobs().items() if names_it.search(job.reason)}
     folders = {name: found for name, _ in waiting if (found := next(root.sweeps_dir.glob(f"*/{name}"), None))}
@@ -81,7 +84,7 @@ def move_waiting_jobs(root: Root, job_id: str, runs: Collection[Run]) -> None:
         and (task := list(map(root.run, manifests[name].lanes[number])))
         and any(earlier in runs for own in _needs(task) for earlier in own)
     }
-    # Another job that they wait for may be handing over at the same time, and the last to write must know of both.
+    # Another job that they wait for may be doing the same right now, so repeat until nothing changes.
     written = None
     while (current := dict(zip(tasks, dependencies_of(list(tasks.values())), strict=True))) != written:
         commands.update_jobs("Dependency", written := current)

@@ -21,7 +21,7 @@ from batchyard.spec.storage import load_spec
 
 
 def run_here(attempt: Attempt, rank: Rank) -> Outcome:
-    """Rank 0 returns the whole attempt's outcome, and the others their own."""
+    """Run one rank in this process. Rank 0 returns the whole attempt's outcome, and the others their own."""
     spec = load_spec(attempt.run.spec_file)
     if rank.index == 0:
         attempt.write("foreground", True)
@@ -48,7 +48,7 @@ def run_here(attempt: Attempt, rank: Rank) -> Outcome:
 
 
 class Launcher:
-    """torchrun, deepspeed, mpiexec or srun, which started this process as one of several."""
+    """The outside launcher (torchrun, deepspeed, mpiexec or srun) that started this process as one of several ranks."""
 
     def __init__(self, name: str, rank: Rank) -> None:
         self.rank = rank
@@ -60,6 +60,7 @@ class Launcher:
 
     @classmethod
     def detect(cls) -> "Launcher | None":
+        """Return the launcher that started this process, or None if it runs alone."""
         # What a rank's own command or an interactive shell inherits does not make it a rank.
         if ATTEMPT_VARIABLE in os.environ:
             return None
@@ -94,7 +95,7 @@ class Launcher:
         return [f"resources.nodes={nodes}", f"resources.ranks_per_node={self.ranks_per_node}"]
 
     def decided_by_first(self, decide: Callable[[], str]) -> str:
-        """Rank 0 decides, and all get its answer. If it raises, the others get an empty one."""
+        """Call `decide` on rank 0, and return its answer on every rank. If it raises, theirs is empty."""
         from batchyard.hpc_tech.devices import rendezvous
 
         store = rendezvous(self.rank.index, self.rank.world_size)
@@ -109,5 +110,5 @@ class Launcher:
             return answer
         finally:
             store.set(key, answer)
-            # The store dies with this process.
+            # The store ends with this process, so wait until every rank has read it.
             store.wait([f"{key}/{index}" for index in range(1, self.rank.world_size)])

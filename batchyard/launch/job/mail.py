@@ -20,6 +20,7 @@ def turn_off() -> None:
 
 
 def send_if_all_is_over(job_folder: Path) -> None:
+    """Ask Slurm to mail when this job ends, if no run of its submission is still pending or running."""
     root, sweep_dir = Root(job_folder.parents[2]), job_folder.parent
     found = statuses([run for run in map(root.run, root.runs_of_sweep(sweep_dir.name)) if run.dir.exists()])
 
@@ -31,12 +32,12 @@ def send_if_all_is_over(job_folder: Path) -> None:
     if not found or any(map(is_still_to_end, found)):
         return
     try:
-        # Of jobs that finish together, one wins.
+        # If several jobs finish together, only one can make this folder.
         (sweep_dir / "mailed").mkdir()
     except FileExistsError:
         return
     except OSError:
-        # A full quota is just when its user must be told.
+        # The quota may be full, and then the user needs the mail all the more.
         pass
     names = {status.name for status in found}
     shared_name = names.pop() if len(names) == 1 else None

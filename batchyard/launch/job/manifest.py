@@ -1,4 +1,4 @@
-"""What a job is to run. It lies in the job's folder, so the script is the same for any runs with one request."""
+"""The list of a job's runs. It is a file in the job's folder, so that the job script need not name them."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -10,13 +10,13 @@ from batchyard.runs.folder import Run
 
 @dataclass(frozen=True)
 class Manifest:
-    # Run ids, for each task of the array.
+    # The run ids of each task of the job array.
     lanes: list[list[str]]
     width: int
-    # Ranks start where the user was.
+    # The folder that the user submitted from, in which the ranks start.
     cwd: str
     env: dict[str, str]
-    # Of the ranks' packages, where their Python is not the supervisor's.
+    # The versions of the ranks' packages, if their Python is not the supervisor's.
     versions: dict[str, str] | None = None
     # How many tasks of the array run at once.
     throttle: int | None = None
@@ -34,7 +34,7 @@ class Manifest:
 
 
 def submitted_from(run: Run) -> Path | None:
-    """The folder that a run's ranks last started in, if its job's manifest is still there."""
+    """Return the folder that a run was last submitted from, or None if its job's manifest is gone."""
     claim = run.latest_claim()
     manifest = claim and files.read_json(run.root.dir / claim["job"] / "manifest.json")
     return Path(manifest["cwd"]) if manifest else None

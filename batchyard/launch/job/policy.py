@@ -1,4 +1,4 @@
-"""How an attempt's end is judged, and whether another follows."""
+"""Judge how an attempt ended, and decide whether another follows."""
 
 import dataclasses
 import time
@@ -31,7 +31,7 @@ _UNKNOWN_SAVES = (
 
 
 def warning_seconds(spec: PlannedSpec) -> int:
-    """A short job keeps most of its time."""
+    """Return how long before its time limit a job is told to save: at most a quarter of that limit."""
     return min(to_seconds(spec.recovery.warning), (spec.placement.minutes or 0) * 60 // 4)
 
 
@@ -41,7 +41,7 @@ def max_requeues(spec: PlannedSpec) -> int:
 
 
 def conclude(attempt: Attempt, spec: PlannedSpec, seen: Outcome | None = None, *, supervised: bool = True) -> Outcome:
-    """Record how an attempt ended. `seen` is what only the supervisor can know, such as a kill or a hang."""
+    """Judge and record how an attempt ended. `seen` is what only the supervisor can know, such as a kill or a hang."""
     outcome = _with_node(_judge(attempt, spec, seen), attempt, spec)
     RollCall(attempt).close()
     own = scripts.take_result(attempt, is_done=outcome.kind == "done") if spec.shell_line else {}
@@ -64,7 +64,7 @@ def _judge(attempt: Attempt, spec: PlannedSpec, seen: Outcome | None) -> Outcome
     if cause and cause.kind == "error":
         if allocation_of(attempt) == THIS_ALLOCATION:
             return cause
-        # The job died with its first node, and that may be all that the other nodes' ranks failed of.
+        # The job died with its first node, which may be the only reason why the other nodes' ranks failed.
         cause = None
     if stop:
         return Outcome("stopped", STOP_REASONS[stop])
@@ -73,7 +73,7 @@ def _judge(attempt: Attempt, spec: PlannedSpec, seen: Outcome | None) -> Outcome
 
 
 def _with_node(outcome: Outcome, attempt: Attempt, spec: PlannedSpec) -> Outcome:
-    """Give a fault the node of its rank, or the job's only one."""
+    """Add to a fault the node where it happened: that of its rank, or the job's only node."""
     if outcome.kind != "fault" or outcome.node or spec.cluster.scheduler != "slurm":
         return outcome
     marks = RollCall(attempt).marks()
@@ -85,7 +85,7 @@ def _with_node(outcome: Outcome, attempt: Attempt, spec: PlannedSpec) -> Outcome
 
 
 def _history(attempt: Attempt) -> list[Attempt]:
-    """Give the attempts since the user last submitted or resumed."""
+    """Return the run's attempts since the user last submitted or resumed it."""
     claim = attempt.claim()
     return [earlier for earlier in attempt.run.attempts() if earlier.claim() == claim]
 
@@ -105,7 +105,7 @@ def requeues_left(attempt: Attempt, spec: PlannedSpec, *, is_running: bool) -> i
 
 
 def _counted_faults(outcome: Outcome, attempt: Attempt, spec: PlannedSpec) -> list[Outcome]:
-    """Give the faults that count against the run: not those on a node that it can leave."""
+    """Record the nodes to blame, and return the faults that count: not those on a node that the run can leave."""
     ends = ((earlier, earlier.outcome() or outcome) for earlier in _history(attempt))
     faults = [(earlier, end) for earlier, end in ends if end.kind == "fault"]
     if not (claim := attempt.claim()) or claim["scheduler"] != "slurm":
@@ -117,6 +117,7 @@ def _counted_faults(outcome: Outcome, attempt: Attempt, spec: PlannedSpec) -> li
 
 
 def _decide_on_next_attempt(outcome: Outcome, attempt: Attempt, spec: PlannedSpec) -> Outcome:
+    """Return the outcome with `goes_on` set, or else with the reason why no further attempt follows."""
     stop = attempt.read("stop")
     if outcome.kind == "stopped" and (stop == "user" or spec.cluster.scheduler == "local"):
         return outcome
@@ -139,13 +140,13 @@ def _decide_on_next_attempt(outcome: Outcome, attempt: Attempt, spec: PlannedSpe
     else:
         return dataclasses.replace(outcome, goes_on=True)
     if faults and may_leave(attempt, spec) and (claim := attempt.claim()):
-        # No other node has done better.
+        # The run has done no better on other nodes, so withdraw its blame.
         bad_nodes.record((attempt.run.root.dir / claim["job"]).parent, attempt.run.id, set())
     return dataclasses.replace(outcome, reason=f"{outcome.reason.rstrip('.')}; {verdict}")
 
 
 def _stalls(history: list[Attempt]) -> int:
-    """How many of the latest attempts saved nothing beyond the attempts before them."""
+    """Count the attempts that reached their time limit since one last saved a new step."""
     before = (earlier for earlier in history[0].run.attempts() if earlier not in history)
     stalls, best = 0, max((earlier.progress().get("saved_step", 0) for earlier in before), default=0)
     for attempt in history:

@@ -1,4 +1,4 @@
-"""Record what an attempt runs on."""
+"""Record the hardware and the package versions that an attempt runs on."""
 
 import functools
 import importlib.metadata
@@ -12,7 +12,7 @@ import psutil
 from batchyard.runs.folder import Attempt
 from batchyard.spec.spec import PlannedSpec
 
-# Tells the attempts that this process starts from those of the jobs before it.
+# Identifies this job's allocation, to tell the attempts that it starts from those of earlier jobs.
 THIS_ALLOCATION = time.time()
 _PACKAGES = ("batchyard", "torch", "transformers", "accelerate", "peft", "deepspeed", "bitsandbytes", "sacrebleu")
 

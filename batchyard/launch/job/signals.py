@@ -1,4 +1,4 @@
-"""What signals mean to a rank."""
+"""Handle the signals that tell a rank to stop."""
 
 import contextlib
 import os
@@ -12,13 +12,13 @@ from batchyard.runs.context import ORDERS_TO_END, Context, recorded_stop_signal
 from batchyard.runs.forks import reset_sigterm_in_forks
 from batchyard.spec.errors import Interrupted
 
-# Slurm signals a rank's children too, and SIGUSR2 would kill those that do not expect it. This one is harmless.
+# The time-limit warning. Slurm signals a rank's children too: SIGUSR2 would kill them, while SIGURG is ignored.
 QUIET_WARNING = signal.SIGURG
 STACK_SIGNAL = signal.SIGUSR1
 
 
 class StopSignals:
-    """Notes them in the context for as long as it is entered, so that none kills a rank that is reporting."""
+    """A context manager that notes stop signals in the `Context`, so that none kills a rank while it reports."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -37,7 +37,7 @@ class StopSignals:
 
     @contextlib.contextmanager
     def interrupting(self) -> Iterator[None]:
-        """In here, an order to end raises `Interrupted` in an action that cannot stop cleanly."""
+        """Within this block, SIGTERM and SIGINT raise `Interrupted` in an action that cannot stop cleanly."""
         try:
             self._may_interrupt = True
             # A signal that came while this process was starting has left only its record.

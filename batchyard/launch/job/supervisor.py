@@ -1,4 +1,4 @@
-"""A job's first process. It runs the job's task, retries faults, and comes back for what is left.
+"""A job's first process, which starts the runs, retries them after faults, and requeues the job if work is left.
 
 It is the only process in a job that calls Slurm.
 """
@@ -28,7 +28,7 @@ from batchyard.spec.memo import remembering
 from batchyard.spec.storage import load_spec
 
 _POLL_SECONDS = 0.05
-# A lost node or a preemption may end srun just before this process is told; no verdict should fall in between.
+# A lost node or a preemption may end srun just before this process is signalled, so it waits before it judges.
 _BEFORE_VERDICT_SECONDS = 2
 _CAUSES = {"running": "signal", "timeout": "time"}
 
@@ -36,7 +36,7 @@ _CAUSES = {"running": "signal", "timeout": "time"}
 @commands.waiting_out_outages()
 @remembering()
 def main(arguments: list[str]) -> int:
-    """The arguments are the command that starts the ranks."""
+    """Supervise the job. `arguments` is the command that starts the ranks, after `--local` outside Slurm."""
     if arguments[0] == "--local":
         return Supervisor(Path.cwd(), arguments[1:], on_slurm=False).run()
     return Supervisor(Path(os.environ["SLURM_SUBMIT_DIR"]), arguments, on_slurm=True).run()
@@ -44,7 +44,7 @@ def main(arguments: list[str]) -> int:
 
 @contextlib.contextmanager
 def _sigterm_blocked() -> Iterator[None]:
-    """Slurm's SIGTERM may be yet to reach this node, and must not kill the Slurm commands that are started in here."""
+    """Block SIGTERM, which may be yet to reach this node and must not kill the Slurm commands started meanwhile."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     try:
         yield
@@ -69,7 +69,7 @@ class Supervisor:
         self.watches: list[Watch] = []
         # Why the job is ending: a key of policy.STOP_REASONS.
         self.cause: str | None = None
-        # Whether Slurm is ending it, and whether what is left has been seen to.
+        # Whether Slurm is ending the job, whether the runs that are left need no new job, and whether any has failed.
         self.is_terminated = self.has_successor = self.has_failures = False
         left = this_job.seconds_left() if on_slurm else None
         self.ends_at = math.inf if left is None else time.monotonic() + left
@@ -96,7 +96,7 @@ class Supervisor:
         return int(self.has_failures)
 
     def _run_round(self) -> bool:
-        """Run as many runs as fit side by side, with their follow-ups. Returns whether there were any."""
+        """Run as many runs as fit side by side, and their follow-ups. Returns whether there were any."""
         self._handle_signals()
         for attempt in self.task.unfinished():
             if self.task.is_ready(attempt.run):
@@ -141,12 +141,13 @@ class Supervisor:
         self.watches.append(Watch(attempt, spec, self.command, self.manifest, slot))
 
     def _finish(self, watch: Watch) -> None:
+        """Record how an attempt ended, and then start its retry or its follow-up."""
         attempt = watch.attempt
         cause = first_cause(attempt.reports())
         kind = (cause if cause and cause.kind == "error" else watch.seen or cause or Outcome("done")).kind
         if self.on_slurm and not self.cause and (kind == "fault" or watch.seen):
             time.sleep(_BEFORE_VERDICT_SECONDS)
-            # srun needs the controller, so an outage would use up every retry.
+            # This call waits out an outage. srun needs the controller, so one would use up every retry.
             this_job.seconds_left()
         if not self.cause and not watch.is_stopping and kind == "stopped":
             # Only the ranks were signalled, as in the grace time before preemption.
@@ -178,7 +179,7 @@ class Supervisor:
                 self._stop_all("time")
 
     def _is_time_really_up(self, margin: float) -> bool:
-        """An administrator may have extended the job."""
+        """Ask Slurm whether the time limit is within `margin`, since an administrator may have extended the job."""
         left = this_job.seconds_left(at_once=True)
         self.ends_at = self.ends_at if left is None else time.monotonic() + left
         return time.monotonic() + margin >= self.ends_at
@@ -197,7 +198,7 @@ class Supervisor:
 
     @_sigterm_blocked()
     def _on_termination(self) -> None:
-        """Slurm kills this process within seconds, so what must outlive it is arranged first."""
+        """Find out why the job got SIGTERM, and submit a follow-on job if need be, before Slurm kills this process."""
         self._stop_all(self.cause or "signal", tell_ranks=False)
         fate = this_job.fate()
         self._stop_all(_CAUSES.get(fate, fate), tell_ranks=fate == "running")
@@ -215,6 +216,7 @@ class Supervisor:
             watch.stop(cause, tell_ranks=tell_ranks)
 
     def _continue_in_another_job(self) -> None:
+        """Requeue the job, or submit a follow-on job, if any of its runs is unfinished."""
         self.task.refresh_awaited()
         unfinished = list(self.task.unfinished())
         # Slurm would requeue even a job that has just been cancelled.
@@ -244,7 +246,7 @@ class Supervisor:
         return fate in ("requeued", "cancelled")
 
     def _drop_if_chains_are_forbidden(self) -> bool:
-        """Whether they are. Then the runs that still wait for their turn are left to the user."""
+        """If the queue forbids chains of jobs, stop the runs that are still waiting, and return True."""
         attempts, running = list(self.task.unfinished()), [watch.attempt for watch in self.watches]
         queue = load_spec(attempts[0].run.spec_file).placement.queue if attempts else None
         if queue is None or queue.chaining:
@@ -285,12 +287,12 @@ class Supervisor:
         return any(self.task.is_ready(attempt.run) for attempt in attempts)
 
     def _awaited_jobs(self, attempts: Sequence[Attempt]) -> list[str]:
-        """This job has started before the runs that it waits for have completed."""
+        """Return a follow-on job's dependencies, when this job has started before its runs are ready."""
         (terms,) = dependencies_of([[attempt.run for attempt in attempts]])
         if not terms and not self._is_any_ready(attempts):
             raise commands.SlurmError("the runs that it waits for have no job")
         return terms
 
     def _hidden_variables(self) -> dict[str, str | None]:
-        """Slurm would save them. The next job opens the same seal, and its setup makes its own credentials again."""
+        """Return the secrets to hide from sbatch, as Slurm would save them. The next job unseals or makes its own."""
         return dict.fromkeys(secrets.withheld(self.sealed))

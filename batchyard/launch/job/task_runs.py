@@ -1,4 +1,4 @@
-"""The runs that one job holds, and which of them still have work to do."""
+"""Track which runs of one task of a job array still have work to do."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,6 +11,8 @@ from batchyard.slurm.executor import SCRIPT_NAME
 
 
 class TaskRuns:
+    """The runs of one array task: usually one run, or several that go one after the other or share a node."""
+
     def __init__(self, job_folder: Path, run_ids: Sequence[str]) -> None:
         self._folder, self.root = job_folder, Root(job_folder.parents[2])
         self.runs = [self.root.run(run_id) for run_id in run_ids]
@@ -28,13 +30,13 @@ class TaskRuns:
         return bool(claim and claim["job"].endswith(self._folder.name))
 
     def refresh_awaited(self) -> None:
-        """Find which of the runs that this task waits for are still going on in other jobs."""
+        """Look up which of the runs that this task waits for are still pending or running in other jobs."""
         outside = {run for own in self._after.values() for run in own} - self._after.keys()
         found = statuses([run for run in outside if not run.is_completed()])
         self._active_elsewhere = {status.run for status in found if status.is_active}
 
     def open_attempt(self, run: Run) -> Attempt | None:
-        """The run's latest attempt, if this job holds it and there is more to do. Drops one that waits in vain."""
+        """Return a run's latest attempt if it is this job's and unfinished. One that waits in vain is cancelled."""
         attempt = run.latest_attempt()
         if not attempt or not self._holds(attempt.claim()) or run.is_completed():
             return None
@@ -58,6 +60,7 @@ class TaskRuns:
         return all(first.is_completed() for first in self._after.get(run, ()))
 
     def with_dependents(self, runs: Sequence[Run]) -> list[Run]:
+        """Return these runs, and all runs of this task that wait for them."""
         found = list(runs)
         for later, own in self._after.items():
             if any(first in found for first in own):
@@ -65,12 +68,13 @@ class TaskRuns:
         return found
 
     def next_follow_up(self, ended: Run, running: Sequence[Run]) -> Run | None:
-        """They take turns in the place of the run that they follow."""
+        """Return the follow-up to start in the place of a run that has ended, if one is ready."""
         chain = (run for run, head in self._heads.items() if head == self._heads.get(ended, ended))
         waiting = (run for run in chain if run not in running and self.open_attempt(run))
         return next(filter(self.is_ready, waiting), None)
 
     def next_attempt(self, last: Attempt) -> Attempt | None:
+        """Add the attempt after `last`, for the same job. Returns None if another process has added it first."""
         claim = last.claim()
         assert claim is not None
         attempt = last.run.add_attempt(last.number + 1, claim, last.job())

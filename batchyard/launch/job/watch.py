@@ -30,18 +30,20 @@ from batchyard.spec.spec import PlannedSpec
 _AFTER_FAILURE_SECONDS = 3
 _AFTER_CANCEL_SECONDS = 60
 _FOR_STACKS_SECONDS = 3
-# A step may take this many times the slowest so far.
+# A step counts as hung only once it has taken this many times as long as the slowest so far.
 _SLOW_STEP_FACTOR = 10
 _SRUN_ENDING = re.compile(r"srun: error: \S+ tasks? (\d+)\S*: (.*)")
 _SLURM_OUT_OF_MEMORY = re.compile(r"oom[-_]kill|Out Of Memory")
 
 
 class Watch:
+    """One attempt's running ranks. `slot` is its place among the runs that share a node."""
+
     def __init__(
         self, attempt: Attempt, spec: PlannedSpec, command: Sequence[str], manifest: Manifest, slot: int
     ) -> None:
         self.attempt, self.spec, self.slot = attempt, spec, slot
-        # What the ranks cannot report themselves.
+        # A failure that the ranks cannot report themselves, such as a kill or a hang.
         self.seen: Outcome | None = None
         self.is_stopping = False
         self._through_srun = command[0] == "srun"
@@ -81,7 +83,7 @@ class Watch:
 
     @property
     def seconds_to_stop(self) -> float:
-        """What the ranks need between a warning and the time limit, by their own measurements, doubled."""
+        """Twice the time that the ranks need to finish a step and stop, by their own measurements."""
         return 2 * (self._progress.get("stop_seconds", 0) + self._progress.get("step_seconds", 0))
 
     def stop(self, cause: str, *, tell_ranks: bool = True) -> None:
@@ -107,6 +109,7 @@ class Watch:
         self._signal(signal.SIGTERM if self._through_srun else signal.SIGKILL)
 
     def has_ended(self) -> bool:
+        """Return whether all ranks have ended, and kill those that are overdue."""
         statuses = [process.poll() for process in self._processes]
         if any(statuses):
             self._on_failure(statuses)
@@ -131,7 +134,7 @@ class Watch:
                 self._kill_in(_AFTER_FAILURE_SECONDS if self._through_srun else 0)
 
     def check_health(self) -> None:
-        """The slower part of watching, done about once a second."""
+        """Look for a failed rank, a cancellation, a later submission or a hang. It is called about once a second."""
         self._track_descendants()
         if _SRUN_ENDING.search(self._srun_output()):
             # srun itself would give ranks that are stuck in a collective all of KillWait.
@@ -158,7 +161,7 @@ class Watch:
         return Outcome("fault", f"it hung: nothing for {to_text(limit)} ({doing}); the logs have the stacks")
 
     def _quiet_limit(self) -> float | None:
-        """None for an action that reports no progress, such as a shell line."""
+        """Return the seconds without progress that count as a hang, or None if the action reports no progress."""
         recovery, phase = self.spec.recovery, self._progress.get("phase")
         if phase is None and self.attempt.read("imported"):
             return None
@@ -167,6 +170,7 @@ class Watch:
         return max(to_seconds(recovery.hang_after), _SLOW_STEP_FACTOR * self._progress.get("step_seconds", 0))
 
     def _explain_exit(self, statuses: list[int | None]) -> Outcome | None:
+        """Return the outcome of the first rank that died without a report, if one did."""
         reported = {report.rank for report in self.attempt.reports()}
         if self._through_srun:
             log = self._srun_output()
@@ -202,7 +206,7 @@ class Watch:
             self._signal(number)
 
     def _track_descendants(self) -> None:
-        """What a rank has started would be out of reach once that rank is killed. Slurm sees to its own tasks."""
+        """Note the ranks' child processes, which could not be found once their rank is killed. Slurm tracks its own."""
         if not self._through_srun:
             self._descendants = {child for child in self._descendants if child.is_running()}
             self._descendants.update(
@@ -211,5 +215,5 @@ class Watch:
 
 
 def _ending(status: int) -> str:
-    """In srun's words."""
+    """Describe an exit status as srun does."""
     return f"Exited with exit code {status}" if status > 0 else signal.strsignal(-status) or f"signal {-status}"

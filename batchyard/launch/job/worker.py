@@ -1,4 +1,4 @@
-"""One rank: run the action and report how it ended."""
+"""Run the action on one rank, and report how it ended."""
 
 import atexit
 import contextlib
@@ -44,7 +44,7 @@ _STOPPED = "it was told to stop"
 
 
 def main(arguments: list[str]) -> int:
-    """The entry of a rank that a supervisor started."""
+    """Run a rank that a supervisor has started, with its output going to its log."""
     attempt = Attempt(Path(os.environ[ATTEMPT_VARIABLE]))
     rank = Rank.from_launcher(os.environ[LAUNCHER_VARIABLE]) or Rank()
     RollCall(attempt).answer(rank.index, Stage.STARTED)
@@ -73,7 +73,7 @@ def main(arguments: list[str]) -> int:
 
 
 def exit_now(status: int) -> NoReturn:
-    """An orderly exit would wait for peers that are stuck in a collective."""
+    """Exit without Python's cleanup, which would wait for peers that are stuck in a collective operation."""
     with contextlib.suppress(OSError):
         sys.stdout.flush()
         sys.stderr.flush()
@@ -82,7 +82,7 @@ def exit_now(status: int) -> NoReturn:
 
 
 def _end_with_parent(parent: int) -> None:
-    """An orphan would go on writing to a run that `status` calls interrupted."""
+    """Exit when the parent process dies, or this rank would go on writing to a run that `status` calls interrupted."""
     while os.getppid() == parent:
         time.sleep(0.5)
     processes.send(processes.descendants(), signal.SIGKILL)
@@ -142,7 +142,7 @@ def _import_action(spec: PlannedSpec, context: Context) -> Callable[..., Any]:
         action = import_function(spec.action.run)
     finally:
         gc.freeze()
-        # The command line raised it, and training relies on cycles being collected soon.
+        # The command line has raised the threshold, and training relies on cycles being collected soon.
         gc.set_threshold(700)
         gc.enable()
     if context.rank == 0:
@@ -168,6 +168,7 @@ def _describe_failure(error: BaseException, spec: PlannedSpec, context: Context)
 
 
 def _set_environment(spec: PlannedSpec, rank: Rank, attempt: Attempt) -> None:
+    """Set the environment variables that the action and its libraries read."""
     placement, env = spec.placement, os.environ
     env[ATTEMPT_VARIABLE] = str(attempt.dir)
     if placement.node:
