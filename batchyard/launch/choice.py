@@ -1,4 +1,4 @@
-"""`best:NAME`: a run whose spec depends on which of its candidates turns out best."""
+"""Resolve `best:NAME`, where a run's spec depends on which of its candidates turns out best."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -16,13 +16,15 @@ _FILE = "choice.json"
 
 @dataclass(frozen=True)
 class Choice:
+    """The specs that a run may have, one for each candidate, and the metric that decides between them."""
+
     # A figure of the candidates' results, such as `eval_loss`, or with its direction, such as `min:wer`.
     metric: str
     # By the candidate's id.
     specs: Mapping[str, PlannedSpec]
 
     def spec(self, root: Root) -> PlannedSpec:
-        """Give the winner's, or until there is one, the first."""
+        """Return the spec for the winning candidate, or the first spec until there is a winner."""
         return self.specs[winner(root, self.specs, self.metric) or next(iter(self.specs))]
 
     def write(self, run: Run) -> None:
@@ -35,7 +37,7 @@ class Choice:
 
 
 def winner(root: Root, candidates: Iterable[str], metric: str) -> str | None:
-    """Give the best run, once all have completed. One that diverged has no figure, and a tie goes by id."""
+    """Return the id of the best run, or None until all have completed. A diverged run loses, and a tie goes by id."""
     runs = [root.run(run_id) for run_id in sorted(candidates)]
     if not all(run.is_completed() for run in runs):
         return None
@@ -49,7 +51,7 @@ def winner(root: Root, candidates: Iterable[str], metric: str) -> str | None:
 
 
 def chosen_spec(run: Run) -> PlannedSpec:
-    """Read a run's spec, as its candidates' results make it."""
+    """Load a run's spec, with the values for the winning candidate if it has one."""
     spec, stored = load_spec(run.spec_file), files.read_json(run.dir / _FILE)
     if not stored or not (best := winner(run.root, stored["candidates"], stored["metric"])):
         return spec
@@ -57,7 +59,7 @@ def chosen_spec(run: Run) -> PlannedSpec:
 
 
 def settle_choice(attempt: Attempt) -> PlannedSpec:
-    """Give the spec that an attempt starts with, and make it the run's stored one."""
+    """Return the spec that an attempt starts with, and store it as the run's if it was chosen by `best:`."""
     spec = chosen_spec(run := attempt.run)
     if (run.dir / _FILE).exists():
         for folder in (run.dir, attempt.dir):

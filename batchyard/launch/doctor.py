@@ -68,7 +68,7 @@ def _topic(problem: Problem) -> str:
 
 
 def _findings(topic: str, problems: list[Problem], otherwise: str, *, was_tried: bool = True) -> Iterator[Finding]:
-    """The problems, and unless one is more than a warning, what holds otherwise."""
+    """Yield the problems as findings, and then the text `otherwise` unless one of them is more than a warning."""
     yield from (Finding(topic, problem.level, str(problem)) for problem in problems if problem.level != "note")
     if all(problem.level in ("warning", "note") for problem in problems):
         yield Finding(topic, "ok" if was_tried else "unchecked", otherwise)
@@ -130,7 +130,7 @@ def _run_job(submission: Submission) -> Iterator[Finding]:
 
 
 def judge(metrics: dict[str, Any], gpus_per_node: int) -> Iterator[Finding]:
-    """What the results of the `selftest` action mean."""
+    """Turn the results of the `selftest` action into findings."""
     ranks = metrics["ranks"]
     nodes = {rank["node"]: [other for other in ranks if other["node"] == rank["node"]] for rank in ranks}
     for node, here in nodes.items():

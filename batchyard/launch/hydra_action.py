@@ -1,4 +1,4 @@
-"""The action behind `hydra/launcher=batchyard`: one point of another Hydra app."""
+"""The action behind `hydra/launcher=batchyard`, which runs one point of another Hydra app's sweep."""
 
 import copy
 import os
@@ -30,7 +30,7 @@ _RETURN_FILE = "hydra_return.pkl"
 
 
 def with_values(base: DictConfig, values: Sequence[str]) -> DictConfig:
-    """What Hydra would have composed, had it been given these values too."""
+    """Return the config that Hydra would have composed, had it been given these overrides too."""
     config, parser = copy.deepcopy(base), OverridesParser.create()
     OmegaConf.copy_cache(base, config)
     ConfigLoaderImpl._apply_overrides_to_config(parser.parse_overrides(list(values)), config)
@@ -72,7 +72,7 @@ def run(spec: PlannedSpec, context: Context) -> dict[str, Any]:
 
 
 def _import_from_snapshot(code_folder: str, app_path: list[str]) -> None:
-    """The app's own `sys.path`, with its project's folders swapped for their copies."""
+    """Add the app's own `sys.path` to this process's, with its project's folders replaced by their copies."""
     copies = Path(batchyard.__file__).parents[1] / "user"
     for entry in reversed(app_path):
         copied = copies / os.path.relpath(entry, code_folder)

@@ -1,4 +1,4 @@
-"""Put back the spec or the model of a completed run that has lost it, as to a site's purge."""
+"""Restore the spec or the model of a completed run that has lost it, for example to a site's purge."""
 
 import contextlib
 import re
@@ -28,7 +28,7 @@ def _is_sound(path: Path) -> bool:
 
 
 def _saved_copy(run: Run) -> list[Path]:
-    """The model's files in the checkpoint that its result was measured on. An earlier one holds another model."""
+    """Return the model's files in the checkpoint that the result was measured on. Others hold a different model."""
     metrics = run.metrics()
     if "best_step" in metrics:
         records = sorted(run.checkpoints_dir.glob(f"best-{metrics['best_step']}-*/selection.json"))
@@ -44,7 +44,7 @@ def _lost(run: Run) -> list[Path]:
 
 
 def has_model(run: Run) -> bool:
-    """Whether `model/` is whole, and lacks nothing that a checkpoint has of it."""
+    """Return whether `model/` is whole, and lacks no file that the checkpoint has of it."""
     folder = run.model_dir
     has_config = _is_sound(folder / "config.json") or locate.adapter_base(folder)
     has_weights = locate.is_whole(folder) and all(map(_is_sound, locate.weight_files(folder)))
@@ -52,7 +52,7 @@ def has_model(run: Run) -> bool:
 
 
 def can_restore_model(run: Run) -> bool:
-    """Whether files of the model are lost, and a checkpoint has all of them."""
+    """Return whether files of the model are lost, and a checkpoint has all of them."""
     lost = _lost(run)
     if not lost or not locate.is_whole(folder := lost[0].parent) or not all(map(_is_sound, lost)):
         return False
@@ -60,7 +60,7 @@ def can_restore_model(run: Run) -> bool:
 
 
 def restore_model(run: Run) -> bool:
-    """Returns whether there was something to put back. The files share their room on disk with the checkpoint's."""
+    """Restore a model's lost files as hard links to its checkpoint's. Returns whether any were restored."""
     if not can_restore_model(run):
         return False
     try:
@@ -80,7 +80,7 @@ def restore_model(run: Run) -> bool:
 
 
 def restore_spec(run: Run, spec: PlannedSpec) -> bool:
-    """Returns whether it was lost or damaged. `spec` was planned with the run's id, and so says what was run."""
+    """Write a run's spec again if it is lost or damaged, and return whether it was. `spec` must have the run's id."""
     text = dump_spec(spec)
     with contextlib.suppress(OSError, Refused):
         # Comparing is quicker than loading, which matters to a sweep.

@@ -1,4 +1,4 @@
-"""The `selftest` action: what each rank sees, how fast the ranks exchange data, and whether the model loads offline."""
+"""The `selftest` action, which reports each rank's GPUs, the all-reduce speed, and whether the model loads offline."""
 
 import os
 import socket
@@ -44,7 +44,7 @@ def examine_ranks(spec: PlannedSpec, context: Context, device: torch.device) -> 
 
 
 def _bus_bandwidth(device: torch.device, ranks: int) -> float:
-    """As nccl-tests count it: each rank sends 2(n-1)/n times the tensor."""
+    """Measure an all-reduce's bus bandwidth in GB/s, as nccl-tests do: each rank sends 2(n-1)/n times the tensor."""
     size, seconds = _BYTES[device.type], []
     tensor = torch.empty(size // 4, dtype=torch.float32, device=device)
     for _ in range(_WARM_UPS + _REPEATS):
@@ -61,7 +61,7 @@ def _bus_bandwidth(device: torch.device, ranks: int) -> float:
 
 
 def _loading_error(spec: PlannedSpec) -> str | None:
-    """The weights are left alone: they may not fit one device, and their headers have been checked."""
+    """Return any error in loading the tokenizer and config offline. The weights are skipped: they may not fit."""
     import transformers
 
     folder = model_folder(spec)

@@ -1,4 +1,4 @@
-"""A copy of the code as submitted, named by its content, which jobs run in place of the live files."""
+"""Copy the code at submission into a folder named by its hash, which jobs run in place of the live files."""
 
 import contextlib
 import hashlib
@@ -51,7 +51,7 @@ class Snapshot:
         self._mend()
 
     def _mend(self) -> None:
-        """Write again what a purge has taken or an edit has changed. File by file, since jobs may be running it."""
+        """Write purged or edited files again, one by one, since jobs may be running from this snapshot."""
         for name, content in self.contents.items():
             path = self.dir / name
             with contextlib.suppress(FileNotFoundError):
@@ -88,7 +88,7 @@ def package_files(root: Path) -> dict[str, bytes]:
 
 
 def read_user_files(top: Path, root: Path, suffixes: tuple[str, ...], left_out: list[str]) -> dict[str, bytes]:
-    """Adds to `left_out` the files that a user might expect there, and that hold secrets or are large."""
+    """Read a user's files with these suffixes. The names of .env files and large files are added to `left_out`."""
     contents = {}
     for name, path in _walk(top, root, follow_links=False):
         is_large = not name.endswith(".py") and path.stat().st_size > _MOST_BYTES

@@ -1,1 +1,1 @@
-"""From configs to checked runs and the jobs that will hold them. Nothing here writes a file or imports torch."""
+"""Turn configs into checked runs and the jobs that will run them. Nothing here submits a job or imports torch."""

@@ -1,4 +1,4 @@
-"""Can `best:NAME` tell its candidates apart, and by what?"""
+"""Find the metric by which `best:NAME` ranks its candidates, and check that they can be compared."""
 
 import contextlib
 from collections.abc import Hashable, Sequence
@@ -17,7 +17,7 @@ _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 def deciding_metric(reference: Reference, candidates: Sequence[PlannedSpec]) -> str:
-    """Give the figure that the candidates are ranked by. Raises `Refused` unless it measures the same for all."""
+    """Return the metric that ranks the candidates. Raises `Refused` unless it measures the same thing for all."""
     name, metric = reference.name, _own_figure(candidates[0]) or candidates[0].trainer.deciding_score
 
     def refusal(reason: str, fix: str = "", *, check: str = "") -> Refused:
@@ -53,7 +53,7 @@ def _own_figure(spec: PlannedSpec) -> str | None:
 
 
 def _validated_on(spec: PlannedSpec) -> Hashable:
-    """None where the data's own check will say what is wrong."""
+    """Return a value that is equal for runs with the same validation examples, or None if those cannot be read."""
     data = spec.data
     if source := data.validation_source:
         files = fingerprint(DataSpec(sources=[source]), spec.root)

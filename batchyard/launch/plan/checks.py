@@ -1,4 +1,4 @@
-"""Everything that can be known about a run before it is queued."""
+"""Check each run for everything that can be known before it is queued."""
 
 import operator
 import re
@@ -76,7 +76,7 @@ def not_overruled(problems: Iterable[Problem], skipped: Sequence[str]) -> Iterat
 
 
 def _check_earlier_attempt(planned: PlannedRun) -> Iterator[Problem]:
-    """Repeat what a run that goes on has warned of. That is no error, so that the rest of a sweep can be resumed."""
+    """Repeat the warnings of a run that is being resumed. They are no errors, so the rest of its sweep can go on."""
     if (warnings := planned.run.warnings()) and not planned.run.is_completed() and planned.spec.recovery.stop_diverged:
         fix = "A run that has diverged stops again as it starts, unless you add recovery.stop_diverged=false."
         yield Problem("", None, f"In {planned.id}, {'; '.join(warnings)}", fix, level="warning")

@@ -21,7 +21,7 @@ _FIXED_TRAINER_KEYS = (
     "optim", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon",
 )  # fmt: skip
 _SHAPE_OF_DECAY = ("decay_type", "min_lr_ratio")
-# What also holds for other data: of any kind, and of the same task.
+# The data keys that a cooldown on other data still inherits: always, and if the task is the same.
 _FOR_ANY_DATA = ("max_length", "exclude")
 _FOR_SAME_TASK = ("task", "source_lang", "target_lang", "both_directions", "validation")
 
@@ -89,7 +89,7 @@ def _refuse_changes(parent: PlannedSpec, sections: Mapping[str, Any]) -> None:
 
 
 def _with_schedule(trainer: TrainerSpec, parent: TrainerSpec, spec: Spec) -> TrainerSpec:
-    """Give the settings of one run that would hold its rate up to the checkpoint, and then let it decay."""
+    """Return the trainer with a schedule that holds the learning rate up to the checkpoint, and then decays it."""
     first, length = spec.model.step or 0, spec.trainer.cooldown_steps or 0
     steps = max(1, round(first * length / (1 - length) if length < 1 else length))
     theirs = parent.lr_scheduler_kwargs or {}

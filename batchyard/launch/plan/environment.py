@@ -1,4 +1,4 @@
-"""The Python that a job's ranks run, and the container around it."""
+"""Find the Python that a job's ranks run, and the container around it."""
 
 import os
 import re
@@ -26,7 +26,7 @@ _KEY = "cluster.software"
 
 @remembered
 def _has_environments(root: str) -> bool:
-    """Spares the points of a sweep a look each."""
+    """Return whether the root has any staged environment. It is cached, so that a sweep looks only once."""
     return os.path.isdir(Root(Path(root)).staged_dir / "environments")  # noqa: PTH112
 
 
@@ -47,7 +47,7 @@ def ranks_python(spec: PlannedSpec) -> str:
 
 
 def side_pythons(spec: Spec, root: Root) -> dict[str, str]:
-    """Give the Python of each side environment that the run needs. A job has only those that were staged."""
+    """Return the Python of each side environment that the run needs. A Slurm job has only those that were staged."""
     names = sorted(spec.needed_environments)
     if spec.cluster.scheduler == "local":
         return {name: python_here(name) for name in names}
@@ -60,7 +60,7 @@ def has_own_python(spec: PlannedSpec) -> bool:
 
 
 def rank_command(specs: Sequence[PlannedSpec], snapshot_dir: Path) -> tuple[list[list[str]], list[str]]:
-    """The words of the container, if there is one, and the worker's."""
+    """Return the command that enters the container, in lines, and the command that starts a rank inside it."""
     spec, container = specs[0], specs[0].cluster.software.container
     if not container.image:
         return [], entry_command(ranks_python(spec), snapshot_dir, "worker")
@@ -87,7 +87,7 @@ def mounted_folders(spec: PlannedSpec) -> Iterator[Path]:
 
 
 def _paths(value: object) -> Iterator[Path]:
-    """Planning has made every input's path absolute."""
+    """Yield the existing paths among a spec's values. Planning has made every input's path absolute."""
     if isinstance(value, list | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _paths(item)
@@ -96,7 +96,7 @@ def _paths(value: object) -> Iterator[Path]:
 
 
 def ranks_versions(spec: PlannedSpec) -> dict[str, str] | None:
-    """None where the ranks run this Python, and empty where theirs cannot be asked from here."""
+    """Return the versions of the ranks' packages: None if they run this Python, {} if theirs cannot be asked."""
     if not has_own_python(spec):
         return None
     if staged := staged_of(spec):
@@ -106,7 +106,7 @@ def ranks_versions(spec: PlannedSpec) -> dict[str, str] | None:
 
 
 def probe_software(cluster: ClusterSpec, python: str | None) -> tuple["Interpreter | None", list[Problem]]:
-    """Run the job's own lines on this machine, and ask the ranks' Python what it has."""
+    """Run the job's setup lines on this machine, and return what the ranks' Python has, and any problems."""
     return _probe_software(cluster.software.model_dump_json(), python, *setup_outside_jobs(cluster))
 
 

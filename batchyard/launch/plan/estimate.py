@@ -1,4 +1,4 @@
-"""Estimate a run's time and cost from a completed run of the same model and layout. Without one, give none."""
+"""Estimate a run's time and cost from a completed run of the same model and layout, if there is one."""
 
 import json
 import math
@@ -30,7 +30,7 @@ _MARGIN = 1.25
 
 @dataclass(frozen=True)
 class Estimate:
-    """What a run is expected to take, going by the run `based_on`. `time` is a `resources.time` to suit."""
+    """A run's expected time and cost, going by the run `based_on`. `time` is a suitable `resources.time`."""
 
     seconds: float
     cost: float
@@ -104,7 +104,7 @@ def _estimate(job: Job, planned: PlannedRun, earlier: Run, earlier_spec: Planned
 
 
 def _seconds_of(run: Run, spec: PlannedSpec) -> float | None:
-    """Return the time of a run's work that was not done twice. None if it changed its layout on the way."""
+    """Return how long a run took, without work that it did twice, or None if its layout changed on the way."""
     seconds = 0.0
     for attempt, unsaved in unsaved_shares(run).items():
         if started := attempt.read("started"):
@@ -115,7 +115,7 @@ def _seconds_of(run: Run, spec: PlannedSpec) -> float | None:
 
 
 def _time_limit(spec: PlannedSpec, seconds: float) -> str:
-    """Return a round limit with room for a slower day and for the warning, within what the queue allows."""
+    """Return a round time limit with a margin for a slower day and for the warning, within what the queue allows."""
     needed = _MARGIN * seconds + max(warning_seconds(spec), 60)
     unit = 60 * (5 if needed < 3600 else 30 if needed < 12 * 3600 else 60)
     most = to_seconds(queue.max_time) if (queue := spec.placement.queue) and queue.max_time else math.inf

@@ -1,4 +1,4 @@
-"""A run's id: its experiment, and a hash of all that changes its result or its timing."""
+"""Compute a run's id: its experiment's name, and a hash of everything that changes its result or its timing."""
 
 import functools
 import itertools
@@ -19,7 +19,7 @@ _ALWAYS = (
     "placement.nodes", "placement.gpus_per_node", "placement.ranks_per_node", "placement.cpus_per_rank",
     "placement.node.gpu", "cluster.gpu_type",
 )  # fmt: skip
-# A file counts by its content, not its place: each key here is left out once the other stands for it.
+# A file counts by its content, not its path: each key is left out of the hash once the key beside it is set.
 _REPLACED_BY_CONTENT = {
     "model.name": "fingerprints.model",
     "model.tokenizer": "fingerprints.tokenizer",
@@ -30,9 +30,10 @@ _REPLACED_BY_CONTENT = {
 
 
 def run_id(spec: PlannedSpec, choice: Choice | None = None, after: Sequence[str] = ()) -> str:
-    """Give the id. It has a number where a run with the same hash is there, and is not what is asked for.
+    """Return a run's id. It ends in a number if a run with the same hash exists but cannot be reused.
 
-    `after` are the runs that it only waits for. They are not in the hash, but once they change, it runs again.
+    `after` are runs that it waits for and takes nothing from. They are not in the hash, but if they change, it runs
+    again.
     """
     digest = _hashed(_identity(spec))
     if choice:
@@ -58,7 +59,10 @@ def _hashed(tree: keys.Tree) -> str:
 
 
 def _identity(spec: PlannedSpec) -> keys.Tree:
-    """Defaults and batchyard's own module names are left out, so that a release can add keys and move code."""
+    """Return the values of a spec that its id is a hash of.
+
+    Defaults and batchyard's own module names are left out, so that a release can add keys and move code.
+    """
     action = spec.action
     counted = action.used_keys(translates=bool(spec.trainer.eval_translations))
     counted += tuple(spec.sections) if action.uses is None else ()

@@ -1,4 +1,4 @@
-"""The `inherit` key: a run's model is scored as it was trained."""
+"""Apply the `inherit` key, so that a model is evaluated with the prompt and languages that it was trained with."""
 
 from collections.abc import Mapping
 
@@ -18,7 +18,7 @@ _DATA_KEYS = ("source_lang", "target_lang", "both_directions", "max_length")
 
 
 def inherit(spec: Spec, point: Point, earlier: Mapping[str, PlannedSpec], *, has_default_model: bool) -> Spec:
-    """From the run that the model names, or else from the one whose held-out pairs are the test set."""
+    """Fill in a spec from the run that `model.name` names, or else from the run whose held-out pairs it tests on."""
     root, name, path = root_of(spec), spec.model.run_name, spec.data.path or ""
     if run_id := name if name in earlier else name and find_run(name, root):
         return _inherit_from(spec, point, run_id, earlier.get(run_id) or load_spec(root.run(run_id).spec_file))
@@ -35,7 +35,7 @@ def inherit(spec: Spec, point: Point, earlier: Mapping[str, PlannedSpec], *, has
 
 
 def _inherit_from(spec: Spec, point: Point, run_id: str, trained: PlannedSpec) -> Spec:
-    """The command line still wins, and so does any test set but a sample."""
+    """Copy a training run's data and prompt settings. Overrides win, and so does any test set but a sample."""
     run_id, trained = as_trained(run_id, trained, root := root_of(spec))
     # A script's prompt is not known, so that of the run whose model it took stands for it.
     while trained.shell_line and "model" in trained.action.reads and (maker := model_maker(trained, root)):
@@ -50,7 +50,7 @@ def _inherit_from(spec: Spec, point: Point, run_id: str, trained: PlannedSpec) -
     }
 
     def nearest_pair(source_lang: object, target_lang: object) -> tuple[DataSpec, PromptSpec]:
-        """Give the trained source in these languages, or else the first."""
+        """Return the data and prompt of the training source in these languages, or else of the closest one."""
         return min(
             pairs.values(), key=lambda one: (one[0].target_lang != target_lang, one[0].source_lang != source_lang)
         )
@@ -88,7 +88,7 @@ def _data(own: DataSpec, point: Point, run_id: str, trained: DataSpec) -> DataSp
 def _prompt(own: PromptSpec, point: Point, data: DataSpec, trained: PromptSpec) -> PromptSpec:
     values = dict(trained)
     values["language_names"] = language_names(trained, data) | (own.language_names or {})
-    # What was read for other settings is read again.
+    # Templates and shots that were read for other settings must be read again.
     other_source, other_target = (
         point.get(f"data.{key}", getattr(data, key)) != getattr(data, key) for key in ("source_lang", "target_lang")
     )

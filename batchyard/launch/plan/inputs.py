@@ -34,7 +34,7 @@ def root_of(spec: Spec) -> Root:
 
 
 def locate(spec: Spec, problems: list[Problem], awaited: Mapping[str, PlannedSpec]) -> keys.Tree:
-    """Give the parts of the spec that change, with the root and the fingerprints. An awaited run is not looked for."""
+    """Return a spec's sections with their inputs located, its root and its fingerprints. `awaited` runs are skipped."""
     root, is_awaited = root_of(spec), spec.model.run_name in awaited
     model_name = spec.model.name
     if is_awaited:
@@ -94,9 +94,9 @@ def _not_downloaded(data: DataSpec) -> str | None:
 
 
 def find_run(name: str, root: Root, key: str = "model.name") -> str | None:
-    """Return the id of the run that a model's name means, if it means one.
+    """Return the id of the run that a model's name refers to, or None if it refers to none.
 
-    That is `run:NAME`, or what ends like an id's hash. So a Hub id is never mistaken for a run's name or id.
+    Only `run:NAME` and names that end like an id's hash count, so that a Hub id is never mistaken for a run.
     """
     if (label := name.removeprefix(data_inputs.RUN_PREFIX)) != name:
         found = [run.id for run in runs_named(root, label) if run.model_dir.is_dir() or run.checkpoints_dir.is_dir()]
@@ -131,7 +131,7 @@ def bring_back_model(spec: Spec, root: Root) -> None:
 
 
 def _completed_run(name: str, root: Root) -> Run | None:
-    """The one that a model's name stands for: its id, its folder or its model's."""
+    """Return the completed run that `name` refers to by its id, its folder or its model's folder."""
     if "/" in name:
         path = absolute(name)
         run = Run(path.parent if path.name == "model" else path)
@@ -150,7 +150,7 @@ def _locate_model(spec: Spec, root: Root) -> ModelSpec:
 
 
 def _locate_second_model(name: str, spec: Spec, problems: list[Problem], awaited: Collection[str]) -> keys.Tree:
-    """Give a section with its model located, and that model's fingerprints under the section's name."""
+    """Return a section with its own model located, and that model's fingerprints under the section's name."""
     section, root = spec.sections[name], root_of(spec)
     if (model := section.second_model()) is None or model.run_name in awaited:
         return {}

@@ -1,4 +1,4 @@
-"""What can be known only of a whole submission: its cost, its room on disk, and Slurm's own word."""
+"""Check a submission as a whole: its cost, its disk space, and whether Slurm accepts its jobs."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ from batchyard.spec.errors import Problem
 from batchyard.spec.functions import import_function, why_unusable
 from batchyard.spec.spec import PlannedSpec
 
-# Words in Slurm's refusal, and the key that is then at fault.
+# Patterns in Slurm's refusal, each with the key that is then at fault.
 _BLAMED_KEYS = {
     "--cluster": "cluster.slurm_cluster",
     "invalid account": "cluster.account",
@@ -32,7 +32,7 @@ _BLAMED_KEYS = {
 
 
 def is_on_site(spec: PlannedSpec) -> bool:
-    """Whether this machine's Slurm is the one that the spec is for. A submission takes it that it is."""
+    """Return whether this machine's Slurm is the one that the spec is for. Only a dry run checks its partitions."""
     if spec.cluster.scheduler == "local" or not commands.is_installed():
         return False
     if not spec.dry_run:

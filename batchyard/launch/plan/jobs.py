@@ -1,8 +1,8 @@
-"""Lay runs out in jobs.
+"""Group runs into jobs.
 
-Runs with the same request share a job array. Each task of the array is a *task*: a list of runs. Normally that is one
-run, but when the site allows fewer tasks than there are runs, a task requeues itself for its next turn. Runs that wait
-for others are in later jobs than those, unless they are follow-ups.
+Runs that ask for the same resources share a job array, normally with one task for each run. If the site allows fewer
+tasks than there are runs, a task has several runs, and requeues itself for each further round of them. A run that waits
+for others is in a later job than they are, unless it is a follow-up (`then`), which shares its job.
 """
 
 import dataclasses
@@ -29,19 +29,21 @@ from batchyard.spec.spec import PlannedSpec
 _SLURM_DEFAULT_ARRAY_SIZE = 1001
 # A partition and a QOS.
 _Queue = tuple[str | None, str | None]
-# The chains of one job: each a run with its follow-ups.
+# The runs of one job, as chains. A chain is a run and its follow-ups.
 _Group = list[list[PlannedRun]]
 
 
 @dataclass(frozen=True)
 class Job:
+    """One Slurm job array, or one local process. `tasks` has the runs of each array task."""
+
     tasks: list[list[PlannedRun]]
     # How many runs of a task run side by side, sharing a node.
     width: int
     placement: Placement
     snapshot: Snapshot
     script: str
-    # Whether the job before it queues it, as the site has no room for all at once.
+    # Whether the job before it queues it, because the site's submit limit cannot take all jobs at once.
     is_deferred: bool = False
 
     @property
@@ -50,12 +52,12 @@ class Job:
 
     @property
     def spec(self) -> PlannedSpec:
-        """Any run's: they agree in all that the job depends on."""
+        """The first run's spec. The job's runs agree in everything that the job depends on."""
         return self.tasks[0][0].spec
 
     @property
     def cost(self) -> float:
-        """If every run takes its whole time limit."""
+        """The cost if every run takes its whole time limit."""
         counts = (count for task in self.tasks for count in Counter(follow_up_depths(task).values()).values())
         return sum(math.ceil(count / self.width) for count in counts) * job_cost(self.spec.cluster, self.placement)
 
@@ -65,7 +67,7 @@ class Job:
 
 
 def follow_up_depths(task: Sequence[PlannedRun]) -> dict[str, int]:
-    """Give for each run how many others of the task it follows. One that follows none needs a turn of its own."""
+    """Return each run's position in its chain: 0 for a run that follows none here, 1 for its follow-up, and so on."""
     depths: dict[str, int] = {}
     for run in task:
         depths[run.id] = depths.get(run.follows or "", -1) + 1
@@ -73,7 +75,7 @@ def follow_up_depths(task: Sequence[PlannedRun]) -> dict[str, int]:
 
 
 def lay_out(runs: Sequence[PlannedRun], *, ask_slurm: bool) -> list[Job]:
-    """Give the jobs, each after those that it waits for. With `ask_slurm`, the live cluster's limits count too."""
+    """Return the jobs, each after those that it waits for. With `ask_slurm`, the live cluster's limits count too."""
     if runs and runs[0].spec.cluster.scheduler == "local":
         return [_job([[run] for run in runs], tasks=1, width=1)]
     groups = _groups(runs)
@@ -91,7 +93,7 @@ def lay_out(runs: Sequence[PlannedRun], *, ask_slurm: bool) -> list[Job]:
 
 
 def _groups(runs: Sequence[PlannedRun]) -> list[_Group]:
-    """Put together the runs that have one request, and as many jobs before them."""
+    """Group the runs that ask for the same resources and have equally many jobs before them."""
     groups: dict[tuple[int, object], _Group] = {}
     chains: dict[str, list[PlannedRun]] = {}
     depths: dict[str, int] = {}
@@ -113,11 +115,11 @@ def _job_within(group: _Group, most_tasks: int) -> Job:
 
 
 def _must_defer(groups: Sequence[_Group], ask_slurm: bool) -> bool:
-    """Whether jobs wait for each other, and a queue has no room for them all but enough for one to queue the next."""
+    """Return whether each job must queue the next: they are a pipeline, and two fit the submit limit but not all."""
     specs = [group[0][0].spec for group in groups]
     ids = {run.id for group in groups for chain in group for run in chain}
     waits = [any(not ids.isdisjoint(chain[0].after) for chain in group) for group in groups]
-    # A job hands on its environment, and its key to the sealed credentials.
+    # A job passes its environment, and its key to the sealed credentials, on to the job that it queues.
     handed_on = {spec.cluster.model_dump_json(include={"software", "env", "secrets", "sbatch"}) for spec in specs}
     if not any(waits) or len(handed_on) > 1:
         return False
@@ -130,14 +132,14 @@ def _must_defer(groups: Sequence[_Group], ask_slurm: bool) -> bool:
 
 
 def _deferred_job(group: _Group, ask_slurm: bool, *, is_first: bool) -> Job:
-    """It has the queue to itself, but for the place of the job that queues it."""
+    """Return a job that may fill the queue, except for one place for the job that queues it."""
     spec = group[0][0].spec
     job = _job_within(group, _most_tasks(spec, [], [spec], ask_slurm, spare=1))
     return dataclasses.replace(job, is_deferred=not is_first)
 
 
 def sample_jobs(runs: Sequence[PlannedRun]) -> list[Job]:
-    """One job for each distinct request, for Slurm to pass judgement on."""
+    """Return one job for each distinct request, to test with `sbatch --test-only`."""
     return [_job([[run]], tasks=1, width=1) for run in {_request_of(run.spec): run for run in runs}.values()]
 
 
@@ -153,7 +155,7 @@ def _queue_of(spec: PlannedSpec) -> _Queue:
 
 
 def _submit_limit(spec: PlannedSpec, ask_slurm: bool) -> tuple[int, int] | None:
-    """Give how many jobs the spec's queue takes from the user, and how many it has."""
+    """Return how many jobs the user may have in the spec's queue and how many are there, or None without a limit."""
     cluster, queue, live = spec.cluster, spec.placement.queue, limits.of(spec.cluster.slurm_cluster)
     known = [cluster.max_submitted, queue and queue.max_submitted]
     known.append(live.max_submitted(cluster.account, *_queue_of(spec)) if ask_slurm else None)
@@ -164,7 +166,7 @@ def _submit_limit(spec: PlannedSpec, ask_slurm: bool) -> tuple[int, int] | None:
 def _most_tasks(
     spec: PlannedSpec, laid_out: list[Job], to_lay_out: list[PlannedSpec], ask_slurm: bool, spare: int = 0
 ) -> int:
-    """This job's share of what the array size and the submit limit allow."""
+    """Return how many array tasks a job may have, given the array size and its share of the submit limit."""
     cluster = spec.cluster
     live_size = ask_slurm and limits.of(cluster.slurm_cluster).max_array_size
     array_size = cluster.max_array_size or live_size or _SLURM_DEFAULT_ARRAY_SIZE

@@ -31,6 +31,8 @@ from batchyard.spec.spec import PlannedSpec
 
 
 class KeptOut:
+    """The files to add to `data.exclude` for each training run of a pipeline, and a warning for each."""
+
     def __init__(self) -> None:
         self.warnings: list[Problem] = []
         # By the name of the run that trains.
@@ -38,6 +40,7 @@ class KeptOut:
         self._compared: set[tuple[str, ...]] = set()
 
     def added_to(self, entry: Entry) -> Entry:
+        """Return a pipeline's entry with the files found so far added to its `data.exclude`."""
         if not (added := self._files.get(entry.name)):
             return entry
         own = keys.get(entry.tree, "data.exclude") or []
@@ -50,7 +53,7 @@ class KeptOut:
         for test in (run for run in runs if run.spec.action.scores and "overlap" not in run.spec.skip_checks):
             for earlier in filter(_can_exclude, _before(test, by_id)):
                 for spec in test.possible_specs:
-                    # The data's own check names a fault in it.
+                    # Data that cannot be read is reported by its own check.
                     with contextlib.suppress(RunError, OSError):
                         self._compare(spec, earlier)
         return len(self.warnings) > before
@@ -86,7 +89,7 @@ def _before(run: PlannedRun, by_id: Mapping[str, PlannedRun]) -> Iterator[Planne
 
 
 def _can_exclude(run: PlannedRun) -> bool:
-    """A user's action reads its files itself, so for that the overlap is refused."""
+    """Return whether `data.exclude` works for a run. A user's action reads its own files, so its overlap is refused."""
     action = run.spec.action
     is_entrys_own = not run.follows and not run.spec.data.random_examples
     is_ours = action.is_shipped and not run.spec.shell_line
@@ -94,7 +97,7 @@ def _can_exclude(run: PlannedRun) -> bool:
 
 
 def _own_files(tested: PlannedSpec, sentences: Sequence[str], trained: PlannedSpec) -> list[str]:
-    """Give the test set's files, if the training run reads them so that it finds every sentence."""
+    """Return the test set's own files, if excluding them would keep every sentence out of the training run."""
     names = list(inputs.all_inputs(tested.data))
     if not all(inputs.file_of(name, tested.root).is_file() for name in names):
         return []

@@ -22,13 +22,13 @@ from batchyard.spec.spec import PlannedSpec
 
 @dataclass(frozen=True)
 class _Node:
-    """A run, and the way by which the pipeline came to it."""
+    """A run of a pipeline, and the earlier runs that lead to it."""
 
     run: PlannedRun
-    # The id of each name's run on that way.
+    # The ids of the runs that lead to it, by their names in the pipeline.
     lineage: Mapping[str, str]
     swept: Point
-    # With those that its point adds.
+    # The run, and those that `then` and `prepare.ahead` add to it.
     runs: Sequence[PlannedRun]
 
 
@@ -47,7 +47,7 @@ def add_pipeline(plan: Plan, points: Sequence[Point], specs: SpecPlanner) -> Non
 class _Pipeline:
     def __init__(self, specs: SpecPlanner, kept_out: KeptOut) -> None:
         self._specs, self._kept_out, self._plan = specs, kept_out, Plan()
-        # By name, and by the number of the command's point.
+        # By name, and then by the number of the point in the command line's sweep.
         self._nodes: dict[str, dict[int, list[_Node]]] = {}
         self._runs: dict[str, dict[str, PlannedRun]] = {}
 
@@ -64,7 +64,7 @@ class _Pipeline:
         return self._plan
 
     def _nodes_of(self, name: str, entries: Sequence[Entry], problems: list[Problem]) -> list[_Node]:
-        """Points of the command that differ only in keys of other runs share a node."""
+        """Plan the runs of one name. Points that differ only in the keys of other names share a node."""
         swept, nodes = swept_keys([entry.point for entry in entries]), dict[Any, _Node | None]()
         by_number = self._nodes[name] = {}
         for entry in entries:
@@ -81,7 +81,7 @@ class _Pipeline:
         return list(filter(None, nodes.values()))
 
     def _joins(self, entry: Entry) -> Iterator[dict[str, _Node]]:
-        """Give each way to take one run of every name that the entry takes from. They agree on the runs before them."""
+        """Yield each way to take one run for every `from:` reference, such that they agree on the runs before them."""
         names = list(dict.fromkeys(found.name for found in entry.references if found.kind == "from"))
         for nodes in itertools.product(*(self._nodes[name].get(entry.number, ()) for name in names)):
             lineage = {name: run_id for node in nodes for name, run_id in node.lineage.items()}
@@ -99,7 +99,7 @@ class _Pipeline:
         given = {f"from:{name}": node.run for name, node in taken.items()}
         metric, cases = self._cases(entry, given)
         if not cases:
-            # What is wrong with the candidates has been said.
+            # The candidates' own problems have been reported.
             return None
         entry, specs = self._kept_out.added_to(entry), {}
         for case, sources in cases.items():
@@ -123,7 +123,10 @@ class _Pipeline:
     def _cases(
         self, entry: Entry, given: Mapping[str, PlannedRun]
     ) -> tuple[str, dict[str, dict[str, tuple[PlannedRun, PlannedSpec]]]]:
-        """Give the deciding metric, and for each run that may win, what the entry's references then stand for."""
+        """Return the deciding metric, and for each run that may win `best:`, what the entry's references then mean.
+
+        Without a choice there is one case, whose key is "".
+        """
         sources = {text: (run, run.spec) for text, run in given.items()}
         best = {found.name: found for found in entry.references if found.kind == "best"}
         if len(best) > 1:

@@ -1,4 +1,4 @@
-"""What planning gives: runs with their ids and what they wait for, and the problems found on the way."""
+"""The result of planning: runs with their ids and dependencies, and the problems found on the way."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -16,11 +16,11 @@ from batchyard.spec.spec import PlannedSpec
 class PlannedRun:
     id: str
     spec: PlannedSpec
-    # The values that tell it from the other runs of its sweep.
+    # The swept values that tell it from the other runs of its sweep.
     point: str = ""
     # The runs that must complete first.
     after: tuple[str, ...] = ()
-    # The one of them whose job it shares.
+    # For a follow-up (`then`), the run whose job it shares.
     follows: str | None = None
     # After `best:`, what the spec is for each candidate.
     choice: Choice | None = None
@@ -38,16 +38,16 @@ class PlannedRun:
 
 @dataclass
 class Plan:
-    # Each comes after those that it waits for.
+    # Each run comes after those that it waits for.
     runs: list[PlannedRun] = dataclasses.field(default_factory=list)
     problems: list[Problem] = dataclasses.field(default_factory=list)
     # Points with the id of an earlier one. They are checked, and not run.
     repeats: list[PlannedRun] = dataclasses.field(default_factory=list)
-    # What commands find the whole submission by.
+    # The name by which commands find the whole submission.
     name: str | None = None
 
     def add_sweep(self, planned: Iterable[tuple[Point, Sequence[PlannedRun]]]) -> None:
-        """Add each point's runs. Points may share all but their last."""
+        """Add each point's runs, and warn of points that repeat another. A point repeats one with the same last run."""
         runs = {run.id: run for run in self.runs}
         # The point that first led to each run, and the keys in which later ones differ from it to no effect.
         origins: dict[str, Point] = {}

@@ -1,4 +1,4 @@
-"""Turn a command's overrides into a plan."""
+"""Turn the command line's overrides into a plan."""
 
 from collections.abc import Sequence
 

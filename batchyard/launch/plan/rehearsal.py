@@ -1,4 +1,4 @@
-"""The same spec, cut down to a few steps that fit the site's debug queue."""
+"""Cut a spec down to a rehearsal: a few steps that fit the site's debug queue."""
 
 from typing import Any
 
@@ -16,7 +16,10 @@ def _with(section: Section, **changes: Any) -> Any:
 
 
 def rehearsal_of(spec: Spec) -> Spec:
-    """The model, lengths and micro-batch stay, so that it meets the same memory peak, and it saves a checkpoint."""
+    """Return a short spec that saves a checkpoint.
+
+    Its model, lengths and micro-batch stay, for the same peak memory.
+    """
     cluster, resources, trainer = spec.cluster, spec.resources, spec.trainer
     if any(queue.debug for queue in cluster.queues):
         cluster = _with(cluster, partition=None, qos=None)

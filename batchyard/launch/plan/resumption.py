@@ -34,7 +34,7 @@ _PER_SUBMISSION = ("placement", "fingerprints", "environments", "wait", "dry_run
 
 
 def plan_resumption(runs: Sequence[Run], overrides: Sequence[str]) -> Plan:
-    """The runs come after those that they wait for."""
+    """Plan these runs again with the overrides applied. Each must be listed after the runs that it waits for."""
     planner, plan = Planner(), Plan()
     composer, planned = planner.composer, dict[str, PlannedRun]()
     all_changes, names = _read_changes(overrides, composer), set[str | None]()
@@ -71,7 +71,7 @@ def plan_resumption(runs: Sequence[Run], overrides: Sequence[str]) -> Plan:
 
 
 def folder_to_resume_in(runs: Sequence[Run]) -> Path:
-    """Where the runs' own code was started, since it finds its files from there. Other runs can start anywhere."""
+    """Return the folder that the runs were submitted from, if they have code of their own, or else the current one."""
     folders = {folder: run for run in runs if not run.is_completed() and (folder := _own_folder(run))}
     if len(folders) > 1:
         listed = " and ".join(map(str, list(folders)[:2]))
@@ -80,6 +80,7 @@ def folder_to_resume_in(runs: Sequence[Run]) -> Path:
 
 
 def _own_folder(run: Run) -> Path | None:
+    """Return the folder in which a run's own code expects its files, or None for a run that can start anywhere."""
     spec = load_spec(run.spec_file)
     if spec.action.is_shipped and not (spec.shell_line or spec.action.code):
         return None
@@ -89,7 +90,7 @@ def _own_folder(run: Run) -> Path | None:
             folder = run.root.dir / folder.relative_to(old_root)
         elif folder in old_root.parents and run.root.dir.match(inside := str(old_root.relative_to(folder))):
             around = run.root.dir.parents[len(Path(inside).parts) - 1]
-            # Whether the project has come along with its root, as its other files show.
+            # The project has moved along with its root if its other files are there too.
             others = set(files.names_in(around)) - {Path(inside).parts[0]}
             if others & set(files.names_in(folder)) or not folder.is_dir():
                 folder = around
@@ -101,7 +102,7 @@ def _own_folder(run: Run) -> Path | None:
 
 
 def _todays_action(spec: PlannedSpec, composer: Composer) -> keys.Tree:
-    """batchyard's own functions may have moved since the run was submitted. Those that its user added stay."""
+    """Return the stored action with this version's function names, which may have moved. The user's checks stay."""
     stored = spec.action
     if not stored.is_shipped or stored.name not in composer.groups["action"]:
         return stored.model_dump()
@@ -116,7 +117,7 @@ def _todays_action(spec: PlannedSpec, composer: Composer) -> keys.Tree:
 
 
 def _moved(value: Any, old_root: str, root: Path) -> Any:
-    """Paths of what lay under the old root, such as staged inputs, and has come along."""
+    """Point the paths under the old root, such as staged inputs, at the new root, if their files are there."""
     if isinstance(value, dict):
         return {name: _moved(item, old_root, root) for name, item in value.items()}
     if isinstance(value, list):

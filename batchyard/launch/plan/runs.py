@@ -15,7 +15,7 @@ from batchyard.spec.spec import PlannedSpec
 
 # What a follow-up takes from the command line of the run before it.
 _FOLLOW_UP_KEYS = ("generation", "metrics", "env", "model.precision", "model.attention", "trainer.seed")
-# What runs that a point adds have in common with its own.
+# The keys that added runs have in common with the point's own run.
 _SHARED = (
     "cluster", "resources", "recovery", "root", "budget", "rehearse", "skip_checks", "dry_run", "wait", "fresh",
 )  # fmt: skip
@@ -24,20 +24,20 @@ _SHARED = (
 def with_added_runs(
     specs: SpecPlanner, run: PlannedRun, tree: keys.Tree, point: Point, problems: list[Problem]
 ) -> tuple[list[PlannedRun], PlannedRun]:
-    """Give all the point's runs in order, and its own as it now is."""
+    """Return all of a point's runs in order, and its own run, which now waits for any run added before it."""
     if ahead := _run_ahead(specs, run, tree):
         run = dataclasses.replace(run, after=(*run.after, ahead.id))
     return [*filter(None, [ahead]), run, *_follow_ups(specs, run, tree, point, problems)], run
 
 
 def specs_up_to(run: PlannedRun, spec: PlannedSpec | None = None) -> Earlier:
-    """Give a run, as one of its possible specs, and all that came before it."""
+    """Return the specs of a run and of all runs before it, by id. `spec` picks one of its possible specs."""
     spec = spec or run.spec
     return {**spec.awaited, run.id: spec}
 
 
 def chosen_run(choice: Choice, point: str, after: Sequence[str], ordered_after: Sequence[str] = ()) -> PlannedRun:
-    """Give the run for these specs. Where they are one, there is nothing to choose."""
+    """Return the run that will take one of these specs. If they are all equal, it has no choice to make."""
     first = next(iter(choice.specs.values()))
     if all(spec.model_dump() == first.model_dump() for spec in list(choice.specs.values())[1:]):
         return PlannedRun(run_id(first, after=ordered_after), first, point, tuple(after))
@@ -46,6 +46,7 @@ def chosen_run(choice: Choice, point: str, after: Sequence[str], ordered_after: 
 
 
 def _run_ahead(specs: SpecPlanner, run: PlannedRun, tree: keys.Tree) -> PlannedRun | None:
+    """Return the run that must come first, such as one that prepares the data, if a section asks for one."""
     spec = run.spec
     # A large corpus is prepared ahead also where no `prepare` key is set.
     sections = (*spec.sections.values(), spec.prepare)  # type: ignore[attr-defined]
@@ -61,7 +62,7 @@ def _run_ahead(specs: SpecPlanner, run: PlannedRun, tree: keys.Tree) -> PlannedR
 def _follow_ups(
     specs: SpecPlanner, run: PlannedRun, tree: keys.Tree, point: Point, problems: list[Problem]
 ) -> Iterator[PlannedRun]:
-    """They run in the job of the run before them, so they have that run's resources."""
+    """Yield the runs that `then` adds. They run in the job of the run before them, and so have its resources."""
     own_sections = run.spec.action.settings
     passed: list[str] = []
     while then := run.spec.then:

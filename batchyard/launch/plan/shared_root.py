@@ -1,4 +1,4 @@
-"""Whether the nodes that a job may run on can see the root."""
+"""Check that the nodes which a job may run on can see the root folder."""
 
 import socket
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ def check_shared_root(spec: PlannedSpec, on_site: bool) -> Iterator[Problem]:
 
 @remembered
 def _runs_here(cluster: str | None, partition: str | None) -> bool:
-    """Whether Slurm says that this machine is all the nodes there are."""
+    """Return whether this machine is the partition's only node, according to Slurm."""
     here = ("localhost", socket.gethostname().partition(".")[0])
     nodes = limits.of(cluster).node_names(partition)
     return bool(nodes) and all(

@@ -1,4 +1,4 @@
-"""Whether the ranks' Python, its packages and its container will be there."""
+"""Check that the ranks' Python, its packages and its container will be there when the job starts."""
 
 import os
 import subprocess

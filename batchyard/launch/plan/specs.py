@@ -22,14 +22,14 @@ from batchyard.spec.validation import validate
 
 # The runs of the same submission that a spec takes from, and those before them, by id.
 Earlier = Mapping[str, PlannedSpec]
-# Left out of a point, each would be copied for it by pydantic.
+# Passed to pydantic explicitly, which would otherwise copy each default section for each point.
 _DEFAULT_SECTIONS = {
     name: field.default for name, field in Spec.model_fields.items() if isinstance(field.default, Section)
 }
 
 
 class SpecPlanner:
-    """Its methods add what is wrong to `problems`, and go on as far as they can."""
+    """Turns configs into planned specs. Its methods add what is wrong to `problems`, and go on as far as they can."""
 
     def __init__(self, composer: Composer) -> None:
         self.composer = composer
@@ -75,7 +75,7 @@ class SpecPlanner:
         return PlannedSpec.model_construct(**dict(spec) | located, placement=self._place(spec), awaited=dict(earlier))
 
     def _locate(self, spec: Spec, problems: list[Problem], earlier: Earlier) -> keys.Tree:
-        """Points that share the sections with files in them share what is found."""
+        """Locate a spec's inputs, once for all points that share the sections which name files."""
         if earlier or spec.action.locate:
             return inputs.locate(spec, problems, earlier)
         sections = (spec.action, spec.model, spec.data, spec.prompt, spec.deepspeed, spec.cluster, *spec.own_sections)
@@ -86,7 +86,7 @@ class SpecPlanner:
         return self._located[key][1]
 
     def _has_another_functions_uses(self, action: ActionSpec) -> bool:
-        """A function that a user puts in place of an action's own may read any key."""
+        """Return whether `action.uses` is left over from a function that the user replaced. Theirs may read any key."""
         if action.is_shipped or action.name not in self.composer.groups["action"]:
             return False
         listed = self.composer.base({"action": action.name})["action"]
@@ -102,7 +102,7 @@ class SpecPlanner:
 
 
 def as_it_starts(spec: PlannedSpec) -> PlannedSpec:
-    """Give the spec to check for a run that is still to come: of earlier runs that have completed, the files count."""
+    """Return the spec without the awaited runs that have completed, so that checks look at their real files."""
     root = Root(Path(spec.root))
     if not (completed := {run_id for run_id in spec.awaited if root.run(run_id).is_completed()}):
         return spec

@@ -33,7 +33,7 @@ _ONLY_THE_SITE_KNOWS = {
 class Submission:
     runs: list[PlannedRun]
     jobs: list[Job]
-    # Of the runs that exist already.
+    # The status of each run that exists already, by id.
     earlier: dict[str, Status]
     notes: list[Problem]
     on_site: bool
@@ -51,7 +51,7 @@ class Submission:
 
 
 def checked_submission(plan: Plan, overruled: Sequence[str] = ()) -> Submission:
-    """Raises `Refused` with every problem, if there is one error among them."""
+    """Check a plan and group its runs into jobs. Raises `Refused` with all problems, if any of them is an error."""
     is_dry = all(run.spec.dry_run for run in plan.runs) or has_error(plan.problems)
     with contextlib.nullcontext() if is_dry else waiting_out_outages():
         return _checked(plan, overruled)
@@ -96,7 +96,7 @@ def _checked(plan: Plan, overruled: Sequence[str]) -> Submission:
 
 
 def _runs_to_start(runs: Sequence[PlannedRun], earlier: Mapping[str, Status]) -> list[PlannedRun]:
-    """Leave out what is done or under way, and what would have to wait for a run that Slurm cannot make it wait for."""
+    """Return the runs to queue: not those completed or under way, nor those that Slurm could not make wait."""
     chosen, blocking = [], set[str]()
     for run in runs:
         status, cluster = earlier.get(run.id), run.spec.cluster
@@ -114,7 +114,7 @@ def _runs_to_start(runs: Sequence[PlannedRun], earlier: Mapping[str, Status]) ->
 
 
 def _restore_specs(runs: Sequence[PlannedRun]) -> None:
-    """A completed run's is never written otherwise, and the checks of its follow-up read it."""
+    """Write the lost spec.yaml of each completed run again. Nothing else would, and its follow-up's checks read it."""
     for run in runs:
         if not run.spec.dry_run and run.run.is_completed() and lost_files.restore_spec(run.run, run.spec):
             print(f"Wrote the lost spec.yaml of {run.id} again.")

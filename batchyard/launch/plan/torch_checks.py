@@ -1,4 +1,4 @@
-"""Whether the ranks' torch runs on the site's GPUs."""
+"""Check that the ranks' torch runs on the site's GPUs."""
 
 import importlib.metadata
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from batchyard.spec.spec import Spec
 
 @remembered
 def torch_here() -> Torch | None:
-    """The torch of this Python, told without importing it."""
+    """Return the version and build of this Python's torch, without importing it."""
     names = ("torch", "nvidia-cuda-runtime", "nvidia-cuda-runtime-cu12")
     return torch_among({name: found.version for name in names for found in importlib.metadata.distributions(name=name)})
 
