@@ -1,1 +1,1 @@
-"""The run folder, and the context that an action is handed."""
+"""The files of a run's folder, and the `Context` that an action receives."""

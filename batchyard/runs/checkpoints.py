@@ -1,7 +1,4 @@
-"""Checkpoints that count only once every rank's files are on disk and checksummed.
-
-All ranks call every method together, and share the reading between them.
-"""
+"""Save and verify checkpoints. One counts only once every rank's files are on disk and checksummed."""
 
 import os
 import re
@@ -27,7 +24,7 @@ class Checkpoint:
 
 
 def saved_checkpoints(run: Run) -> dict[int, Path]:
-    """By step, oldest first."""
+    """Return a run's checkpoint folders by step, oldest first."""
     matches = (re.fullmatch(r"checkpoint-(\d+)", name) for name in files.names_in(run.checkpoints_dir))
     return dict(sorted((int(match[1]), run.checkpoints_dir / match[0]) for match in matches if match))
 
@@ -51,7 +48,7 @@ def _damage_of(path: Path, expected: list[int], *, by_size: bool = False) -> str
 
 
 def _checksums(folder: Path) -> dict[str, list[int]]:
-    """Empty unless the manifest is ours: a user's script may write one of its own."""
+    """Return the size and CRC-32 of each file in a checkpoint's manifest, or {} if a user's script wrote that file."""
     manifest = files.read_json(folder / _MANIFEST)
     is_ours = isinstance(manifest, dict) and manifest.keys() >= {"step", "world_size", "files"}
     listed = manifest["files"] if is_ours and isinstance(manifest["files"], dict) else {}
@@ -59,13 +56,13 @@ def _checksums(folder: Path) -> dict[str, list[int]]:
 
 
 def listed_files(folder: Path) -> list[Path]:
-    """The files that were saved as this checkpoint, with its manifest last."""
+    """Return the files that were saved as this checkpoint, with its manifest last."""
     names = list(_checksums(folder))
     return [folder / name for name in (*names, _MANIFEST)] if names else []
 
 
 def is_whole(folder: Path, *, only: Collection[str] | None = None, by_size: bool = False) -> bool:
-    """Whether its files, or `only` those of these names, are as they were saved."""
+    """Return whether a checkpoint's files, or `only` those named, are as they were saved."""
     checksums = _checksums(folder)
     return bool(checksums) and not any(
         _damage_of(folder / name, checksums[name], by_size=by_size) for name in (checksums if only is None else only)
@@ -73,8 +70,12 @@ def is_whole(folder: Path, *, only: Collection[str] | None = None, by_size: bool
 
 
 class Checkpoints:
+    """A run's checkpoints. It keeps the last `keep`, and those of the steps for which `stays` is true.
+
+    All ranks call its methods together, and share the reading between them.
+    """
+
     def __init__(self, context: Context, keep: int | None, stays: Callable[[int], bool] = lambda step: False) -> None:
-        """It keeps the last `keep` checkpoints, and those of the steps for which `stays` holds."""
         self.context, self.keep, self.stays = context, keep, stays
         # While later steps are in doubt, the last checkpoint up to this one stays too.
         self.good_until: int | None = None
@@ -83,6 +84,7 @@ class Checkpoints:
         self.staging_dir = self.dir / "unfinished"
 
     def commit(self, step: int, peers: Peers) -> None:
+        """Checksum the checkpoint that the ranks have written, move it into place, and remove old ones."""
         context, folder = self.context, self.staging_dir / f"checkpoint-{step}"
         peers.barrier()
         # One listing for all: network file systems may show ranks different ones.
@@ -106,7 +108,7 @@ class Checkpoints:
         files.remove_folder(self.staging_dir)
 
     def latest_whole(self) -> Checkpoint | None:
-        """The checkpoint to resume from, or None for a run that never saved one."""
+        """Return the checkpoint to resume from, or None if the run never saved one. Damaged ones are set aside."""
         context = self.context
         if context.rank == 0:
             for name in files.names_in(self.staging_dir):

@@ -1,4 +1,4 @@
-"""What an action is handed besides its spec."""
+"""The `Context` that an action receives, through which it logs, reports progress and learns when to stop."""
 
 import contextlib
 import math
@@ -23,17 +23,18 @@ _LOOK_EVERY_SECONDS = 0.05
 _PROGRESS_INTERVAL_SECONDS = 0.5
 # The thread that saves checkpoints publishes progress too.
 _PUBLISHING = threading.RLock()
-# That of the action which this process runs.
+# The context of the action that this process runs.
 CURRENT: ContextVar["Context | None"] = ContextVar("context", default=None)
 
 
 def recorded_stop_signal(attempt: Attempt) -> int | None:
+    """Return the signal that corresponds to the attempt's `stop` record, or None if it was not told to stop."""
     cause = attempt.read("stop")
     return None if cause is None else signal.SIGUSR2 if cause == "time" else signal.SIGTERM
 
 
 class Peers:
-    """How an action's ranks talk to each other. This one is for ranks that do not."""
+    """How an action's ranks talk to each other. This base class is for a rank that is not connected to others."""
 
     def any(self, flag: bool) -> bool:
         return flag
@@ -45,11 +46,11 @@ class Peers:
         self.any(False)
 
     def slow_nodes(self, waited: float) -> list[str]:
-        """Give the nodes that hold the others back, once told how long this rank has waited between two steps."""
+        """Return the nodes that hold the others back, given how long this rank has waited between two steps."""
         return []
 
     def for_another_thread(self) -> "Peers":
-        """Give the same ranks a channel whose calls cannot cross with this one's."""
+        """Return a second channel between the same ranks, whose calls cannot get mixed up with this one's."""
         return self
 
 
@@ -91,7 +92,7 @@ class Context:
             CURRENT.reset(token)
 
     def should_stop(self) -> bool:
-        """Whether to save and raise `Interrupted`. Connected ranks must ask together, and all get one answer."""
+        """Return whether to save and raise `Interrupted`. Connected ranks must ask together, and get one answer."""
         self.can_stop_cleanly = True
         if self.rank == 0:
             self.read_stop_record()
@@ -115,9 +116,10 @@ class Context:
             raise Interrupted
 
     def is_being_ended(self, patience: float = _LATE_SIGNAL_SECONDS) -> bool:
-        """Whether an order to end explains what this rank has just seen, such as a dead child or a lost peer.
+        """Return whether the job is being ended, which would explain a dead child process or a lost peer.
 
-        Slurm signals a job's processes one by one and node by node, so the rank's own turn may be yet to come.
+        Slurm signals a job's processes one by one and node by node, so this waits `patience` seconds for the rank's
+        signal.
         """
         for _ in range(round(patience / _LOOK_EVERY_SECONDS) if "SLURM_JOB_ID" in os.environ else 0):
             if self.stop_signal in ORDERS_TO_END:
@@ -149,14 +151,14 @@ class Context:
             files.write_json(self.run.warnings_file, records)
 
     def resume_from(self, step: int) -> None:
-        """Say where this attempt starts. Later rows leave `metrics.jsonl`, because their steps are run again."""
+        """Record the step that this attempt starts from. Later rows leave `metrics.jsonl`, as they are run again."""
         if self.rank == 0 and self.run.metrics_file.exists():
             rows = [row for row in files.read_json_lines(self.run.metrics_file) if row["step"] <= step]
             files.write_text(self.run.metrics_file, files.as_json_lines(rows))
         self._publish({"step": step, "saved_step": step})
 
     def step_done(self, step: int, total: int) -> None:
-        """Feed the progress bar and the watchdog."""
+        """Report a finished step to the progress bar and to the watchdog that looks for hangs."""
         now = time.monotonic()
         if self._step_began is not None:
             self._progress["step_seconds"] = max(self._progress.get("step_seconds", 0), now - self._step_began)
@@ -167,21 +169,21 @@ class Context:
         self._publish({"step": step, "total": total, "phase": ""}, throttled=not first and step < total)
 
     def saved(self, step: int, *, throttled: bool = False) -> None:
-        """Say that the work up to this step would survive a kill."""
+        """Record that the work up to this step would survive a kill."""
         self._publish({"saved_step": step}, throttled=throttled)
 
     def expect_stop_to_take(self, seconds: float) -> None:
-        """The time-limit warning comes early enough for this."""
+        """Record how long a clean stop takes, so that the time-limit warning comes early enough."""
         self._publish({"stop_seconds": seconds})
 
     def begin(self, phase: str) -> None:
-        """Name something slow that lasts until the next step, so that the watchdog does not take it for a hang."""
+        """Name a slow phase that lasts until the next step, so that the watchdog does not take it for a hang."""
         self._step_began = None
         self._publish({"phase": phase})
 
     @contextlib.contextmanager
     def busy(self, phase: str) -> Iterator[None]:
-        """Like `begin`, for something slow between two steps."""
+        """Name a slow phase between two steps, so that it counts neither as a hang nor as part of a step."""
         before, began = self._progress.get("phase", ""), time.monotonic()
         self._publish({"phase": phase})
         yield
@@ -191,7 +193,7 @@ class Context:
         self._published_at = -math.inf
 
     def end_steps(self) -> None:
-        """Call the watchdog off, as what follows reports no progress."""
+        """Turn the watchdog off, because what follows reports no progress."""
         self._progress.pop("phase", None)
         self.flush()
 

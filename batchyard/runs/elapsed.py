@@ -1,11 +1,11 @@
-"""How long an attempt ran and how much of that was lost, by the records in its folder."""
+"""Work out from an attempt's records how long it ran, and how much of that work was lost."""
 
 from collections.abc import Iterator
 
 from batchyard.runs import files
 from batchyard.runs.folder import Attempt, Run
 
-# An end that was written down later than this after the last sign of life is the work of the next job.
+# An outcome recorded this long after the last sign of life was written by the next job, so its time is not the end.
 _QUIET_SECONDS = 300
 
 

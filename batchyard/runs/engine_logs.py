@@ -7,7 +7,7 @@ from statistics import fmean
 
 Row = dict[str, float]
 
-# As in Primus's own averages.
+# Averages leave out the first steps, as Primus's own do.
 WARM_UP_STEPS = 2
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
@@ -39,7 +39,7 @@ _TORCHTITAN = {
 
 
 def read_line(line: str) -> Row | None:
-    """The figures of a line that reports a training step. `mfu` and `memory_share` are shares of 1."""
+    """Return the figures of a line that reports a training step, or None. `mfu` and `memory_share` are shares of 1."""
     line = _COLOUR.sub("", line)
     for patterns in (_MEGATRON, _TORCHTITAN):
         if step := re.search(patterns["step"], line):
@@ -53,7 +53,7 @@ def _number(name: str, text: str) -> float:
 
 
 def read_steps(path: Path) -> list[Row]:
-    """One row for each step, in order, with only the figures that its lines hold.
+    """Return one row for each step of a log, in order, with only the figures that its lines hold.
 
     Where several ranks report a step, the row has their largest memory and the mean of all else.
     """

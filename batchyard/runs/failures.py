@@ -13,9 +13,9 @@ from batchyard.runs.outcome import Kind
 from batchyard.spec.errors import MachineFault, Refused, RunError
 
 _DISK_FULL = re.compile(r"No space left on device|Disk quota exceeded")
-# The last two are torch.save's words for any failed write.
+# The last two are what torch.save says of any failed write.
 _FILE_TOO_LARGE = re.compile(r"File too large|file write failed|unexpected pos")
-# Words that no bug in a user's code brings about.
+# Messages that no bug in a user's code can cause.
 DEVICE_FAULT = re.compile(
     r"uncorrectable (ECC|NVLink)|(CUDA|HIP) (error: )?(unknown error|system not yet initialized)|busy or unavailable"
     r"|CUDA driver initialization failed|GPU is lost|fallen off the bus|GPU Hang"
@@ -51,6 +51,7 @@ def free_disk_space(context: Context) -> None:
 def explain(
     error: BaseException, redact: Callable[[str], str], *, disk_full: bool, memory_fix: str = OUT_OF_MEMORY_FIX
 ) -> tuple[Kind, str]:
+    """Return whether an exception is an "error" or a "fault" that is worth a retry, and the reason to show."""
     if isinstance(error, RunError | Refused):
         return "fault" if isinstance(error, MachineFault) else "error", redact(str(error))
     story = redact("\n".join(_chain(error)))

@@ -1,4 +1,4 @@
-"""Plain files that appear whole or not at all. Only renames are relied on, never locks."""
+"""Read and write files so that they appear whole or not at all. This relies on renames, never on locks."""
 
 import contextlib
 import dataclasses
@@ -36,7 +36,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path | str) -> Any:
-    """None for a file that is absent, or that a crashed machine left empty."""
+    """Return a JSON file's value, or None if it is absent or invalid, as when a crashed machine left it empty."""
     try:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123
             return json.loads(file.read())
@@ -45,19 +45,19 @@ def read_json(path: Path | str) -> Any:
 
 
 def as_record(kind: type[T], values: dict[str, Any]) -> T:
-    """A dataclass from its stored fields, without any that a later version has added."""
+    """Build a dataclass from its stored fields, ignoring any that a later version has added."""
     known = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
     return kind(**{name: value for name, value in values.items() if name in known})
 
 
 def as_plain(values: Mapping[str, Any]) -> dict[str, Any]:
-    """What JSON can hold, of values that may be tensors or arrays."""
+    """Convert values that may be tensors or arrays to what JSON can hold."""
     text = json.dumps(dict(values), default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
     return json.loads(text)
 
 
 def without_nan(value: Any) -> Any:
-    """Give NaN and the infinities as text, since JSON has none of them."""
+    """Replace NaN and the infinities by strings, since JSON has none of them."""
     return json.loads(json.dumps(value), parse_constant=str)
 
 
@@ -72,7 +72,7 @@ def append_json_lines(path: Path, rows: Iterable[Any]) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class JsonLines:
-    """A file's rows, read anew at each pass, up to the first one that a kill or a full disk cut short."""
+    """Iterates over a JSON Lines file, anew each time, up to the first row that a kill or a full disk cut short."""
 
     path: Path
 
@@ -86,7 +86,7 @@ def read_json_lines(path: Path) -> list[Any]:
 
 
 def names_in(folder: Path) -> list[str]:
-    """Entries that are in place: those still being written start with a dot."""
+    """List a folder without the entries that start with a dot, which are still being written. It need not exist."""
     try:
         return [name for name in os.listdir(folder) if not name.startswith(".")]  # noqa: PTH208
     except (FileNotFoundError, NotADirectoryError):
@@ -117,7 +117,7 @@ def follow_umask(folder: Path) -> None:
 
 
 def link_into(folder: Path, file: Path) -> None:
-    """A hard link where the file system has them: sites ration inodes."""
+    """Hard-link a file into a folder, since sites ration inodes, or copy it where that is not possible."""
     try:
         (folder / file.name).hardlink_to(file)
     except OSError:

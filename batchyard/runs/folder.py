@@ -1,4 +1,4 @@
-"""The names of everything under the root."""
+"""The root, its runs and their attempts, with the names of all their files."""
 
 import dataclasses
 import os
@@ -14,12 +14,12 @@ from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.paths import absolute
 
 RUN_ID = re.compile(r".+-[0-9a-f]{10}(-\d+)?")
-# For an id that may be cut short.
+# Also matches an id whose hash is cut short.
 ENDS_LIKE_A_RUN = re.compile(r"(^|-)[0-9a-f]{4,10}(-\d+)?$")
 
 
 class Claim(TypedDict):
-    """Who may run an attempt. A job that does not hold a run's latest claim leaves the run alone."""
+    """The record of which job may run an attempt. A job leaves a run alone unless the run's latest claim names it."""
 
     job: str  # the job's folder, relative to the root
     lane: int
@@ -30,7 +30,7 @@ class Claim(TypedDict):
     time: float
     after: list[str]  # the runs that must complete first
     point: str  # the values that tell this run from the rest of its sweep
-    follows: NotRequired[str | None]  # the one of `after` whose job it shares
+    follows: NotRequired[str | None]  # for a follow-up, the run whose job it shares
     name: NotRequired[str | None]
     in_pipeline: NotRequired[bool]  # its name is that of a pipeline's entry
     shell_line: NotRequired[str | None]
@@ -48,7 +48,7 @@ class Progress(TypedDict, total=False):
     step: int
     total: int
     loss: float
-    phase: str  # what slow thing is going on; empty between steps
+    phase: str  # the slow phase that is going on; empty between steps
     saved_step: int
     step_seconds: float
     stop_seconds: float  # how long stopping cleanly is expected to take
@@ -67,7 +67,7 @@ def exclusion_mark(sweep_dir: Path, run_id: str, node: str) -> Path:
 
 
 def excluded_nodes(sweep_dir: Path) -> dict[str, list[str]]:
-    """Give the nodes that a submission avoids, by the id of the run that failed on them."""
+    """Return the nodes that a submission avoids, by the id of the run that failed on them."""
     found: dict[str, list[str]] = {}
     for node, _, run_id in sorted(name.partition("@") for name in files.names_in(sweep_dir / "excluded")):
         found.setdefault(run_id, []).append(node)
@@ -135,7 +135,7 @@ class Attempt:
         self.write(f"rank-{outcome.rank}", dataclasses.asdict(outcome))
 
     def reports(self) -> list[Outcome]:
-        """The outcomes of the ranks that lived to write one."""
+        """Return the outcomes of the ranks that lived to write one."""
         return [
             files.as_record(Outcome, record)
             for path in self.dir.glob("rank-*.json")
@@ -143,14 +143,14 @@ class Attempt:
         ]
 
     def hold_reserve(self) -> None:
-        """Room that is given up when the disk is full, so that this can still be written down."""
+        """Set aside some disk space, which is released when the disk is full so that the failure can be recorded."""
         (self.dir / ".reserve").write_bytes(os.urandom(1 << 17))
 
     def release_reserve(self) -> None:
         (self.dir / ".reserve").unlink(missing_ok=True)
 
     def _cancel_mark(self) -> Path:
-        """One for all attempts of a submission, so that a retry cannot slip past it."""
+        """Return the file that marks a run as cancelled. A job's attempts share it, so that a retry cannot miss it."""
         claim = self.claim()
         return self.run.dir / f".cancelled-{claim['job'].rpartition('/')[2] if claim else ''}"
 
@@ -210,23 +210,23 @@ class Run:
         return self.dir / "model"
 
     def model_at(self, step: int | None) -> Path:
-        """Give the folder of its model at a step, or with None at its end."""
+        """Return the folder of the run's model at a step, or of its final model for None."""
         return self.model_dir if step is None else self.checkpoints_dir / f"checkpoint-{step}"
 
     def is_completed(self) -> bool:
         return self._result() is not None
 
     def _result(self) -> dict[str, Any] | None:
-        """A user's script may write a file of this name, which counts only once the run has taken it in."""
+        """Return `result.json` if batchyard wrote it. A user's script may write a file of this name too."""
         found = files.read_json(self.result_file)
         return found if isinstance(found, dict) and isinstance(found.get("metrics"), dict) else None
 
     def metrics(self) -> dict[str, Any]:
-        """Those of its result: none until it has completed."""
+        """Return the metrics of the run's result, which are empty until it has completed."""
         return (self._result() or {}).get("metrics", {})
 
     def warning_records(self) -> dict[str, WarningRecord]:
-        """Give the run's warnings by topic. A user's script may write a file of this name, which then holds none."""
+        """Return the run's warnings by topic. If a user's script has written a file of this name, there are none."""
         found = files.read_json(self.warnings_file)
         records = found.items() if isinstance(found, dict) else ()
         return {topic: one for topic, one in records if isinstance(one, dict) and one.keys() == {"text", "good_until"}}  # type: ignore[misc]
@@ -235,7 +235,7 @@ class Run:
         return [record["text"] for record in self.warning_records().values()]
 
     def last_good_step(self) -> int | None:
-        """Give the step of the last checkpoint from before what the run warns of, if there is such a checkpoint."""
+        """Return the step of the last checkpoint from before the trouble that the run warns of, if there is one."""
         limits = [limit for record in self.warning_records().values() if (limit := record["good_until"]) is not None]
         return self.last_checkpoint_by(min(limits)) if limits else None
 
@@ -277,7 +277,7 @@ class Run:
         return list(map(self.root.run, claim["after"])) if claim else []
 
     def add_attempt(self, number: int, claim: Claim, job: JobRecord | None = None) -> Attempt | None:
-        """None if another process took this number first. A known job appears with it, for `status` to find."""
+        """Create an attempt, with its `job` if known, in one step. Returns None if another process took the number."""
         attempt = self.attempt(number)
         try:
             with files.new_folder(attempt.dir) as folder:
@@ -317,7 +317,7 @@ class Root:
         return self.dir / "sweeps"
 
     def sweep_ids(self) -> list[str]:
-        """The oldest first."""
+        """Return the ids of all submissions, the oldest first."""
         return sorted(files.names_in(self.sweeps_dir))
 
     def runs_of_sweep(self, sweep_id: str) -> list[str]:
@@ -338,7 +338,7 @@ class Root:
         return sorted(filter(RUN_ID.fullmatch, files.names_in(self.dir / "runs")))
 
     def matching(self, prefix: str) -> list[str]:
-        """The run with this id, or else all whose id or hash starts this way."""
+        """Return this id if a run has it, or else all ids that start this way, or whose hash does."""
         ids = self.run_ids() if prefix else []
         if prefix in ids:
             return [prefix]

@@ -1,4 +1,4 @@
-"""What `usage` must know of each attempt that went to Slurm. It outlives a run that is removed."""
+"""The record of each Slurm attempt that `usage` adds up. It is kept when its run is removed."""
 
 import dataclasses
 from collections.abc import Iterator

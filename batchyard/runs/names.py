@@ -6,7 +6,7 @@ from batchyard.runs.folder import Root, Run
 def runs_named(root: Root, name: str) -> list[Run]:
     """Return the runs that have a name, or those of the latest pipeline that has it.
 
-    Pipelines reuse names such as `tune`, so of runs that were named by a pipeline, only the latest one's count.
+    Pipelines reuse names such as `tune`, so of the runs that a pipeline named, only the latest pipeline's count.
     """
     runs = {run_id: root.run(run_id) for run_id in root.run_ids()}
     named = dict.fromkeys(run for run in runs.values() if run.name() == name)

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import psutil
 
-# All that a rank starts inherits it.
+# Holds the attempt's folder. Every process that a rank starts inherits it.
 ATTEMPT_VARIABLE = "BATCHYARD_ATTEMPT"
 _PATIENCE_SECONDS = 10
-# Only a rank that is killed closes the pipe without a word.
+# The guard runs its arguments if the pipe closes without a line, which happens only when the rank is killed.
 _GUARD = "trap '' HUP INT TERM USR1 USR2; (read -r || exec \"$@\") <&0 &"
 
 
@@ -30,7 +30,7 @@ def _of(attempts: Collection[str]) -> set[psutil.Process]:
 
 
 def end(attempts: Collection[str]) -> None:
-    """Kill all that was started by the attempts in these folders, and return once it is gone."""
+    """Kill every process that the attempts in these folders have started, and wait until they are gone."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while attempts and (left := _of(attempts)) and time.monotonic() < deadline:
         # The oldest first, so that no shell goes on to its next command.
@@ -42,7 +42,7 @@ def end(attempts: Collection[str]) -> None:
 
 @contextlib.contextmanager
 def ended_with_this_process(attempt: Path) -> Iterator[None]:
-    """Leave a guard outside this process's family, since a process that gets SIGKILL can do nothing itself."""
+    """Start a detached guard that ends the attempt's processes if this one is killed, as by SIGKILL, in the block."""
     command = ["bash", "--norc", "-c", _GUARD, "guard", sys.executable, "-P", __file__, str(attempt)]
     quiet = subprocess.DEVNULL
     with subprocess.Popen(

@@ -1,4 +1,4 @@
-"""Tell a lack of memory by its words."""
+"""Recognize an out-of-memory error by its message."""
 
 import re
 
@@ -6,5 +6,5 @@ _MESSAGES = re.compile(r"OutOfMemoryError|^MemoryError|out of memory|can't alloc
 
 
 def is_out_of_memory(text: str) -> bool:
-    """Of an exception's text, a program's output, or the reason that was recorded for either."""
+    """Return whether an exception's text, a program's output or a recorded reason tells of a lack of memory."""
     return bool(_MESSAGES.search(text))

@@ -31,6 +31,6 @@ class Outcome:
 
 
 def first_cause(outcomes: list[Outcome]) -> Outcome | None:
-    """Of the ranks' outcomes, the one that explains the others: a rank's error breaks its peers' connections."""
+    """Return the rank's outcome that explains the others, as one rank's error breaks its peers' connections."""
     causes = [outcome for outcome in outcomes if outcome.kind != "done"]
     return min(causes, key=lambda outcome: (outcome.kind != "error", outcome.time), default=None)

@@ -1,4 +1,4 @@
-"""Name a process so that it can be told from a later one with the same id, and end a tree of them."""
+"""Identify a process so that a later one with the same pid is not mistaken for it, and signal processes."""
 
 import contextlib
 import functools
@@ -26,7 +26,7 @@ def identify(pid: int | None = None) -> ProcessId:
 
 
 def is_alive(identity: ProcessId) -> bool | None:
-    """None for a process on another machine."""
+    """Return whether a process is still running, or None if it is on another machine."""
     if identity["host"] != socket.gethostname():
         return None
     try:

@@ -26,7 +26,7 @@ _NO_CAUSE = re.compile(r"ChildFailedError|SignalException")
 
 
 class Program:
-    """A context manager. The program's output joins this rank's log."""
+    """A context manager that runs a program, copies its output to this rank's log, and ends all its processes."""
 
     def __init__(self, name: str, command: Sequence[str], env: Mapping[str, str], cwd: Path | None = None) -> None:
         self.name = name
@@ -56,14 +56,14 @@ class Program:
             sys.stdout.flush()
 
     def status(self) -> int | None:
-        """None while it runs."""
+        """Return the program's exit status, or None while it runs."""
         if self._process.poll() is None:
             # torchrun's workers leave the group.
             self._family.update(processes.descendants(self._process.pid))
         return self._process.returncode
 
     def failure(self) -> RunError:
-        """What to raise for a program that has ended when it should not have."""
+        """Return the error to raise for a program that has ended when it should not have."""
         self._copier.join(timeout=2)
         status, lines = self._process.wait(), list(self._last_lines)
         ending = f"exited with status {status}" if status >= 0 else f"was killed ({signal.strsignal(-status)})"

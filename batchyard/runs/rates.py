@@ -1,4 +1,4 @@
-"""Speed and memory over steps: the one way in which actions and reports work them out."""
+"""Compute speed and peak memory from a run's steps, in the same way for actions and for reports."""
 
 import math
 from array import array
@@ -22,7 +22,7 @@ SPEEDS = (*_MEANS, "records_per_second", "records_per_second_per_gpu", "data_wai
 
 
 def steps_on(run: Run, ranks: int) -> Iterator[dict[str, Any]]:
-    """The rows of `metrics.jsonl` since the run was last on another number of ranks."""
+    """Yield the rows of `metrics.jsonl` since the run last ran on a different number of ranks."""
     moved_at = 0
     for attempt in run.attempts():
         placement = (attempt.read("started") or {}).get("placement")
@@ -32,7 +32,7 @@ def steps_on(run: Run, ranks: int) -> Iterator[dict[str, Any]]:
 
 
 def rates_of(steps: Iterable[Step], ranks: int = 1) -> dict[str, float]:
-    """Give what the steps tell, in one pass. Their `tokens`, `records` and `tflop` are those of all ranks together."""
+    """Return the steps' speeds and peak memory, in one pass. Their `tokens`, `records` and `tflop` count all ranks."""
     # Arrays, since a run may have a million steps.
     values, timed, times = (defaultdict[str, "array[float]"](lambda: array("d")) for _ in range(3))
     for row in steps:

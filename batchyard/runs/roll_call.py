@@ -1,6 +1,6 @@
-"""How far each rank has got with joining the others, and on which node.
+"""Record how far each rank has got with connecting to the others, and on which node.
 
-A rank's mark is an empty file whose name says it all, so that one listing reads a thousand ranks.
+A rank's mark is an empty file with all that in its name, so that one listing reads a thousand ranks.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ class RollCall:
         self._folder = attempt.dir / "ranks"
 
     def open(self) -> None:
-        """Ranks that nobody watches leave no marks."""
+        """Create the folder for the marks. Without it, as when no supervisor watches, ranks leave none."""
         self._folder.mkdir(exist_ok=True)
 
     def close(self) -> None:

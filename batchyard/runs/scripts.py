@@ -1,6 +1,6 @@
-"""What a user's script and the rank that started it tell each other.
+"""The records by which a user's script and the rank that started it talk to each other.
 
-They do so by records in the attempt's folder, since a pipe or a launcher may swallow a signal or an exit status.
+They are files in the attempt's folder, since a pipe or a launcher may swallow a signal or an exit status.
 """
 
 import contextlib
@@ -45,7 +45,7 @@ class Script:
     """A process that has called `batchyard.train`."""
 
     process: processes.ProcessId
-    # Among the script's own ranks, of which a launcher makes several for each of ours.
+    # Its rank among the script's own ranks, of which a launcher makes several for each of ours.
     rank: int
     # None while it trains.
     outcome: Outcome | None = None
@@ -60,7 +60,7 @@ class Script:
 
 
 def scripts_of(attempt: Attempt, rank: int | None = None) -> list[Script]:
-    """List those that one of the attempt's ranks has started, or that any has."""
+    """List the scripts that one of the attempt's ranks has started, or that any rank has."""
     records = map(files.read_json, attempt.dir.glob(f"script-{'*' if rank is None else rank}-*.json"))
     return [
         Script(one["process"], one["rank"], one["outcome"] and files.as_record(Outcome, one["outcome"]))
@@ -82,7 +82,7 @@ def figures_in(result_file: Path) -> dict[str, Any] | None:
 
 
 def take_result(attempt: Attempt, *, is_done: bool) -> dict[str, Any]:
-    """Give the figures of a `result.json` that the line has written, and keep that file from passing for the run's."""
+    """Return the figures of a `result.json` that the shell line wrote, and move it so it cannot pass for the run's."""
     run = attempt.run
     if run.latest_attempt() != attempt or not (is_done or run.is_completed()) or not run.result_file.exists():
         return {}
