@@ -209,9 +209,8 @@ class Watch:
         """Note the ranks' child processes, which could not be found once their rank is killed. Slurm tracks its own."""
         if not self._through_srun:
             self._descendants = {child for child in self._descendants if child.is_running()}
-            self._descendants.update(
-                *(processes.descendants(rank.pid) for rank in self._processes if rank.poll() is None)
-            )
+            running = (rank for rank in self._processes if rank.poll() is None)
+            self._descendants.update(*(processes.descendants(rank.pid) for rank in running))
 
 
 def _ending(status: int) -> str:

@@ -45,9 +45,7 @@ def branch_off(spec: Spec, point: Point, earlier: Mapping[str, PlannedSpec]) -> 
     is_alike = all(getattr(data, key) == getattr(parent.data, key) for key in _FOR_SAME_TASK[:-1])
     keeps_prompt = is_alike and not any(key.partition(".")[0] == "prompt" for key in point)
     sections |= {"data": data, "prompt": parent.prompt if keeps_prompt else spec.prompt}
-    sections |= {
-        name: getattr(parent, name) for name in ("metrics", "metric_models") if not _is_overridden(name, point)
-    }
+    sections |= {key: getattr(parent, key) for key in ("metrics", "metric_models") if not _is_overridden(key, point)}
     return spec.model_copy(update=sections)
 
 

@@ -14,6 +14,7 @@ from batchyard.spec import keys
 from batchyard.spec.digest import json_digest
 from batchyard.spec.spec import PlannedSpec
 
+_HASH_LENGTH = 10
 _ALWAYS = (
     "action.name", "cluster.name", "cluster.partition", "params", "env", "rehearse", "fingerprints",
     "placement.nodes", "placement.gpus_per_node", "placement.ranks_per_node", "placement.cpus_per_rank",
@@ -35,10 +36,10 @@ def run_id(spec: PlannedSpec, choice: Choice | None = None, after: Sequence[str]
     `after` are runs that it waits for and takes nothing from. They are not in the hash, but if they change, it runs
     again.
     """
-    digest = _hashed(_identity(spec))
+    digest = json_digest(_identity(spec), _HASH_LENGTH)
     if choice:
-        cases = {candidate: _hashed(_identity(own)) for candidate, own in choice.specs.items()}
-        digest = _hashed({"best": choice.metric, "of": cases})
+        cases = {candidate: json_digest(_identity(own), _HASH_LENGTH) for candidate, own in choice.specs.items()}
+        digest = json_digest({"best": choice.metric, "of": cases}, _HASH_LENGTH)
     name = re.sub(r"[^\w.-]+", "-", spec.experiment or spec.action.name).strip(".-")[:60] or "run"
     plain = f"{name}-{digest}"
     if not spec.fresh and not after and "code" not in spec.fingerprints:
@@ -52,10 +53,6 @@ def run_id(spec: PlannedSpec, choice: Choice | None = None, after: Sequence[str]
 
     root, numbered = Root(Path(spec.root)), (f"{plain}-{number}" for number in itertools.count(2))
     return next(run.id for run in map(root.run, itertools.chain([plain], numbered)) if not is_another(run))
-
-
-def _hashed(tree: keys.Tree) -> str:
-    return json_digest(tree, 10)
 
 
 def _identity(spec: PlannedSpec) -> keys.Tree:

@@ -20,7 +20,7 @@ _DATA_KEYS = ("source_lang", "target_lang", "both_directions", "max_length")
 def inherit(spec: Spec, point: Point, earlier: Mapping[str, PlannedSpec], *, has_default_model: bool) -> Spec:
     """Fill in a spec from the run that `model.name` names, or else from the run whose held-out pairs it tests on."""
     root, name, path = root_of(spec), spec.model.run_name, spec.data.path or ""
-    if run_id := name if name in earlier else name and find_run(name, root):
+    if name and (run_id := name if name in earlier else find_run(name, root)):
         return _inherit_from(spec, point, run_id, earlier.get(run_id) or load_spec(root.run(run_id).spec_file))
     name = split_step(path.removeprefix(RUN_PREFIX))[0] if path.startswith(RUN_PREFIX) else ""
     found = [name] if name in earlier else root.matching(name)

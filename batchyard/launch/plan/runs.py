@@ -87,9 +87,7 @@ def _follow_ups(
         own = {name: section for name, section in own.items() if name not in _SHARED}
         own |= {name: tree[name] for name in (*_SHARED, "name") if name in tree}
         cases = run.choice or Choice("", {"": run.spec})
-        found = {
-            name: specs.new_spec(own, values, problems, specs_up_to(run, spec)) for name, spec in cases.specs.items()
-        }
+        found = {key: specs.new_spec(own, values, problems, specs_up_to(run, one)) for key, one in cases.specs.items()}
         if not (planned := {name: spec for name, spec in found.items() if spec}):
             return
         later = chosen_run(Choice(cases.metric, planned), run.point, [run.id])
