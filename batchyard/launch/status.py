@@ -1,4 +1,4 @@
-"""The true state of runs, from their folders and one look at the scheduler."""
+"""Work out the state of runs from their folders and one query to the scheduler."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from batchyard.runs import files, processes, rates
 from batchyard.runs.folder import Attempt, Claim, JobRecord, Progress, Run, excluded_nodes
-from batchyard.runs.outcome import Outcome, first_cause
+from batchyard.runs.outcome import first_cause
 from batchyard.slurm import limits, states
 from batchyard.slurm.commands import SlurmError
 
@@ -43,9 +43,9 @@ class Status:
     warnings: Sequence[str] = ()
     total: int | None = None
     loss: float | None = None
-    # Of a running run: until its last step, at the pace so far.
+    # For a running run, the time until its last step at the pace so far.
     seconds_left: float | None = None
-    # Of a pending run: Slurm's forecast, in seconds since the epoch.
+    # For a pending run, when Slurm expects it to start, in seconds since the epoch.
     expected_start: float | None = None
     shell_line: str | None = None
 
@@ -59,17 +59,13 @@ class Status:
 
     @property
     def has_failed(self) -> bool:
-        """Whether it ended without a result, and not to go on."""
+        """Whether the run failed or was cancelled, unlike one that was only interrupted."""
         return self.state in ("failed", "cancelled")
 
     def as_json(self) -> dict[str, Any]:
-        fields = {"job_id": self.job_id, "dir": str(self.run.dir), "step": self.step, "reason": self.reason}
         return {
-            "id": self.id,
-            "state": self.state,
-            **fields,
-            "point": self.point,
-            "name": self.name,
+            **{name: getattr(self, name) for name in ("id", "state", "job_id", "step", "reason", "point", "name")},
+            "dir": str(self.run.dir),
             "after": list(self.after),
             "warnings": list(self.warnings),
             "total": self.total,
@@ -85,7 +81,7 @@ class Status:
 
 
 @dataclass
-class _Open:
+class _Unsettled:
     """A run whose folder does not say that it has ended."""
 
     status: Status
@@ -100,8 +96,11 @@ class _Open:
 
 
 def statuses(runs: Sequence[Run]) -> list[Status]:
-    """Folders are read before Slurm is asked, and again for a job that is gone, so no race shows a false end."""
-    found, unsettled, to_read = dict[Run, Status](), list[_Open](), list(runs)
+    """Return each run's status.
+
+    Folders are read before Slurm is asked, and again for a job that is gone, so that no race shows a false end.
+    """
+    found, unsettled, to_read = dict[Run, Status](), list[_Unsettled](), list(runs)
     for run in to_read:
         if run not in found:
             status = found[run] = Status(run)
@@ -124,7 +123,7 @@ def dropped_for(run_id: str) -> str:
 
 
 def _explain_waiting(status: Status, found: Mapping[Run, Status], causes: dict[Run, Run | None]) -> Run | None:
-    """Say which run an unstarted one waits for. Returns the run whose end keeps this one from completing, if any.
+    """Set the reason of a run that waits for others, and return the run that keeps it from ever completing, if any.
 
     A run that waits in vain counts as dropped at once, though Slurm may take a while to drop its job.
     """
@@ -139,14 +138,15 @@ def _explain_waiting(status: Status, found: Mapping[Run, Status], causes: dict[R
     ended = {one.id: cause for one in waited if (cause := _explain_waiting(one, found, causes))}
     if ended:
         first, cause = next(iter(ended.items()))
-        status.become("cancelled", dropped_for(cause.id) + f", and it waits for {first}" * (first != cause.id))
+        status.become("cancelled", dropped_for(cause.id) + ("" if first == cause.id else f", and it waits for {first}"))
         causes[run] = cause
     elif waited and status.is_active and not status.doubtful:
-        status.become("pending", f"waiting for {waited[0].id}" + f" and {len(waited) - 1} more" * (len(waited) > 1))
+        more = f" and {len(waited) - 1} more" if len(waited) > 1 else ""
+        status.become("pending", f"waiting for {waited[0].id}{more}")
     return causes[run]
 
 
-def _read_folder(status: Status) -> _Open | None:
+def _read_folder(status: Status) -> _Unsettled | None:
     attempt = status.run.latest_attempt()
     claim = attempt.claim() if attempt else None
     if attempt is None or claim is None:
@@ -166,12 +166,11 @@ def _read_folder(status: Status) -> _Open | None:
     progress = attempt.progress()
     status.step, status.warnings = progress.get("step"), _warnings(attempt, claim, progress)
     if status.step is None and attempt.number > 1:
-        progress = max(
-            reversed(list(map(Attempt.progress, status.run.attempts()))), key=lambda one: one.get("saved_step", 0)
-        )
+        latest_first = [earlier.progress() for earlier in reversed(status.run.attempts())]
+        progress = max(latest_first, key=lambda one: one.get("saved_step", 0))
         status.step = progress.get("saved_step") or None
     status.total, status.loss = progress.get("total"), progress.get("loss")
-    return None if _has_ended(status, attempt) else _Open(status, attempt, claim, job, submitting)
+    return None if _has_ended(status, attempt) else _Unsettled(status, attempt, claim, job, submitting)
 
 
 def _warnings(attempt: Attempt, claim: Claim, progress: Progress) -> list[str]:
@@ -199,7 +198,7 @@ def _has_ended(status: Status, attempt: Attempt) -> bool:
     return True
 
 
-def _alive(entry: _Open, *, running: bool, why_waiting: str = "") -> None:
+def _set_active(entry: _Unsettled, *, running: bool, why_waiting: str = "") -> None:
     outcome = entry.attempt.outcome()
     if running and not outcome and entry.attempt.has_started():
         cancelling, progress = entry.attempt.cancel_requested(), entry.attempt.progress()
@@ -207,17 +206,18 @@ def _alive(entry: _Open, *, running: bool, why_waiting: str = "") -> None:
         if pace := progress.get("mean_step_seconds"):
             entry.status.seconds_left = max(0, progress["total"] - progress["step"]) * pace
     elif outcome:
-        entry.status.become("pending", f"{outcome.describe()}; it will go on" + f" ({why_waiting})" * bool(why_waiting))
+        why = f" ({why_waiting})" if why_waiting else ""
+        entry.status.become("pending", f"{outcome.describe()}; it will go on{why}")
     else:
         entry.status.become("pending", "waiting for its turn" if running else why_waiting)
 
 
-def _gone(entry: _Open, state: State, reason: str) -> None:
-    """The job is over and nobody wrote down how it ended."""
+def _set_ended(entry: _Unsettled, state: State, reason: str) -> None:
+    """Set the state of a run whose job is over, though no outcome was recorded."""
     attempt = entry.status.run.latest_attempt() or entry.attempt
     if _has_ended(entry.status, attempt):
         return
-    cause: Outcome | None = first_cause(attempt.reports())
+    cause = first_cause(attempt.reports())
     if entry.submitting:
         entry.status.become("pending", "being submitted")
     elif attempt.cancel_requested():
@@ -231,34 +231,35 @@ def _gone(entry: _Open, state: State, reason: str) -> None:
         entry.status.become(state, reason)
 
 
-def _ask_process(entry: _Open) -> None:
+def _ask_process(entry: _Unsettled) -> None:
     process = entry.job.get("process") if entry.job else None
     alive = processes.is_alive(process) if process else False
     if alive is False:
-        _gone(entry, "interrupted", "its process was killed" if entry.attempt.has_started() else "it never started")
+        reason = "its process was killed" if entry.attempt.has_started() else "it never started"
+        _set_ended(entry, "interrupted", reason)
         return
-    _alive(entry, running=True)
+    _set_active(entry, running=True)
     if process and alive is None:
         entry.status.reason = f"last seen on {process['host']}; ask there to be sure"
 
 
-def _doubt(entry: _Open, reason: str) -> None:
-    _alive(entry, running=entry.attempt.has_started())
+def _set_doubtful(entry: _Unsettled, reason: str) -> None:
+    _set_active(entry, running=entry.attempt.has_started())
     entry.status.reason, entry.status.doubtful = reason, True
 
 
 def is_elsewhere(claim: Claim) -> bool:
-    """Whether its job went to another cluster than the one that is asked, where its id means nothing."""
+    """Return whether the run's job went to a different cluster from the one asked, where its id means nothing."""
     asked = limits.of(claim.get("slurm_cluster"))
     return bool(claim.get("cluster")) and asked.cluster_name not in (None, claim.get("cluster"))
 
 
-def _ask_slurm(entries: list[_Open], cluster: str | None) -> None:
+def _ask_slurm(entries: list[_Unsettled], cluster: str | None) -> None:
     try:
         queued = states.queued_jobs({entry.claim["user"] for entry in entries}, cluster)
     except SlurmError as error:
         for entry in entries:
-            _doubt(entry, f"Slurm does not answer: {error}")
+            _set_doubtful(entry, f"Slurm does not answer: {error}")
         return
     missing = [entry for entry in entries if entry.key not in queued]
     job_ids = {entry.job["id"] for entry in missing if entry.job}
@@ -266,24 +267,24 @@ def _ask_slurm(entries: list[_Open], cluster: str | None) -> None:
     for entry in entries:
         if job := queued.get(entry.key):
             entry.status.job_id, entry.status.expected_start = job.id, None if job.is_running else job.start
-            _alive(entry, running=job.is_running, why_waiting=job.reason)
+            _set_active(entry, running=job.is_running, why_waiting=job.reason)
         elif entry.job is None and entry.claim.get("relayed") and _has_queued_job(entry, queued):
-            _alive(entry, running=False, why_waiting="waiting for a place in the queue")
+            _set_active(entry, running=False, why_waiting="waiting for a place in the queue")
         elif is_elsewhere(entry.claim):
-            _doubt(entry, f"its job is on the cluster {entry.claim['cluster']}; ask there to be sure")
+            _set_doubtful(entry, f"its job is on the cluster {entry.claim['cluster']}; ask there to be sure")
         elif entry.claim["user"] != processes.user_name() and entry.key not in ended:
-            _doubt(entry, f"Slurm does not show {entry.claim['user']}'s job")
+            _set_doubtful(entry, f"Slurm does not show {entry.claim['user']}'s job")
         else:
-            _gone(entry, *_explain_end(ended.get(entry.key), entry))
+            _set_ended(entry, *_explain_end(ended.get(entry.key), entry))
 
 
-def _has_queued_job(entry: _Open, queued: Mapping[states.JobKey, states.JobState]) -> bool:
-    """Whether any job of the run's submission is still there to queue the next."""
+def _has_queued_job(entry: _Unsettled, queued: Mapping[states.JobKey, states.JobState]) -> bool:
+    """Return whether any job of the run's submission is still there to queue the next."""
     folders = files.names_in((entry.status.run.root.dir / entry.claim["job"]).parent)
     return any(folder in folders for folder, _ in queued)
 
 
-def _explain_end(job: states.JobState | None, entry: _Open) -> tuple[State, str]:
+def _explain_end(job: states.JobState | None, entry: _Unsettled) -> tuple[State, str]:
     state = job.state if job else ""
     if state == "CANCELLED":
         return "cancelled", "cancelled in Slurm"

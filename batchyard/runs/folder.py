@@ -22,7 +22,7 @@ class Claim(TypedDict):
     """The record of which job may run an attempt. A job leaves a run alone unless the run's latest claim names it."""
 
     job: str  # the job's folder, relative to the root
-    lane: int
+    lane: int  # the index of its task in the job array
     scheduler: str
     code: str
     user: str
