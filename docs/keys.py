@@ -70,7 +70,8 @@ def tables(key: str, section: type[Section], seen: dict[type[Section], str]) -> 
         elif nested:
             inner[child], seen[nested] = nested, child
         else:
-            yield f"| `{name}` | {_takes(child)} | {_default(field)} | {field.description or ''} |".replace("  ", " ")
+            # A table's row must be one line.
+            yield " ".join(f"| `{name}` | {_takes(child)} | {_default(field)} | {field.description or ''} |".split())
             if item := _section_in(f"{child}.N"):
                 inner[f"{child}.N"] = item
     for child, nested in inner.items():

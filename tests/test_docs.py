@@ -30,6 +30,7 @@ def test_python_interface(user):
 def test_the_key_reference_is_current_and_explains_each_key_of_ours():
     made = subprocess.run([sys.executable, REPO / "docs/keys.py"], capture_output=True, text=True, check=True).stdout
     assert made == (REPO / "docs/keys.md").read_text(), "Run make docs."
+    assert all(line.endswith("|") for line in made.splitlines() if line.startswith("|")), "A row is broken in two."
     unexplained = {section.split()[0] for section in made.split("\n## ") if "| |\n" in f"{section}\n"}
     assert unexplained == {"`peft`", "`trainer`", "`generation`"}, "Only a library's keys go without a docstring."
 

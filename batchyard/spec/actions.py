@@ -27,69 +27,69 @@ class PlotSpec(Section):
     """One plot of an action's runs."""
 
     y: Text
-    """The metric. Its heading in `columns` is the axis's title."""
+    """The metric to plot. Its heading in `columns` is the axis's title."""
     x: Text | None = None
-    """`step`, or another figure of what the action logs or of its `sets`, for a curve of each run. Unset, a bar."""
+    """What each run's curve runs along: `step`, or a figure that it logs or has in its `sets`. Unset: a bar plot."""
     title: Text | None = None
-    """Unset, the metric's heading."""
+    """The plot's title. Unset: the metric's heading."""
     log_x: bool = False
-    """Give each doubling of `x` the same room."""
+    """Make the x axis logarithmic."""
 
 
 class TableSpec(Section):
     """How `report` shows the action's runs."""
 
     name: Text | None = None
-    """Actions with the same one share a table. Unset, the action's."""
+    """The table's name. Actions with the same name share a table. Unset: the action's name."""
     title: Text | None = None
-    """On the page. Unset, the name."""
+    """The table's title on the HTML page. Unset: its name."""
     columns: dict[str, Text] = {}
     """The action's own metrics that the table shows first, with their headings."""
     set_up: list[Text] = []
-    """Keys that the page lists where all runs agree in them."""
+    """The keys that the page lists under Set-up, where all runs agree in them."""
     plots: list[PlotSpec] = []
-    """Those of the action's own metrics. Scores, losses and speeds in tokens are plotted anyway."""
+    """Plots of the action's own metrics. Scores, losses and speeds in tokens are plotted anyway."""
 
 
 class TimingSpec(Section):
     """How a run's time is estimated from a completed run of the same model and layout."""
 
     keys: list[Text] = []
-    """The keys and sections that must also be the same in both."""
+    """The keys and sections that must also be the same in the earlier run."""
     scale: FunctionName | None = None
-    """Takes the spec, the earlier run and its seconds, and returns seconds or None. Unset, the time is the same."""
+    """A function of the spec, the earlier run and its seconds that returns seconds or None. Unset: the same time."""
 
 
 class ActionSpec(Section):
     name: Text
-    """Opens the run's id where no experiment does."""
+    """The action's name. A run's id starts with it, unless there is an experiment."""
     run: FunctionName
-    """The function of the spec and a context, as `module:function`."""
+    """The function that does the work, as `module:function`. It takes the spec and a context."""
     settings: dict[Annotated[str, StringConstraints(pattern=r"^[a-z]\w*$")], FunctionName] = {}
-    """The action's own sections, each with its class. That derives from `batchyard.Settings`, and imports no torch."""
+    """The action's own sections, each with its class, which derives from `batchyard.Settings` and imports no torch."""
     checks: list[FunctionName] = []
     """Functions of the spec that yield problems before the queue. They must not import torch."""
     disk: FunctionName | None = None
-    """Gives the bytes that a run will write, so that a whole sweep's room can be checked."""
+    """A function that returns the bytes that a run will write, so that a whole sweep's disk space can be checked."""
     code: Text | None = None
-    """The folder with the action's own code, which joins the snapshot. Found from `run` unless given."""
+    """The folder with the action's own code, which joins the snapshot. Unset: found from `run`."""
     reads: list[Literal["model", "data", "prompt", "deepspeed"]] = []
-    """Sections whose files are located, read and fingerprinted when the run is planned."""
+    """The sections whose files are located, read and fingerprinted when the run is planned."""
     locate: FunctionName | None = None
-    """Does the same for the action's own section: gives the sections that change, and any `fingerprints`."""
+    """A function that locates the files of the action's own section. It returns what changes, and `fingerprints`."""
     uses: list[str] | None = None
     """The sections and keys besides `reads`, `params` and `env` that change its result, and so its id. Unset: all."""
     leaves: list[Literal["model", "copy", "data", "scores"]] | None = None
     """What later runs can take: in `model/` a model that it trained or a copy of the one that it read, its
-    `data_file`, or scores on its data. Unset, a model if it reads one and uses `trainer`."""
+    `data_file`, or scores on its data. Unset: a model, if it reads one and uses `trainer`."""
     data_file: Text | None = None
-    """The file in the run's folder that `data.path=run:RUN` reads. Unset, what it held out."""
+    """The file in the run's folder that `data.path=run:RUN` reads. Unset: the examples that it held out."""
     extras: list[Text] = []
     """batchyard's extras that `stage` installs for it, besides those that follow from `reads`."""
     timing: TimingSpec | None = None
-    """Unset, no time is estimated before the queue."""
+    """How a run's time is estimated before the queue. Unset: it is not."""
     table: TableSpec | None = None
-    """Unset, `report` shows all that it returns."""
+    """How `report` shows the action's runs. Unset: it shows all that the action returns."""
 
     @model_validator(mode="before")
     @classmethod
@@ -120,7 +120,7 @@ class ActionSpec(Section):
         return "copy" in (self.leaves or ())
 
     def used_keys(self, *, translates: bool) -> tuple[str, ...]:
-        """Give the sections and keys that change its result. `translates` is for `trainer.eval_translations`."""
+        """Return the sections and keys that change its result. `translates` is `trainer.eval_translations`."""
         if self.uses is None:
             return (*SHARED_SECTIONS, *self.settings)
         scoring = ("generation", "metrics") if translates and "trainer" in self.uses else ()
@@ -144,6 +144,7 @@ def user_folders() -> list[Path]:
 
 
 def _actions_in(folder: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the name and content of each action's file in a folder of configs."""
     for file in sorted((folder / "action").glob("*.yaml")):
         # A file that cannot be read is refused when it is chosen.
         with contextlib.suppress(Refused):
@@ -158,12 +159,12 @@ def _shipped() -> dict[str, dict[str, Any]]:
 
 @functools.cache
 def shipped_sections() -> dict[str, str]:
-    """Give the class of each shipped action's section. Any spec may have these."""
+    """Return the class of each shipped action's section, by the section's name. Any spec may have these."""
     return {name: kind for action in _shipped().values() for name, kind in action.get("settings", {}).items()}
 
 
 def listed_sections() -> dict[str, str]:
-    """Give the class of each section that a user's action or a shipped one has."""
+    """Return the class of each section that a user's action or a shipped one has, by the section's name."""
     listed = (action.get("settings") for folder in reversed(user_folders()) for _, action in _actions_in(folder))
     return {name: kind for one in listed if isinstance(one, dict) for name, kind in one.items()} | shipped_sections()
 

@@ -26,29 +26,29 @@ def _by_name(prompt: Any) -> Any:
 
 class PromptSpec(Section):
     name: Text = "translate"
-    """A file in `prompts/`, or a path."""
+    """The file of templates: a name in `prompts/`, or a path."""
     language: Text = "en"
-    """That of the instruction."""
+    """The language that the instruction is written in."""
     templates: list[str] | None = None
-    """Read from `name` when the run is planned, unless given."""
+    """The templates themselves. Unset: read from `name` when the run is planned."""
     backward_templates: list[str] | None = None
-    """The same for the other direction."""
+    """The templates for translating in the other direction. Unset: read from `name`."""
     language_names: dict[str, Text] | None = None
     """What the templates call each language, by its tag. Looked up when the run is planned, unless given."""
     variants: Literal["random", "first"] = "random"
-    """Of several templates, draw one for each example or take the first."""
+    """Whether each example draws one of several templates, or takes the first."""
     seed: Whole = 0
-    """Draws the variants and the shots."""
+    """The seed for drawing templates and few-shot examples."""
     shots: Whole = 0
-    """How many solved pairs come first."""
+    """How many few-shot examples come before each prompt."""
     examples: Text | None = None
-    """The file that they are drawn from. Unset, they are taken out of the data."""
+    """The file that the few-shot examples are drawn from. Unset: they are taken out of the data."""
     shot_pairs: list[tuple[str, str]] | None = None
-    """The pairs themselves. Drawn when the run is planned, unless given."""
+    """The few-shot examples themselves. Unset: drawn when the run is planned."""
     chat_template: bool = False
     """Put the prompt into the model's own chat template."""
     system: Text | None = None
-    """A system turn, where a conversation has none."""
+    """The system message for a conversation that has none."""
 
 
 class Input(Section):
@@ -57,17 +57,17 @@ class Input(Section):
     path: Text | None = None
     """A file, a folder, a glob, an archive, a Hub id, `sample:NAME`, or `run:RUN` for what that run held out."""
     source: Text | None = None
-    """One of two line-aligned files."""
+    """The source side of two line-aligned files."""
     target: Text | None = None
-    """The other."""
+    """The target side of two line-aligned files."""
     columns: Annotated[list[Text], Field(min_length=1, max_length=3)] | None = None
-    """By name, or by number from 1 in a table without a header. Preferences have three: prompt, chosen, rejected."""
+    """The columns to read, by name, or from 1 if there is no header. Preferences have prompt, chosen and rejected."""
     encoding: Annotated[Text, AfterValidator(_check_encoding)] | None = None
-    """Where it is not UTF-8, in place of a guess."""
+    """The encoding of files that are not UTF-8. Unset: it is guessed."""
     subset: Text | None = None
     """The configuration of a dataset on the Hub or from `save_to_disk`; of `run:RUN`, one of its sources."""
     split: Text | None = None
-    """The split of such a dataset."""
+    """The split of a dataset on the Hub or from `save_to_disk`."""
     top: Count | None = None
     """Keep this many of MaCoCu's best pairs."""
 
@@ -78,17 +78,17 @@ class Input(Section):
 
 class SourceSpec(Input):
     name: Text | None = None
-    """In messages and results."""
+    """What the source is called in messages and results."""
     weight: Positive | None = None
-    """Its share of the training examples, relative to the other sources."""
+    """The source's share of the training examples, relative to the other sources."""
     task: Task | None = None
-    """Unset, that of `data`; under `auto`, what its own columns say."""
+    """The kind of examples that the source holds. Unset: `data.task`. `auto` goes by its own columns."""
     source_lang: Text | None = None
-    """Unset, that of `data`."""
+    """The language to translate from. Unset: `data.source_lang`."""
     target_lang: Text | None = None
-    """The same."""
+    """The language to translate into. Unset: `data.target_lang`."""
     prompt: Annotated[PromptSpec | None, BeforeValidator(_by_name)] = None
-    """The keys in which its prompt differs, or only a prompt's name."""
+    """The keys in which the source's prompt differs from `prompt`, or only a prompt's name."""
 
     @property
     def is_own_kind(self) -> bool:
@@ -99,7 +99,7 @@ class PreferencesSpec(Section):
     """How a generation run's outputs become preference pairs: for each source, the best against the worst."""
 
     metric: Text | None = None
-    """The one that ranks them. Unset, the first that the generation run scored."""
+    """The metric that ranks the outputs. Unset: the first that the generation run scored."""
     with_reference: bool = False
     """Rank the reference translation with the outputs."""
     min_margin: NonNegative = 0
@@ -108,32 +108,32 @@ class PreferencesSpec(Section):
 
 class DataSpec(Input):
     task: Task = "auto"
-    """`auto` goes by the columns."""
+    """The kind of examples that the data holds. `auto` goes by the columns."""
     sources: Annotated[list[SourceSpec], Field(min_length=1)] | None = None
     """Several corpora to mix, or several test sets."""
     random_examples: Count | None = None
     """Train on this many blocks of random tokens, and read no file."""
     source_lang: Text = "en"
-    """The tag that finds its column, and names the language in the prompt."""
+    """The tag of the language to translate from. It finds the column, and names the language in the prompt."""
     target_lang: Text = "hr"
-    """The same for the target."""
+    """The tag of the language to translate into. It finds the column, and names the language in the prompt."""
     optional_target: bool | None = None
-    """Read sources and prompts that have no target too, as `action=generation` does."""
+    """Also read sources and prompts that have no target, as `action=generation` does."""
     preferences: PreferencesSpec | None = None
     """Read a chosen and a rejected reply for each prompt, as `action=preference` does."""
     both_directions: bool = False
     """Use every pair both ways."""
     max_length: Count | None = None
-    """In tokens. Longer examples are left out and counted; unset, those beyond the model's positions. Running text
-    is cut into blocks of this length, or of 512."""
+    """The most tokens in an example. Longer ones are left out and counted. Unset: the model's positions. Running
+    text is cut into blocks of this length, or of 512."""
     max_examples: Count | None = None
-    """Read only the first so many of each source."""
+    """Read only this many examples from the start of each source."""
     deduplicate: bool = False
     """Leave out exact repeats."""
     max_length_ratio: Annotated[float, Field(ge=1), Number] | None = None
-    """Leave out pairs with one side so many times as long as the other."""
+    """Leave out pairs in which one side is over this many times as long as the other."""
     validation: Annotated[Fraction | Text | list[Text], Field(union_mode="left_to_right")] = 0.05
-    """A share of the examples, one file, two line-aligned files, or 0 for none."""
+    """What to validate on: a share of the examples, one file, two line-aligned files, or 0 for nothing."""
     exclude: list[Text] | Text | None = None
     """Test sets whose sentences are kept out of the training data."""
 
@@ -143,7 +143,7 @@ class DataSpec(Input):
 
     @property
     def all_sources(self) -> list[SourceSpec]:
-        """What is said about reading at the top holds for each source that does not say otherwise."""
+        """The sources, each with the reading keys of `data` that it does not set itself."""
         shared = {key: getattr(self, key) for key in Input.model_fields}
         if self.sources is None:
             return [SourceSpec(**shared)]
@@ -174,12 +174,12 @@ class DataSpec(Input):
         return [SourceSpec(path=name, subset=self.subset) for name in names]
 
     def names_any(self, run_ids: Collection[str]) -> bool:
-        """Whether any input is the data of one of these runs."""
+        """Tell whether any input is the data of one of these runs."""
         names = (name for source in self.read_sources for name in source.inputs) if run_ids else ()
         return any(name.startswith("run:") and name.removeprefix("run:") in run_ids for name in names)
 
     @property
     def read_sources(self) -> list[SourceSpec]:
-        """All that is read: the sources, the validation files and what is excluded."""
+        """All the sources that are read: those of the data, the validation files and the excluded test sets."""
         found = (*self.all_sources, self.validation_source, *self.excluded_sources)
         return [] if self.random_examples else [source for source in found if source]

@@ -18,7 +18,7 @@ def to_seconds(text: str) -> int:
 
 
 def to_text(seconds: float) -> str:
-    """The shortest form that `to_seconds` reads back, in hours at most."""
+    """Write seconds in the shortest form that `to_seconds` reads back, with hours as the largest unit."""
     minutes, rest = divmod(round(seconds), 60)
     parts = zip((*divmod(minutes, 60), rest), "hms", strict=True)
     return "".join(f"{count}{unit}" for count, unit in parts if count) or "0s"

@@ -26,7 +26,7 @@ class Problem:
 
 
 class Refused(Exception):
-    """Nothing was started: exit status 2."""
+    """Raised for problems that are found before anything starts. The command exits with status 2."""
 
     def __init__(self, *problems: Problem) -> None:
         super().__init__("\n".join(map(str, problems)))
@@ -42,7 +42,7 @@ class RunError(Exception):
 
 
 class MachineFault(RunError):
-    """Another try, or another node, may succeed."""
+    """A fault of the machine and not of the run, so that another try, or another node, may succeed."""
 
 
 class Interrupted(BaseException):
@@ -50,7 +50,7 @@ class Interrupted(BaseException):
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that names the choice meant by a misspelt word, or lists the choices."""
+    """Return a sentence that names the choice meant by a misspelt word, or lists the choices if they are few."""
     known = sorted(choices)
     if close := difflib.get_close_matches(word.lower(), known, n=1, cutoff=0.6):
         return f"Did you mean {close[0]}?"

@@ -26,7 +26,7 @@ def import_function(name: str) -> Callable[..., Any]:
 
 @remembered
 def _find(name: str) -> tuple[Path, Path] | None:
-    """A module's file and the folder that it is imported from, found without running any of it."""
+    """Return a module's file and the folder that it is imported from, without running any of it."""
     top, *rest = name.partition(":")[0].split(".")
     _search_current_folder()
     try:
@@ -46,7 +46,10 @@ def _find(name: str) -> tuple[Path, Path] | None:
 
 @remembered
 def why_unusable(name: str) -> str | None:
-    """Actions import torch, so their source is read instead of imported."""
+    """Say why a `module:function` cannot be found, or return None.
+
+    Actions import torch, so the source is read and not imported.
+    """
     module, _, function = name.partition(":")
     if (found := _find(name)) is None:
         return f"the module {module} is neither installed nor in the current folder"
@@ -62,7 +65,10 @@ def why_unusable(name: str) -> str | None:
 
 @remembered
 def why_not_callable_with(name: str, count: int) -> str | None:
-    """Judge a usable function by its source. One that is decorated, imported or assigned may take anything."""
+    """Say why a function cannot take `count` arguments, judging by its source, or return None.
+
+    One that is decorated, imported or assigned may take anything.
+    """
     found, function = _find(name), name.partition(":")[2]
     body = ast.parse(found[0].read_bytes()).body if found and found[0].suffix == ".py" else []
     defined = [node for node in body if isinstance(node, ast.FunctionDef) and node.name == function]
@@ -75,7 +81,7 @@ def why_not_callable_with(name: str, count: int) -> str | None:
 
 
 def code_folder(name: str) -> str | None:
-    """None for batchyard's own and for installed code."""
+    """Return the folder that a user's function is imported from. It is None for batchyard's and for installed code."""
     found = None if name.startswith("batchyard.") else _find(name)
     if found is None or found[1].is_relative_to(sys.base_prefix) or found[1].name in ("site-packages", "dist-packages"):
         return None

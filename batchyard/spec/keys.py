@@ -35,7 +35,7 @@ def _members(kind: Any, name: str) -> Iterator[Any]:
 
 
 def types_of(key: str) -> tuple[Any, ...]:
-    """The types that a key may hold; none if the spec has no such key."""
+    """Return the types that a key may hold, which are none if the spec has no such key."""
     name, _, rest = key.partition(".")
     if not name or name in Spec.model_fields:
         return _types_under(Spec, key)
@@ -51,6 +51,7 @@ def _types_under(section: type[Section], key: str) -> tuple[Any, ...]:
 
 
 def names_under(key: str) -> list[str]:
+    """Return the names of the keys directly inside a section, or with an empty key those at the top level."""
     sections = (kind for kind in types_of(key) if isinstance(kind, type) and issubclass(kind, Section))
     return [name for section in sections for name in section.model_fields] + ([] if key else list(listed_sections()))
 
@@ -69,7 +70,7 @@ def _default_of(name: str) -> Any:
 
 
 def defaults_of(names: Collection[str]) -> Tree:
-    """The default of each name that is a top-level key, or a shipped action's section."""
+    """Return the default of each name that is a top-level key or a shipped action's section."""
     own = {name: _default_of(name) for name in names if name in Spec.model_fields and name != "action"}
     sections = ((name, kind) for name, kind in shipped_sections().items() if name in names)
     return own | {name: import_settings(name, kind)().model_dump() for name, kind in sections}
@@ -82,13 +83,14 @@ def get(tree: Any, key: str) -> Any:
 
 
 def merged(base: Any, update: Any) -> Any:
-    """Hydra's merge: dictionaries key by key, all else replaced. Neither argument is changed."""
+    """Merge as Hydra does: dictionaries key by key, and all else is replaced. Neither argument is changed."""
     if not (isinstance(base, dict) and isinstance(update, dict)):
         return update
     return base | {name: merged(base.get(name), value) for name, value in update.items()}
 
 
 def with_value(tree: Any, key: str, value: Any) -> Any:
+    """Return a copy of a tree with a value merged in at a dotted key."""
     name, _, rest = key.partition(".")
     if isinstance(tree, list) and name.isdigit() and int(name) < len(tree):
         item = with_value({name: tree[int(name)]}, key, value)[name]
@@ -105,6 +107,7 @@ def without(tree: Any, key: str) -> Any:
 
 
 def leaves(tree: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the dotted key and the value of everything in a tree that is not a dictionary."""
     if isinstance(tree, dict):
         for name, value in tree.items():
             inner = f"{key}.{name}" if key else str(name)

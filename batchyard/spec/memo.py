@@ -1,4 +1,4 @@
-"""What one command, one call from Python or one attempt has read. It ends with that, since files change."""
+"""Cache what is read during one command, one call from Python or one attempt, and no longer, since files change."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ _MEMO = ContextVar[dict[Callable[..., Any], Callable[..., Any]] | None]("memo", 
 
 @contextlib.contextmanager
 def remembering() -> Iterator[None]:
-    """Let remembered functions answer each question once, in this block and starting from nothing."""
+    """Let `@remembered` functions cache their results within this block, starting from an empty cache."""
     token = _MEMO.set({})
     try:
         yield

@@ -28,7 +28,7 @@ class Metric:
 
     @property
     def sign(self) -> int:
-        """Give the factor that makes a better value the larger one."""
+        """The factor that makes a better value the larger one."""
         return -1 if self.lower_is_better else 1
 
 
@@ -54,7 +54,7 @@ TRANSLATION_METRICS = {name: metric.title for name, metric in METRICS.items() if
 LEARNED_METRICS = tuple(name for name, metric in METRICS.items() if metric.checkpoint)
 # Counts of test examples that stand beside a score wherever it is shown.
 CAVEATS = {"seen_in_training": "seen in training", "cut_short": "cut short"}
-# What stands beside the score NAME, as NAME_low and so on.
+# The endings of the figures that go with a score NAME, such as NAME_low.
 _BESIDE = re.compile(r"_(low|high|signature|baseline|difference|p|before|mean|best)$")
 
 
@@ -64,9 +64,10 @@ def is_function(name: str) -> bool:
 
 
 def metric_of(figure: str) -> Metric:
-    """Give the metric of a run's figure, such as `eval_chrf`.
+    """Return the metric of a run's figure, such as `eval_chrf`.
 
-    Of a user's own figures only a loss is better low, and of a user's metrics also an error.
+    For a user's own figure, lower is better only if its name ends in `loss`, or for a `module:function` also in `error`
+    or `errors`.
     """
     if is_function(figure):
         is_bad = figure.endswith(("loss", "error", "errors"))
@@ -76,7 +77,7 @@ def metric_of(figure: str) -> Metric:
 
 
 def functions_among(figures: Mapping[str, object]) -> list[str]:
-    """Name the user's metrics that a run's figures hold scores of."""
+    """Return the user's own metrics, as `module:function`, that a run's figures hold scores of."""
     stems = {name: _BESIDE.sub("", name) for name in figures if is_function(name)}
     return [name for name, stem in stems.items() if stem == name or not figures.keys() & {stem, f"{stem}_best"}]
 
@@ -86,7 +87,7 @@ def checkpoint_name(metric: str, chosen: Mapping[str, str]) -> str:
 
 
 def why_no_metric(name: str) -> str | None:
-    """Give the fix for a name that is no metric of translations."""
+    """Return the fix for a name that is no metric of translations, and None for one that is."""
     if name in TRANSLATION_METRICS or is_function(name):
         return None
     return f"{nearest(name, TRANSLATION_METRICS)} Your own is module:function."

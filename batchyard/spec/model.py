@@ -20,23 +20,23 @@ def with_step(run_id: str, step: int | None) -> str:
 
 class ModelSpec(Section):
     name: Text | None = None
-    """A Hub id, a folder, a run's id, or `RUN@STEP` for one of its checkpoints."""
+    """The model: a Hub id, a folder, a run's id, or `RUN@STEP` for one of its checkpoints."""
     revision: Text | None = None
-    """A branch, tag or commit on the Hub."""
+    """The model's branch, tag or commit on the Hub."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """`auto` is bf16 on a GPU that has it, fp16 on one that has not, and fp32 on the CPU."""
+    """The precision to compute in. `auto` is bf16 on a GPU that has it, fp16 on any other, and fp32 on the CPU."""
     attention: Text | None = None
     """Transformers' `attn_implementation`, where rows are not packed."""
     quantization: Literal["none", "4bit", "8bit"] | None = None
-    """Unset, it is 4bit under QLoRA, and for an adapter what its run trained with."""
+    """How the weights are quantized. Unset: 4bit under QLoRA, and for an adapter what its run trained with."""
     tokenizer: Text | None = None
-    """Another model's tokenizer."""
+    """Another model, whose tokenizer is used in place of this one's."""
     random_weights: bool | None = None
-    """Read only the config."""
+    """Start from random weights, and read only the model's config."""
 
     @property
     def run_name(self) -> str:
-        """Give the name without its step, as a run is looked up by."""
+        """The name without its `@STEP`, by which a run is looked up."""
         return split_step(self.name or "")[0]
 
     @property
@@ -48,7 +48,7 @@ class PeftSpec(Section):
     """All keys but `method` are those of PEFT's `LoraConfig`."""
 
     method: Literal["none", "lora", "qlora"] = "none"
-    """Chosen by the group."""
+    """The kind of adapter, which `peft=lora` or `peft=qlora` sets."""
     r: Count = 16
     lora_alpha: Positive = 32
     lora_dropout: Fraction = 0.0
@@ -83,14 +83,14 @@ class GenerationSpec(Section):
     """All keys but `batch_size` and `seed` are those of Transformers' `GenerationConfig`."""
 
     batch_size: Count = 32
-    """Sentences that are translated at once, on each rank."""
+    """How many sentences each rank translates at once."""
     seed: Whole = 42
-    """For sampling."""
+    """The seed for sampling."""
     max_new_tokens: Count | None = None
-    """Unset, it follows each source's length."""
+    """The most tokens in an output. Unset: it follows each source's length."""
     min_new_tokens: Whole | None = None
     num_return_sequences: Count = 1
-    """Outputs for each source, under `action=generation`."""
+    """How many outputs each source gets under `action=generation`."""
     num_beams: Count = 1
     do_sample: bool = False
     temperature: Positive | None = None

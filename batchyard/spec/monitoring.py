@@ -9,4 +9,4 @@ class MonitoringSpec(Section):
     interval: Duration = "10s"
     """The time between samples."""
     idle_after: Duration = "5m"
-    """A GPU that does nothing for this long is pointed out."""
+    """Warn of a GPU that is idle for this long."""

@@ -5,7 +5,10 @@ from pathlib import Path
 
 
 def absolute(path: str) -> Path:
-    """Links are kept, and so is a ~name that is no user's, on which `Path.expanduser` raises."""
+    """Make a path absolute and expand `~`, without resolving links.
+
+    A `~name` that is no user's stays as it is, where `Path.expanduser` would raise.
+    """
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
 
 

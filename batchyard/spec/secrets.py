@@ -36,7 +36,7 @@ def passwords_in(value: str) -> list[str]:
 
 
 def is_credential(name: str, value: str | None = None) -> bool:
-    """Whether a variable plainly holds a credential, by its name or by its value if that is known."""
+    """Tell whether a variable plainly holds a credential, by its name, or by its value if that is known."""
     if value and (passwords_in(value) or _KNOWN_FORM.search(value)):
         return True
     name = name.upper().replace("-", "_")
@@ -49,5 +49,5 @@ def is_credential(name: str, value: str | None = None) -> bool:
 
 
 def _is_path(value: str) -> bool:
-    """Whether it only says where a credential is, as GOOGLE_APPLICATION_CREDENTIALS does. Base64 has slashes too."""
+    """Tell whether a value is a path, as that of GOOGLE_APPLICATION_CREDENTIALS is. Base64 has slashes too."""
     return bool(_FILE_NAME.fullmatch(value)) or (value.startswith("/") and os.path.exists(value))  # noqa: PTH110

@@ -10,13 +10,13 @@ from batchyard.spec.section import Section
 
 
 class Settings(Section):
-    """The base of an action's typed section. Its fields are keys; override the rest where it applies."""
+    """The base class of an action's own section. Its fields are the keys, and its methods may be overridden."""
 
     # Keys that name a file or a folder, which `stage` carries to the site.
     FILES: ClassVar[tuple[str, ...]] = ()
-    # Keys that name a small file which `action.locate` reads into another key, with that key.
+    # Maps each key that names a small file to the key that `action.locate` reads the file into.
     READ_INTO: ClassVar[Mapping[str, str]] = {}
-    # Keys that name a file whose fingerprint `action.locate` gives, with its name. The id has that in their place.
+    # Maps each key that names a file to its fingerprint's name from `action.locate`, which replaces it in the id.
     FINGERPRINTED: ClassVar[Mapping[str, str]] = {}
     # Keys that change no result.
     OUTSIDE_ID: ClassVar[tuple[str, ...]] = ()
@@ -25,7 +25,7 @@ class Settings(Section):
 
     @classmethod
     def of(cls, spec: BaseModel) -> Self:
-        """Give a spec's section of this class, for a type checker to follow."""
+        """Return a spec's section of this class, in a way that a type checker can follow."""
         return next((found for found in (spec.model_extra or {}).values() if isinstance(found, cls)), None) or cls()
 
     def needed_extras(self) -> set[str]:
@@ -41,7 +41,7 @@ class Settings(Section):
         return False
 
     def ranked_by(self) -> str | None:
-        """Give the figure that `best:` chooses by, as `max:NAME` or `min:NAME`, where `trainer` does not."""
+        """Return the figure that `best:` chooses by, as `max:NAME` or `min:NAME`, where `trainer` names none."""
         return None
 
     def needed_environments(self) -> set[str]:
@@ -49,7 +49,7 @@ class Settings(Section):
         return set()
 
     def hub_datasets(self) -> list[tuple[str, str | None, str | None]]:
-        """Give the id, subset and revision of each data set that the action reads from the Hub, besides `data`."""
+        """Return the id, subset and revision of each data set that the action reads from the Hub, besides `data`."""
         return []
 
     def leaves_output(self) -> bool:
@@ -57,27 +57,27 @@ class Settings(Section):
         return True
 
     def loads_model(self) -> bool:
-        """Say whether `model.name` is a model to load. It may only be what a server calls one."""
+        """Say whether `model.name` is a model to load, and not only the name by which a server knows one."""
         return True
 
     def second_model(self) -> ModelSpec | None:
-        """Give a model that the section's `name` and `revision` stand for. It is located, pinned and staged."""
+        """Return a model that the section's `name` and `revision` stand for. It is located, pinned and staged."""
         return None
 
     def shell_line(self) -> str | None:
-        """Give the line that the action hands to bash, whose scripts are then part of the run."""
+        """Return the line that the action gives to bash, whose scripts are then part of the run."""
         return None
 
     def source_tree(self) -> tuple[str, Mapping[str, tuple[str, ...]]] | None:
-        """Give a checkout whose code is part of the run, and the endings of the files that count in each folder."""
+        """Return a checkout whose code is part of the run, and the file endings that count in each of its folders."""
         return None
 
     def scored_on(self) -> Any:
-        """Give what decides the examples that the run is scored on, where `data` does not."""
+        """Return the values that decide which examples the run is scored on, where `data` does not."""
         return None
 
     def run_ahead(self, spec: Any) -> dict[str, Any] | None:
-        """Give the config of a run that must complete before this planned spec's, with `action` as a name."""
+        """Return the config of a run that must complete before this planned spec's, with `action` as a name."""
         return None
 
 

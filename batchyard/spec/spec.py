@@ -21,17 +21,17 @@ class RecoverySpec(Section):
     save_every: Duration = "30m"
     """The longest time between checkpoints."""
     warning: Duration = "2m"
-    """How early Slurm warns of the time limit, and at most a quarter of it."""
+    """How long before the time limit a job is told to save: at most a quarter of the limit."""
     max_requeues: Whole = 10
-    """Further jobs after the first, for any cause."""
+    """How many further jobs a run may take after its first, for any cause."""
     max_retries: Whole = 3
-    """Restarts after machine faults and hangs."""
+    """How often a run is restarted after machine faults and hangs."""
     hang_after: Duration = "10m"
-    """Silence between steps that is a hang; at least ten times the slowest step."""
+    """How long a silence between steps counts as a hang. It is at least ten times the slowest step."""
     connect_limit: Duration = "150s"
     """How long after the first rank the others may take to start, and then to connect."""
     slow_phase_limit: Duration = "2h"
-    """Silence that is a hang while loading, saving or validating."""
+    """How long a silence counts as a hang while loading, saving or validating."""
     stop_diverged: bool = True
     """Save and fail once the loss has [plainly diverged](training.md#a-loss-that-explodes). Otherwise only warn."""
 
@@ -42,11 +42,11 @@ class SweepSpec(Section):
     rows: list[dict[str, Any]] | Text | None = None
     """Points that are not a product: a list, or a YAML or CSV file."""
     throttle: Count | None = None
-    """How many tasks of an array run at once."""
+    """How many tasks of a job array may run at once."""
     share_node: bool = False
     """Put one-GPU points side by side in one job, for nodes that are billed whole."""
     max_points: Count = 20_000
-    """Larger sweeps are refused."""
+    """A sweep with more points than this is refused."""
 
 
 class Spec(Section):
@@ -54,13 +54,13 @@ class Spec(Section):
     model_config = ConfigDict(extra="allow")
 
     format_version: Literal[1, 2] = FORMAT_VERSION
-    """That of the run folder. A new run has the latest, whatever a config says."""
+    """The version of the run folder's format. A new run has the latest, whatever a config says."""
     experiment: Text | None = None
-    """A file in `conf/experiment/`. Its name opens the run's id."""
+    """The name of a file in `conf/experiment/`. The run's id starts with it."""
     name: Text | None = None
-    """A label for the run or its sweep, outside the id. In a pipeline, each run has its own name there."""
+    """A label for the run or its sweep, which is not part of the id. In a pipeline, each run has its entry's name."""
     pipeline: dict[str, dict[str, Any] | None] = {}
-    """Named runs, each with its own keys, that take from each other. See [pipelines](pipelines.md)."""
+    """Named runs, each with its own keys, that use each other's results. See [pipelines](pipelines.md)."""
     action: ActionSpec
     model: ModelSpec = ModelSpec()
     data: DataSpec = DataSpec()
@@ -74,9 +74,9 @@ class Spec(Section):
     metric_models: MetricModels = {}
     """For `comet`, `cometkiwi` or `xcomet`, [another checkpoint](scores.md#comet): a Hub id, a folder or a file."""
     params: dict[str, Any] = {}
-    """Anything, for your own action."""
+    """Any values that your own action or script reads."""
     env: Variables = {}
-    """Variables for every rank."""
+    """Environment variables for every rank."""
 
     cluster: ClusterSpec = ClusterSpec()
     resources: ResourcesSpec = ResourcesSpec()
@@ -85,23 +85,23 @@ class Spec(Section):
     sweep: SweepSpec = SweepSpec()
 
     root: Text | None = None
-    """Where runs go. Unset: `$BATCHYARD_ROOT`, else the site's project space, else `./outputs`."""
+    """The folder that holds the runs. Unset: `$BATCHYARD_ROOT`, else the site's project space, else `./outputs`."""
     inherit: list[Literal["data", "prompt"]] = []
-    """Sections that are taken from the run that `model.name` names, or else `data.path=run:RUN`."""
+    """The sections to take from the run that `model.name` names, or else from that of `data.path=run:RUN`."""
     then: Text | None = None
     """An experiment to run on each trained model, in the same job."""
     budget: Positive | None = None
-    """Refuse a submission that could cost more, in the site's unit."""
+    """Refuse a submission that could cost more than this, in the site's unit."""
     rehearse: bool = False
     """Run a few steps on the debug queue, as a run of its own."""
     skip_checks: list[str] = []
     """The names of checks to overrule."""
     dry_run: bool = False
-    """Check, and show the plan, the script and the cost."""
+    """Only check the spec, and show the plan, the job script and the cost."""
     wait: bool | None = None
-    """Stay until the runs end. Unset, only local runs are waited for."""
+    """Wait until the runs end. Unset: only local runs are waited for."""
     fresh: bool = False
-    """Start anew beside an earlier equal run."""
+    """Start a new run even if an equal one exists. The earlier one is kept."""
 
     @model_validator(mode="after")
     def _type_sections(self) -> Self:
@@ -128,7 +128,7 @@ class Spec(Section):
 
     @property
     def sections(self) -> dict[str, Settings]:
-        """Give those that actions have brought, by name."""
+        """The sections that belong to actions, by name."""
         assert self.model_extra is not None
         return self.model_extra
 
@@ -137,7 +137,7 @@ class Spec(Section):
         return [self.sections[name] for name in self.action.settings]
 
     def with_users_classes(self) -> Self:
-        """Import the classes of a user's sections, which a stored spec is read without."""
+        """Return a copy whose sections have their user's classes, which are not imported to read a stored spec."""
         stored = {name: found for name, found in self.sections.items() if isinstance(found, StoredSettings)}
         kinds = {name: import_settings(name, kind) for name, kind in self.action.settings.items() if name in stored}
         return self.model_copy(update={name: kind(**stored[name].model_dump()) for name, kind in kinds.items()})
@@ -153,12 +153,12 @@ class Spec(Section):
 
     @property
     def first_step(self) -> int:
-        """Give the step that training goes on from: 0, but for a cooldown."""
+        """The step that training starts from, which is 0 except in a cooldown."""
         return (self.model.step or 0) if self.trainer.cooldown_steps else 0
 
     @property
     def used_metrics(self) -> list[str]:
-        """Give `metrics`, unless nothing is scored by them."""
+        """The key `metrics`, or an empty list if the action scores nothing by it."""
         used = self.action.used_keys(translates=bool(self.trainer.eval_translations))
         return self.metrics if "metrics" in used else []
 
@@ -191,7 +191,7 @@ class Spec(Section):
 
     @property
     def learns_noise(self) -> bool:
-        """What random weights learn of random tokens is not worth its room on disk, so no model is saved."""
+        """Whether random weights are trained on random tokens. No model is then saved."""
         return bool(self.model.random_weights and self.data.random_examples)
 
 
@@ -203,5 +203,5 @@ class PlannedSpec(Spec):
     fingerprints: dict[str, str] = {}
     # The Python of each side environment.
     environments: dict[str, str] = {}
-    # For the checks alone: the runs before it that have not left their files yet, by id.
+    # The specs of the runs before it that have not left their files yet, by id. Only the checks use them.
     awaited: dict[str, "PlannedSpec"] = Field(default_factory=dict, exclude=True, repr=False)

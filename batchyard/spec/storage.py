@@ -42,7 +42,7 @@ _SECTION, _KEY = re.compile(r"\n(?=\w+:\s)"), re.compile(r"\n(?=  \w+:\s)")
 
 @functools.lru_cache(maxsize=4096)
 def _members_as_json(text: str, depth: int) -> str:
-    """Give YAML's keys and values as they stand inside a JSON object."""
+    """Convert some keys and values from YAML to the text between the braces of a JSON object."""
     head, *parts = _KEY.split(text) if depth == 0 else [text]
     if parts and re.fullmatch(r"\w+:", head):
         return f'"{head[:-1]}": {{{", ".join(_members_as_json(part, 1) for part in parts)}}}'

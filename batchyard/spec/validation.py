@@ -1,4 +1,4 @@
-"""Validate a composed config, and word pydantic's findings for users."""
+"""Validate a composed config, and explain pydantic's errors to users."""
 
 import difflib
 import re
@@ -17,7 +17,7 @@ _Model = TypeVar("_Model", bound=Section)
 
 
 def validate(tree: keys.Tree) -> tuple[Spec | None, list[Problem]]:
-    """The spec and its problems. Bad keys are left out of it, so that later checks can report theirs as well."""
+    """Return the spec and its problems. Bad keys are left out of it, so that later checks can report theirs too."""
     tree, problems = _with_typed_sections(tree)
     spec, found = _validated(Spec, tree)
     return spec, found + problems

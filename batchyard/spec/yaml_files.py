@@ -14,7 +14,7 @@ SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 SafeDumper: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 Kinds = Callable[[str], set[Any]]
 
-# Of a file with its aliases written out.
+# The limits on a file with its aliases written out.
 _MOST_VALUES, MOST_CHARACTERS, _MOST_DEPTH = 250_000, 20_000_000, 40
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
@@ -40,7 +40,7 @@ class _Loader(SafeLoader):
 
 
 def read_bounded(path: Path) -> bytes:
-    """Give a YAML file's bytes, or refuse one that would be too large with its aliases written out."""
+    """Return a YAML file's bytes, or refuse one that would be too large with its aliases written out."""
     with path.open("rb") as file:
         content = file.read(MOST_CHARACTERS + 1)
     if reason := "is larger than 20 MB" if len(content) > MOST_CHARACTERS else _why_too_large(content):
@@ -49,7 +49,7 @@ def read_bounded(path: Path) -> bytes:
 
 
 def _why_too_large(content: bytes) -> str | None:
-    # From the events, since building the nodes of a deep file overflows the parser's stack.
+    # Count the parser's events, since building the nodes of a deep file overflows its stack.
     values = characters = 0
     sizes: dict[str | None, tuple[int, int]] = {}
     opened: list[tuple[str | None, int, int]] = []
@@ -71,7 +71,10 @@ def _why_too_large(content: bytes) -> str | None:
 
 
 def _as_meant(node: yaml.Node, key: str, kinds_of: Kinds) -> yaml.Node:
-    """Copy a node, read by what its keys hold. It is copied since an alias may put it under keys of several kinds."""
+    """Copy a node, with numbers as text under keys that hold text, and without empty sections.
+
+    It is copied since an alias may put it under keys of several kinds.
+    """
     node = copy.copy(node)
     if isinstance(node, yaml.MappingNode):
         inner = [(name, item, key if name.value == "<<" else f"{key}.{name.value}") for name, item in node.value]
@@ -88,7 +91,7 @@ def _as_meant(node: yaml.Node, key: str, kinds_of: Kinds) -> yaml.Node:
 
 
 def _is_empty_section(written: str, kinds: set[Any]) -> bool:
-    """A bare key is one, and so is a `null` that the key cannot hold."""
+    """Tell whether a null stands for an empty section or list: a bare key, or a `null` that the key cannot hold."""
     return bool(kinds & {dict, list}) and (not written or type(None) not in kinds)
 
 

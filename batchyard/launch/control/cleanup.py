@@ -41,13 +41,17 @@ _EVALUATIONS_FILE = re.compile(r"done-\d+-\d+\.jsonl")
 
 
 class Cleaner:
-    """Of some runs, or of the whole root. Models, results, logs and all that an active run needs are never listed."""
+    """Finds and removes the files that some runs, or the whole root, no longer need.
+
+    Models, results, logs and all that an active run needs are never listed.
+    """
 
     def __init__(self, root: Root, runs: list[Run] | None = None) -> None:
         self._root, self._chosen, self._needs = root, runs, Needs(root)
         self._look()
 
     def _look(self) -> None:
+        """Read the runs' states, and what they need."""
         self._sweeps, self._looked_at = self._root.sweep_ids(), time.monotonic()
         self._statuses = {status.run: status for status in statuses(select_runs(self._root, None))}
         active = [status for status in self._statuses.values() if status.is_active]
@@ -68,7 +72,7 @@ class Cleaner:
         return [leftover for leftover in found if leftover.files and self._is_free(leftover)]
 
     def remove(self, leftovers: Iterable[Leftover]) -> Iterator[tuple[Leftover, int, list[OSError]]]:
-        """Remove those that are still free when their turn comes. Each comes with the bytes freed, and any errors."""
+        """Remove each leftover that is still unneeded by then. Yield it with the bytes freed and any errors."""
         self._look()
         for leftover in leftovers:
             if self._sweeps != self._root.sweep_ids() or time.monotonic() - self._looked_at > _ASK_AGAIN_SECONDS:
@@ -77,7 +81,7 @@ class Cleaner:
                 yield leftover, *leftover.remove()
 
     def owner(self, leftover: Leftover) -> Run:
-        """For what belongs to no run, a run that does not exist."""
+        """Return the run that a leftover is in. For a shared folder, that is a run that does not exist."""
         top, name, *_ = leftover.path.relative_to(self._root.dir).parts
         return self._root.run(name if top == "runs" else "")
 
@@ -92,7 +96,10 @@ class Cleaner:
 
 
 def _is_still_spare(leftover: Leftover, status: Status | None) -> bool:
-    """Whether the copy that makes it spare is still there. Its checksums were read for the listing."""
+    """Tell whether the copy that makes a leftover spare is still there.
+
+    Only sizes are compared, since the checksums were read for the listing.
+    """
     if status is None:
         return True
     return any(other.path == leftover.path for other in _of_run(status, is_sound=_has_its_files))
@@ -115,6 +122,7 @@ def _folders(parent: Path, pattern: str = r".*") -> list[Path]:
 
 
 def _shared(root: Root) -> Iterator[Leftover]:
+    """Yield the leftovers outside the runs: snapshots, caches, and what `stage` has replaced."""
     for folder in filter(_is_idle, _folders(root.code_dir, _DIGEST)):
         yield Leftover.of(folder, "snapshot that no job uses", _snapshots_files(folder))
     for folder in _folders(root.cache_dir, r"(tokens|translations)-.*|checked"):
@@ -130,7 +138,7 @@ def _shared(root: Root) -> Iterator[Leftover]:
 
 
 def _snapshots_files(folder: Path) -> list[Path]:
-    """A snapshot is named by its content, which proves it ours. One that was changed stays whole."""
+    """List a snapshot's files if its name is still their digest, which proves them ours. Otherwise list none."""
     paths = [path for path in files_in(folder) if not source_of(path)]
     with contextlib.suppress(OSError):
         if all(path.is_file() and not path.is_symlink() for path in paths):
@@ -140,6 +148,7 @@ def _snapshots_files(folder: Path) -> list[Path]:
 
 
 def _of_run(status: Status, is_sound: Callable[[Path], bool] = is_whole) -> Iterator[Leftover]:
+    """Yield a run's spare checkpoints, and the saved batches of a completed evaluation."""
     run, spec = status.run, _spec_of(status.run)
     if run.dir.is_symlink() or run.checkpoints_dir.is_symlink() or not run.checkpoints_dir.is_dir():
         return
@@ -171,6 +180,7 @@ def _of_run(status: Status, is_sound: Callable[[Path], bool] = is_whole) -> Iter
 
 
 def _checkpoints_files(folder: Path, is_ours: bool) -> list[Path]:
+    """List the files that batchyard provably wrote in a checkpoint's folder."""
     if re.fullmatch(r"(damaged-)?checkpoint-[\d-]+", folder.name) and (listed := listed_files(folder)):
         return listed
     if is_ours and _UNLISTED_FOLDER.fullmatch(folder.name):

@@ -243,7 +243,8 @@ def _show_result(run: Run) -> None:
     elif run.model_dir.is_dir() and spec.data.task == "translation":
         overrides = ["experiment=mt-eval", f"model.name={run.id}", *site_overrides()]
         overrides += [] if run.root == _default_root() else [f"root={run.root.dir}"]
-        overrides += [] if spec.data.validation else ["data.path=TEST_SET"]
+        # Held-out preference pairs often have no reference.
+        overrides += [] if spec.data.validation and not spec.data.preferences else ["data.path=TEST_SET"]
         rows.append(("Evaluate with", command_line(*overrides)))
     if site_overrides() and not spec.rehearse:
         rows.append(("Bring it home with", _hint("fetch", run.id, run.root)))
