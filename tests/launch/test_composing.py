@@ -43,16 +43,17 @@ def values(specs, key):
 
 @pytest.mark.slow
 def test_every_shipped_option_composes(planned):
-    for group, options in Composer().groups.items():
+    composer = Composer()
+    for group, options in composer.groups.items():
         specs = planned("experiment=mt-train", f"{group}=glob(*)")
         if group == "experiment":
             # An experiment may be a sweep, or a pipeline, whose runs have names and experiments of their own.
-            pipelines = {name for name in options if Composer().base({"experiment": name}).get("pipeline")}
+            pipelines = {name for name in options if composer.base({"experiment": name}).get("pipeline")}
             assert set(values(specs, "experiment")) - {None} == set(options) - pipelines
             assert values(specs, "name").count("test-prefer") == len(pipelines) == 2
         else:
             assert len(specs) == len(options) > 0
-    assert len(Composer().groups["deepspeed"]) == 7
+    assert len(composer.groups["deepspeed"]) == 7
 
 
 def test_composition_is_hydras(cli):
