@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -189,7 +190,7 @@ def test_a_failure_holds_up_what_follows_until_it_is_resumed(user):
     assert (failed["state"], rows["aside"][0]["state"]) == ("failed", "completed")
     assert c["reason"] == f"dropped, because {failed['id']} did not complete"
     assert d["reason"] == f"{c['reason']}, and it waits for {c['id']}"
-    assert f"└─ {d['id']}" in user.run("status", "chain").stdout
+    assert re.search(rf"└─ d +{d['id']}", user.run("status", "chain").stdout)
 
     failing.unlink()
     user.run("resume", failed["id"])

@@ -66,7 +66,7 @@ def test_rates_by_seeds_and_a_baseline_on_two_pairs_are_one_table(lab, table, cl
     assert headings == ["system", r"learning\_rate", *["chrF", r"TER $\downarrow$"] * 2]
     assert [row[:2] for row in (base, low, high)] == [
         ["base", ""],
-        *([r"a\_b \& \{c\}", x] for x in ("0.0001", "0.001")),
+        *([r"a\_b \& \{c\}", x] for x in ("0.0001", "0.0010")),
     ]
     found = [result(run.dir)["sets"][1]["ter"] for run in runs[3:]]
     mean, deviation = statistics.fmean(found), statistics.stdev(found)
