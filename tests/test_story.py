@@ -218,7 +218,7 @@ def test_story(site, slurm, wheel, tiny_model, laptop_env, tmp_path):
         reported = laptop.json("report", "two-pairs", f"cluster={site}")
         _, *tuned, tested = reported
         best = reader.names["BEST"] = min(tuned, key=lambda row: row["eval_loss"])["id"]
-        assert set(re.findall(r"^(\S+) +completed", reader.type_next("fetch"), re.M)) == {row["id"] for row in reported}
+        assert set(re.findall(r"(\S+) +completed ", reader.type_next("fetch"))) == {row["id"] for row in reported}
         for name, metric, brought in [("two-pairs", "chrf", [tested["id"], best]), ("tune", "eval_loss", [best])]:
             rows = laptop.json("fetch", name, f"cluster={site}", "--best", metric, "--to", metric)
             assert [row["id"] for row in rows] == brought
