@@ -23,7 +23,7 @@ from batchyard.spec.storage import dump_spec
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="batchyard", add_help=False, allow_abbrev=False)
-    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("overrides", metavar="words", nargs="*")
     parser.add_argument("--json", action="store_true")
     parser.add_argument("-h", "--help", action="store_true")
     parser.add_argument("-c", "--cfg", choices=["job"])
