@@ -160,7 +160,7 @@ def compare(name: str, user: User, options: argparse.Namespace) -> None:
     words += ["action=preference", "data.validation=0", f"peft={'lora' if lora else 'none'}"]
     lengths = [len(row["input_ids"]) for row in user.json("preview", *words, "--limit", 0)]
     words += [f"trainer.global_batch_size={batch}", f"trainer.learning_rate={RATE}", "trainer.save_strategy=no"]
-    words += ["action.run=timing:timed_action", f"params.cpu_time={options.cpu_time}", "fresh=true"]
+    words += ["action.run=timing:timed_action", f"params.cpu_time={options.cpu_time}", "fresh=true", *options.overrides]
     job = {"pairs": pairs, "lengths": lengths, "batch": batch, "lora": lora, "folder": str(user.cwd / "trl")}
     print(f"\n## {name}: {len(pairs)} pairs of {statistics.mean(lengths):.0f} tokens, in steps of {batch}", flush=True)
 
@@ -194,6 +194,7 @@ def main() -> None:
     parser.add_argument("works", nargs="*", default=list(WORKS))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--settings", nargs="+", default=SETTINGS, help="those of TRL to try")
+    parser.add_argument("--overrides", nargs="+", default=[], help="for batchyard's runs")
     parser.add_argument("--data", default=str(SHARED_DATA), help="the folder with ntrex/ and tatoeba/")
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--scale", type=int, default=1, help="multiplies the batch size, for a GPU")
