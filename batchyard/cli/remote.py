@@ -38,10 +38,8 @@ def run_at_site(name: str, parser: argparse.ArgumentParser, arguments: list[str]
     if name == "resume" and not _find_link(arguments):
         return None
     link = require_link(arguments)
-    site_keys = (
-        ("cluster=", "cluster.host=", "cluster.transfer_host=") if name == "resume" else ("cluster=", "cluster.")
-    )
-    arguments = [argument for argument in arguments if not argument.startswith(site_keys)]
+    site_keys = ("cluster.host=", "cluster.transfer_host=") if name == "resume" else ("cluster.",)
+    arguments = [argument for argument in arguments if not argument.startswith(("cluster=", *site_keys))]
     options, site = parser.parse_intermixed_args(arguments), link.open()
     if name == "resume":
         is_own = link.own_code == str(Path.cwd())

@@ -25,13 +25,14 @@ from batchyard.spec.metrics import (
 from batchyard.spec.spec import PlannedSpec
 
 # What `--metrics all` means: the metrics that need nothing but references.
-_ALL = [name for name, metric in METRICS.items() if metric.needs == "references" and not metric.checkpoint]
+BY_REFERENCES = [name for name, metric in METRICS.items() if metric.needs == "references" and not metric.checkpoint]
 _SIGNIFICANT = 0.05
 
 
 def add_metrics_options(parser: argparse.ArgumentParser, default: str) -> None:
-    choices = f"some of {', '.join(TRANSLATION_METRICS)} and your module:function; `all` is {_ALL[0]} to {_ALL[-1]}"
-    parser.add_argument("--metrics", metavar="A,B", help=f"{choices} (default: {default})")
+    choices = f"some of {', '.join(TRANSLATION_METRICS)} and your module:function"
+    of_all = f"`all` is {BY_REFERENCES[0]} to {BY_REFERENCES[-1]}"
+    parser.add_argument("--metrics", metavar="A,B", help=f"{choices}; {of_all} (default: {default})")
     parser.add_argument(
         "--metric-model",
         action="append",
@@ -44,7 +45,7 @@ def add_metrics_options(parser: argparse.ArgumentParser, default: str) -> None:
 def chosen_metrics(given: str | None, default: Sequence[str]) -> list[str]:
     names = [name.strip() for name in given.strip("[]").split(",")] if given else default
     names = [name if is_function(name) else name.lower() for name in names]
-    metrics = list(dict.fromkeys(one for name in names for one in (_ALL if name == "all" else [name])))
+    metrics = list(dict.fromkeys(one for name in names for one in (BY_REFERENCES if name == "all" else [name])))
     problems = [Problem("--metrics", name, "no such metric", fix) for name in metrics if (fix := why_no_metric(name))]
     if problems := problems or [*check_metrics_installed(metrics), *check_functions(metrics, "--metrics")]:
         raise Refused(*(dataclasses.replace(problem, check="") for problem in problems))

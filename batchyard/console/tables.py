@@ -97,7 +97,7 @@ def lines_of(columns: Sequence[Column]) -> list[str]:
     return [GAP.join(row).rstrip() for row in zip(*texts, strict=True)]
 
 
-def print_table(rows: Sequence[Sequence[object]], headings: Sequence[str] = (), indent: str = "") -> None:
+def print_table(rows: Iterable[Sequence[object]], headings: Sequence[str] = (), indent: str = "") -> None:
     """Print rows with their columns aligned, numbers to the right. An empty column is left out.
 
     Nothing is cut or folded, so that commands and paths can be pasted.

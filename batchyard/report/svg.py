@@ -83,10 +83,8 @@ def _add_bars(figure: Element, plot: BarPlot) -> None:
     bars, has_intervals = plot.bars, plot.has_intervals
     values = [value for bar in bars for value in (bar.value, *(bar.interval or ())) if value is not None]
     ticks = _ticks(min(values) if has_intervals else min(0, *values), max(values))
-    height, text_width = (
-        _ROW_HEIGHT * len(bars) + 24,
-        16 + 7 * max(len(bar.text) for bar in bars if bar.value is not None),
-    )
+    height = _ROW_HEIGHT * len(bars) + 24
+    text_width = 16 + 7 * max(len(bar.text) for bar in bars if bar.value is not None)
 
     def x_pixel(value: float) -> float:
         return _MARGIN + (value - ticks[0]) / (ticks[-1] - ticks[0]) * (_WIDTH - _MARGIN - text_width)

@@ -85,9 +85,11 @@ def test_keep_best_ranks_models_by_their_evaluations(cli, trained, planned, user
         (spec,) = planned("experiment=mt-eval", f"model.name={run.id}")
         test = write_run(user, f"test-{chrf}", spec, {"chrf": chrf})
         user.write(test.predictions_file, '{"source": "a", "reference": "b", "hypothesis": "c"}\n')
+        user.write(test.checkpoints_dir / "done-0-1.jsonl", "")
         test.rename("sweep")
-    cli("remove", "sweep", "--keep-best=chrf", "--yes")
+    assert "no chrf" not in cli("remove", "sweep", "--keep-best=chrf", "--yes").stdout
     assert with_weights(*runs) == [False, True]
+    assert "is there already" in cli("export", "sweep", "outputs", status=2).stderr
 
 
 def test_keep_best_always_leaves_a_model(cli, trained):

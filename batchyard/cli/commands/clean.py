@@ -39,10 +39,8 @@ def run(options: argparse.Namespace) -> int:
         print("Nothing to remove.")
     else:
         print_table(
-            [
-                (cleaner.owner(item).name(), item.path.relative_to(root.dir), f"{size / 1e6:,.1f} MB", item.why)
-                for item, size, _ in done
-            ]
+            (cleaner.owner(item).name(), item.path.relative_to(root.dir), f"{size / 1e6:,.1f} MB", item.why)
+            for item, size, _ in done
         )
         where = site_overrides() + (["--root", options.root] if options.root else [])
         again = command_line("clean", *options.runs, *where, "--yes")

@@ -11,6 +11,7 @@ import psutil
 from batchyard.cli.arguments import add_shared
 from batchyard.console.messages import print_or_refuse
 from batchyard.export.subject import Subject
+from batchyard.launch.control.removal import weight_folders
 from batchyard.launch.control.select import select_runs
 from batchyard.models import locate
 from batchyard.models.checks import check_installed
@@ -53,10 +54,10 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _one_run(root: Root, name: str) -> Run:
-    """Find the run to export. A sweep is accepted if only one of its runs leaves a model."""
+    """Find the run to export. A sweep is accepted if only one of its runs has a model."""
     runs = select_runs(root, name)
     with contextlib.suppress(Refused):
-        runs = [run for run in runs if load_spec(run.spec_file).leaves_model] or runs
+        runs = [run for run in runs if load_spec(run.spec_file).leaves_model and weight_folders(run)] or runs
     if len(runs) > 1:
         raise Refused(Problem(name, None, f"holds {len(runs)} runs", "Name one; `report` sets them side by side."))
     return runs[0]

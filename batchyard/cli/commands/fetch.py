@@ -58,7 +58,6 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         print(json.dumps(rows))
     else:
-        print_table(
-            [(row["name"], row["id"], row["state"], row["dir"]) for row in rows], ("NAME", "ID", "STATE", "NOW IN")
-        )
+        table = [(row["name"], row["id"], row["state"], row["dir"]) for row in rows]
+        print_table(table, ("NAME", "ID", "STATE", "NOW IN"))
     return 0

@@ -64,9 +64,12 @@ def _losers(found: Sequence[Status], metric: str) -> tuple[list[Run], list[str]]
     if metric not in METRICS and not is_function(metric):
         raise Refused(Problem("--keep-best", metric, "ranks no runs", nearest(metric, METRICS)))
     step_of = {status.run: status.name if status.run.is_in_pipeline() else None for status in found}
-    with_weights = {run.id for run in step_of if removal.weight_folders(run)}
-    steps = defaultdict(list)
-    for status, entry in zip(found, entries_of(found), strict=True):
+    entries, steps = entries_of(found), defaultdict(list)
+    # An evaluation's checkpoints/ holds only its batches.
+    with_weights = {run.id for run in step_of if removal.weight_folders(run)} - {
+        one.id for one in entries if one.scored
+    }
+    for status, entry in zip(found, entries, strict=True):
         scored = source_run(str(entry.settings.get("model.name")), status.run.root) if entry.scored else status.run
         if scored in step_of and entry.state == "completed" and finite(entry.metrics.get(metric)) is not None:
             row = entry.settings | entry.metrics | {"id": scored.id, "state": entry.state, "test_set": entry.test_set()}
@@ -88,9 +91,7 @@ def _losers(found: Sequence[Status], metric: str) -> tuple[list[Run], list[str]]
 
 
 def _show(listed: Sequence[Status], freed: Sequence[int], kept: Sequence[str], options: argparse.Namespace) -> None:
-    print_table(
-        [(one.name, one.id, one.state, f"{size / 1e6:,.1f} MB") for one, size in zip(listed, freed, strict=True)]
-    )
+    print_table((it.name, it.id, it.state, f"{size / 1e6:,.1f} MB") for it, size in zip(listed, freed, strict=True))
     for sentence in kept:
         print(as_text(sentence))
     what = "the weights of " * bool(options.weights or options.keep_best) + counted(len(listed), "run")

@@ -47,17 +47,13 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         print(json.dumps({"examples": len(systems[0]), **found}))
     else:
-        scoring.print_rows(
-            [scoring.columns(found, name) | {"SIGNATURE": found[f"{name}_signature"]} for name in metrics]
-        )
+        scoring.print_rows([scoring.columns(found, one) | {"SIGNATURE": found[f"{one}_signature"]} for one in metrics])
     return 0
 
 
 def _check_needs(options: argparse.Namespace, metrics: Sequence[str]) -> Iterator[Problem]:
     # Whether a learned metric needs references is for its checkpoint to say.
-    need_references = [
-        name for name in metrics if metric_of(name).needs == "references" and not metric_of(name).checkpoint
-    ]
+    need_references = [name for name in metrics if name in scoring.BY_REFERENCES]
     if need_references and not options.references:
         fix = "Name it after the translations. With none, --metrics takes cometkiwi, xcomet and wrong_language."
         yield Problem("", None, f"A REFERENCE file is required for {', '.join(need_references)}", fix)

@@ -215,9 +215,7 @@ def show_ends(final: Sequence[Status], handle: str, report: Reporter | None = No
         report(final)
         print(f"\nFor a page with plots: {_hint('report', handle, final[0].run.root, '--html', 'report.html')}")
     elif len(final) > 1:
-        print_table(
-            [(one.name, one.id, one.point, one.state, one.reason or result_line(one.run.metrics())) for one in final]
-        )
+        print_table((it.name, it.id, it.point, it.state, it.reason or result_line(it.run.metrics())) for it in final)
     elif final[0].state == "completed":
         _show_result(final[0].run)
     else:

@@ -129,9 +129,8 @@ def _divide_cost(
     """Divide an allocation's cost among the attempts in it, by their times. With no attempt, it counts as failed."""
     width = max(entry.width for entry in of_task)
     placement = shared_node(spec.placement, width) if width > 1 else spec.placement
-    cost = allocation_cost(
-        spec.cluster, placement, allocation.seconds, allocation.gpus_per_node, allocation.memory_gb_per_node
-    )
+    given = allocation.gpus_per_node, allocation.memory_gb_per_node
+    cost = allocation_cost(spec.cluster, placement, allocation.seconds, *given)
     if not inside:
         # A job that is only just starting its first attempt has not failed.
         is_over = time.time() - allocation.start - allocation.seconds > 2 * _CLOCK_SECONDS or of_task[0].failed
@@ -154,8 +153,6 @@ def _future_cost(status: Status, spec: PlannedSpec, width: int) -> Charge:
     began = allocation_of(attempt) if status.state == "running" else None
     left = max(0, limit - (time.time() - began)) if began else limit
     placement = shared_node(spec.placement, width) if width > 1 else spec.placement
-    per_second = allocation_cost(spec.cluster, placement, 1) / width
+    rate = allocation_cost(spec.cluster, placement, 1) / width
     most = left + limit * requeues_left(attempt, spec, is_running=bool(began))
-    return Charge(
-        status.id, status.name, spec.cluster, queued=left * per_second, queued_with_requeues=most * per_second
-    )
+    return Charge(status.id, status.name, spec.cluster, queued=left * rate, queued_with_requeues=most * rate)
