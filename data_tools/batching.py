@@ -1,6 +1,6 @@
-"""Which examples make each step, and how they are dealt to ranks and micro-batches.
+"""Choose each step's examples, and split them between ranks and micro-batches.
 
-Only `steps_of_epoch` decides what is learned, and it knows nothing of ranks or micro-batches.
+Only `steps_of_epoch` affects what the model learns, and it does not depend on ranks or micro-batches.
 """
 
 import heapq
@@ -21,23 +21,23 @@ _TEAM_SIZE = 8
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """The most that one forward pass takes. An example that is longer still goes through, alone."""
+    """The size limit of one forward pass. An example that is longer still goes through, alone."""
 
     tokens: int | None = None
     examples: int | None = None
     packed: bool = True
-    # The output head's work for a learned token, as a share of the layers' work for any token.
+    # The output head's work for a token in the loss, as a share of the layers' work for any token.
     head_share: float = 0.0
 
 
 def steps_of_epoch(examples: int, global_batch_size: int, seed: int, epoch: int) -> list[np.ndarray]:
-    """Indices of each step's examples. A short last step is kept."""
+    """Return the indices of each step's examples in one epoch. A short last step is kept."""
     order = _order(examples, seed, epoch)
     return [order[start : start + global_batch_size] for start in range(0, examples, global_batch_size)]
 
 
 def steps_for_tokens(dataset: TokenizedDataset, global_batch_size: int, seed: int, tokens: int) -> int:
-    """Count the steps up to the one with which so many tokens have been trained on."""
+    """Return how many steps it takes to train on at least `tokens` tokens."""
     lengths = dataset.lengths(np.arange(len(dataset)))
     epochs, left = divmod(tokens - 1, int(lengths.sum()))
     so_far = np.cumsum(lengths[_order(len(dataset), seed, epochs)])
@@ -55,11 +55,11 @@ def share_of_step(
 ) -> list[Tokenized]:
     """Read one rank's examples of a step.
 
-    The step is first divided by length between teams of ranks, so that each rank reads and balances only its team's.
+    The step is first divided by length between groups of ranks, so that each rank reads and balances only its group's.
     """
     teams = math.ceil(ranks / _TEAM_SIZE)
     if teams > 1:
-        # From the longest down, to the ranks forth and back.
+        # Assign the examples from the longest down, in snake order: ranks 0, 1, 2, 2, 1, 0 and so on.
         turn = np.arange(len(step)) % (2 * ranks)
         owners = np.minimum(turn, 2 * ranks - 1 - turn)
         step = step[np.argsort(-dataset.lengths(step), kind="stable")][owners % teams == rank % teams]
@@ -72,9 +72,9 @@ def count_passes(share: Sequence[Tokenized], limit: MicroBatch) -> int:
 
 
 def into_passes(share: Sequence[Tokenized], limit: MicroBatch, passes: int) -> list[list[Tokenized]]:
-    """Split a rank's examples evenly into so many micro-batches, of which some may be empty.
+    """Split a rank's examples evenly into `passes` micro-batches, of which some may be empty.
 
-    All ranks must take as many passes as the one that needs the most, since ZeRO communicates in each.
+    All ranks must run as many as the rank that needs the most, since ZeRO communicates in each.
     """
     low, high = 0, limit.tokens or sum(len(example.ids) for example in share) ** 2
     while passes > 1 and high - low > 1:
@@ -91,7 +91,7 @@ def _share(examples: Sequence[Tokenized], limit: MicroBatch, rank: int, ranks: i
 
 
 def _work(ordered: Sequence[Tokenized], limit: MicroBatch) -> list[float]:
-    """What each example adds to a rank, which computes a common prefix once whichever examples it gets."""
+    """Estimate the work that each example adds to a rank, which computes a common prefix only once."""
     shared = [shared_length(one.ids, other.ids) if limit.packed else 0 for one, other in itertools.pairwise(ordered)]
     usual = sorted(shared)[len(shared) // 2] if shared else 0
     return [
@@ -101,7 +101,10 @@ def _work(ordered: Sequence[Tokenized], limit: MicroBatch) -> list[float]:
 
 
 def _balance(work: Sequence[float], ranks: int) -> list[list[int]]:
-    """The largest first, each to the rank with the least; then the busiest trades with the idlest while that helps."""
+    """Return the indices of each rank's examples, so that all ranks have about the same work.
+
+    The largest go first, each to the idlest rank. Then the busiest rank swaps with the idlest while that helps.
+    """
     hands: list[list[int]] = [[] for _ in range(ranks)]
     heap = [(0.0, rank) for rank in range(ranks)]
     for index in sorted(range(len(work)), key=lambda index: -work[index]):

@@ -1,4 +1,4 @@
-"""Mark what is learned of a conversation in the model's chat template: all that the model would write itself."""
+"""Render a conversation in the model's chat template, and mark for the loss all that the model would write itself."""
 
 import functools
 import json
@@ -11,17 +11,17 @@ from typing import Any
 from batchyard.data_tools.chat_template import ASK, REASONING, REPLY, ChatTemplate, Message, Settings, Tools, exchange
 from batchyard.spec.errors import RunError
 
-# Notes to the tokenizing step, which takes them out: no token may span a CUT, and a reply within a prompt is learned,
-# with the special token after it.
+# Marks that the tokenizing step reads and removes. No token may span a CUT. A marked reply inside a prompt counts in
+# the loss, with the special token after it.
 MARK = "\ufdd0\ufdef"
 CUT, REPLY_BEGINS, REPLY_ENDS = f"{MARK}|", f"{MARK}(", f"{MARK})"
 THINK_TAG = re.compile(r"(</?think>)")
 _REPLY_MARK = re.compile(f"{MARK}[()]")
 _MARKED_REPLY = re.compile(f"{re.escape(REPLY_BEGINS)}(.*?){re.escape(REPLY_ENDS)}", re.S)
 _THINK_BLOCK = re.compile(r"\s*(?:<think>)?(.*?)</think>\s*", re.S)
-# A template does not know this for the end of a think block, and so cannot cut the reasoning off there.
+# Stands in for `</think>`, so that a template cannot cut the reasoning off there.
 _HIDDEN_END = f"</{MARK}think>"
-# In characters: enough of a generation prompt's end to find it again.
+# This many characters of a generation prompt's end are enough to find it again.
 _ENDING = 8
 
 
@@ -31,7 +31,7 @@ class Chat:
         self._last_special = re.compile(rf"(?:{special.pattern})\Z")
 
     def render(self, messages: Sequence[Message], tools: Tools, variables: Mapping[str, Any]) -> tuple[str, str]:
-        """Give the prompt that generation would get, with its learned replies marked, and the last reply."""
+        """Return the prompt that generation would get, with the replies in the loss marked, and the last reply."""
         *earlier, last = messages = [self._with_reasoning_in_place(one) for one in messages]
         settings = Settings(tools, "reasoning_content" in last or "</think>" in last["content"], variables)
         marked = [
@@ -43,14 +43,14 @@ class Chat:
         _require(_what_is_written(last), completion)
         if REPLY_BEGINS in opening:
             opening = self._with_whole_replies(opening)
-        # From the end, since a marked call would not be counted among those before another.
+        # Last call first: a call is found by counting its earlier occurrences, which marks would hide.
         for index in reversed(range(len(earlier))):
             if "tool_calls" in earlier[index]:
                 opening = self._with_call_marked(opening, marked[:index], earlier[index], settings)
         return opening, completion
 
     def _with_reasoning_in_place(self, turn: Message) -> Message:
-        """Put it in a field or in a think block, whichever the template takes."""
+        """Move a reply's reasoning into a field or a think block, whichever the template takes."""
         has_block = "</think>" in turn["content"]
         if turn["role"] != "assistant" or has_block == ("reasoning_content" in turn):
             return turn
@@ -82,14 +82,14 @@ class Chat:
         if settings.thinks or is_thinking:
             # The prompt's think block is not this reply's, so it is learned as the template writes it.
             return (before := head.rstrip(" ")), head[len(before) :] + reply
-        # The template writes the prompt otherwise once a reply follows it. Its space before the reply still counts.
+        # The template writes the prompt differently once a reply follows it. Its space before the reply still counts.
         gap = head.rpartition(opening[-_ENDING:])[2]
         return opening, (gap if gap.isspace() else "") + reply
 
     def _as_last_turn(
         self, earlier: Sequence[Message], last: Message, settings: Settings, opening: str
     ) -> tuple[str, str]:
-        """Split the whole conversation's text where its last reply begins. What follows that one's end is left out."""
+        """Split the rendered conversation where its last reply begins, and drop what follows that reply's end."""
         if "tool_calls" in last:
             return self._as_last_call(earlier, last, settings, opening)
         whole = self.template.apply([*earlier, _marked(last)], settings, asks=False)
@@ -102,7 +102,10 @@ class Chat:
     def _as_last_call(
         self, earlier: Sequence[Message], call: Message, settings: Settings, opening: str
     ) -> tuple[str, str]:
-        """A mark inside a call would change its form, so it begins where the text departs from a plain reply's."""
+        """Split the rendered conversation where its last turn, a tool call, begins.
+
+        A mark inside a call would change its form, so the split is where the text departs from a plain reply's.
+        """
         whole, begins = self.template.apply([*earlier, call], settings, asks=False), len(opening)
         if not whole.startswith(opening):
             plain = _without(call, "tool_calls") | {"content": call["content"] or REPLY}
@@ -113,17 +116,17 @@ class Chat:
         return whole[:begins], reply
 
     def _closing(self, rest: str) -> str:
-        """Give the part of the text after a last reply that the model writes, up to the token that ends its turn."""
+        """Return the part of the text after a last reply that the model writes, up to the token that ends its turn."""
         if not (first := self._special.search(rest)):
             # GLM has no such token, and ends a reply by opening the next turn.
             opener = None if rest.strip() else self._special.match(self._after_a_reply)
             return opener[0] if opener else rest.rstrip()
-        # Command R closes the reply and then the turn. An end of text, as Phi writes after the last turn, is no part.
+        # Command R closes the reply and then the turn. The end of text that Phi adds after that is left out.
         return rest.rstrip() if self._after_a_reply.startswith(rest.rstrip()) else rest[: first.end()]
 
     @functools.cached_property
     def _opens_a_result(self) -> str:
-        """The special token that follows a call at once, by which a template without an end token ends it."""
+        """The special token that opens a tool's result. In a template with no end token, it also ends the call."""
         called = exchange(ASK, "", tool_calls=[{"type": "function", "function": {"name": ASK, "arguments": {}}}])
         whole, longer = (self.template.tried([*called, *more]) for more in ([], [{"role": "tool", "content": REPLY}]))
         found = self._special.match(longer, len(whole)) if longer.startswith(whole) else None
@@ -137,7 +140,7 @@ class Chat:
 
     @functools.cached_property
     def _around_replies(self) -> tuple[list[tuple[str, str]], str]:
-        """What the model writes around a reply's text: each lead after the end of its prompt, and the closing."""
+        """What the model writes around a reply's text: pairs of a prompt's end and the lead-in, and the closing."""
         leads, closing = [], ""
         for more in ({"reasoning_content": REASONING}, {}):
             turns = exchange(ASK, REPLY, **more)
@@ -150,9 +153,9 @@ class Chat:
         return leads, self._last_special.sub("", closing)
 
     def _with_whole_replies(self, text: str) -> str:
-        """Widen the marks of earlier replies to what is learned of a last one, such as a space or a channel's name."""
+        """Widen earlier replies' marks to all that counts in a last reply, such as a space or a channel's name."""
         leads, closing = self._around_replies
-        # The texts between the replies, and by turns the replies.
+        # The replies are at the odd indices, and the texts between them at the even ones.
         parts = _MARKED_REPLY.split(text)
         for index in range(1, len(parts), 2):
             before, reply, after = parts[index - 1 : index + 2]
@@ -163,7 +166,7 @@ class Chat:
         return "".join(parts)
 
     def _with_call_marked(self, text: str, earlier: Sequence[Message], call: Message, settings: Settings) -> str:
-        """Find an earlier tool call by how it reads as the last turn."""
+        """Mark an earlier tool call for the loss. It is found by the text that it would have as the last turn."""
         for form in _forms_in_a_history(call):
             before, written = self._last_reply(earlier, form, settings)
             _require(_what_is_written(_without(form, "reasoning_content")), written)
@@ -193,7 +196,7 @@ def _shared(one: str, other: str) -> int:
 
 
 def _forms_in_a_history(call: Message) -> Iterator[Message]:
-    """Once a reply follows, a template may drop a call's reasoning, and the text beside it as reasoning too."""
+    """Yield the forms that a call may take once a reply follows: templates may drop its reasoning, and its text."""
     yield call
     if "reasoning_content" in call:
         yield (call := _without(call, "reasoning_content"))
@@ -202,7 +205,7 @@ def _forms_in_a_history(call: Message) -> Iterator[Message]:
 
 
 def _marked(reply: Message) -> Message:
-    """Mark a reply's start again after each think tag, as a template may cut it there and keep either part."""
+    """Mark a reply's start and end. The start is marked again after each think tag, where a template may cut."""
     content = reply["content"]
     text = content.strip()
     marked = re.sub(r"</?think>\s*", lambda tag: tag[0] + REPLY_BEGINS, text)
@@ -228,7 +231,7 @@ def _what_is_written(reply: Message) -> Iterator[tuple[str, str, int]]:
 
 
 def _has(text: str, content: str, times: int = 1) -> bool:
-    """Look for a content whole, and else by its longest word, since a template may quote or escape it."""
+    """Return whether `text` has the content, or at least its longest word, since a template may quote or escape it."""
     if times == 1 and content.strip() in text:
         return True
     word = max(re.findall(r"\w+", THINK_TAG.sub(" ", content)), key=len, default="")
@@ -236,7 +239,7 @@ def _has(text: str, content: str, times: int = 1) -> bool:
 
 
 def _require(wanted: Iterable[tuple[str, str, int]], text: str) -> None:
-    """Refuse a template that passes over part of a conversation without a word."""
+    """Refuse a template that silently drops part of a conversation. `wanted` holds (description, content, times)."""
     for what, content, times in wanted:
         if not _has(text, content, times):
             raise RunError(

@@ -1,4 +1,4 @@
-"""Apply a model's chat template, to turns in the form that it takes."""
+"""Apply a model's chat template, after converting the turns to the form that it takes."""
 
 import datetime
 import functools
@@ -11,7 +11,7 @@ from batchyard.spec.errors import RunError
 
 # Llama 3's chat template writes today's date, which would make a prompt differ from one day to the next.
 _TODAY, _FIXED_DATE = re.compile(r"""strftime_now\((["'])(.*?)\1\)"""), datetime.date(2024, 7, 26)
-# Texts that no template writes by itself, to see what it does with them.
+# Probe texts, which no template writes by itself. They show what a template does with a turn.
 ASK, REPLY, REASONING = "Xask", "Xreply", "Xwhy"
 
 Message = dict[str, Any]
@@ -50,7 +50,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer
 
     def apply(self, messages: Sequence[Message], settings: Settings, *, asks: bool) -> str:
-        """With `asks`, the text ends in the prompt for a reply."""
+        """Render a conversation as text. With `asks`, the text ends in the generation prompt."""
         turns = [_in_parts(one) for one in messages] if self._takes_parts else messages
         try:
             return self.apply_as_given(turns, settings, asks=asks)
@@ -61,7 +61,7 @@ class ChatTemplate:
             return self.apply_as_given([_with_arguments_as_text(one) for one in turns], settings, asks=asks)
 
     def tried(self, messages: Sequence[Message], *, asks: bool = False, thinks: bool = False) -> str:
-        """Like `apply` for turns that are not the user's data, so that a refusal gives no text instead."""
+        """Render a probe conversation, or return an empty text if the template refuses it."""
         try:
             return self.apply(messages, Settings(thinks=thinks), asks=asks)
         except RunError:
@@ -69,21 +69,21 @@ class ChatTemplate:
 
     @functools.cached_property
     def wants_reasoning_apart(self) -> bool:
-        """Whether it has a place for reasoning, and would not move a reply's own think block there."""
+        """Whether the template has a field for reasoning, and would not move a reply's think block there itself."""
         apart = self.tried(exchange(ASK, REPLY, reasoning_content=REASONING), thinks=True)
         within = self.tried(exchange(ASK, f"<think>\n{REASONING}\n</think>\n\n{REPLY}"), thinks=True)
         return REASONING in apart and apart.count("</think>") != within.count("</think>")
 
     @functools.cached_property
     def wants_reasoning_within(self) -> bool:
-        """Whether its prompt opens a think block, which only a reply's own text can fill."""
+        """Whether the generation prompt opens a think block that only the reply's own text can fill."""
         turns = exchange(ASK, REPLY, reasoning_content=REASONING)
         opens = self.tried(turns[:1], asks=True, thinks=True).rstrip().endswith("<think>")
         return opens and REASONING not in self.tried(turns, thinks=True)
 
     @functools.cached_property
     def _takes_parts(self) -> bool:
-        """Whether it takes content only as a list of parts, as some templates for images do."""
+        """Whether the template takes content only as a list of parts, as some templates for images do."""
 
         def keeps(turns: list[Message]) -> bool:
             try:

@@ -1,4 +1,4 @@
-"""Will the data load?"""
+"""Check before the queue that a spec's data will load."""
 
 import contextlib
 import itertools
@@ -40,7 +40,7 @@ def check_data(spec: PlannedSpec, *, split: bool) -> Verdict:
 
 
 def _check_known_part(spec: PlannedSpec, split: bool) -> tuple[Problem, ...]:
-    """Check the inputs that are there already, and that a run whose held-out examples are awaited will have some."""
+    """Check the inputs that exist already, and that each earlier run will hold out the examples that are needed."""
     known = without_awaited(spec.data, spec.awaited)
     problems = check_data(spec.model_copy(update={"data": known}), split=split)[1] if known else ()
     for run_id, earlier in spec.awaited.items():
@@ -81,7 +81,7 @@ def _check(data_json: str, root: str, split: bool, format_version: int, remember
 
 
 def describe_sources(spec: PlannedSpec, summary: Summary | None) -> Iterator[Problem]:
-    """Say what each source was taken for, with its first example."""
+    """Yield a note for each source that says how it is read, with its first example."""
     for name, part in Mixture(spec.data).parts.items() if summary else ():
         if summary and (first := next((one for one in summary.samples if one.origin == name), None)):
             languages = f" from {part.source_lang} to {part.target_lang}" * (part.task == "translation")
@@ -97,7 +97,7 @@ def _short(text: str) -> str:
 
 
 def found_once(key: Any, corpus: Corpus, remember: bool, find: Callable[[Iterator[Example]], Any]) -> Any:
-    """What `find` makes of a pass over the corpus. A long pass shows its progress, and is not made again."""
+    """Return `find(examples)` over the corpus. A long pass shows its progress, and its result is cached on disk."""
     if (known := findings.recall(key, corpus.root)) is not None:
         return known
     began, counter = time.monotonic(), itertools.count()
@@ -211,7 +211,7 @@ def _check_files(data: DataSpec, root: str, split: bool) -> Iterator[Problem]:
 
 
 def _holds_files(path: Path) -> bool:
-    """Whether the path is a folder, a glob or a place in an archive that has any."""
+    """Return whether the path is a folder, a glob or a path inside an archive, and has files."""
     return (path.is_dir() or path != shards.anchor_of(path)) and bool(shards.files_of(path))
 
 

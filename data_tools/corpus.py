@@ -1,4 +1,4 @@
-"""The examples of a spec as a stream: read, filtered, split, mixed, and in each direction."""
+"""Stream a spec's examples: read, filtered, split, mixed, and in each direction."""
 
 import itertools
 from collections import Counter
@@ -21,12 +21,12 @@ from batchyard.spec.spec import FORMAT_VERSION, PlannedSpec
 _MANY_REPEATS, _MOST_REPEATS = 5, 1000
 _SHARING, _EXCLUDED = "sharing a sentence with a held-out example", "sharing a sentence with data.exclude"
 _REPEATING = "repeating a held-out example"
-# Why holding out leaves other examples out.
+# The reasons for which the validation split drops a training example.
 SPLIT_REASONS = (_REPEATING, _SHARING)
 
 
 class Corpus:
-    """With `split`, training data, of which some is held out. Without, test sets, which are not mixed.
+    """A spec's examples: with `split` training data, of which some is held out, and otherwise test sets.
 
     `dropped` and `warnings` are complete after a pass.
     """
@@ -40,7 +40,7 @@ class Corpus:
         self.warnings: list[str] = []
         self._position: tuple[int, Reading] | None = None
         self._names = inputs.source_names(data)
-        # Whether line-aligned files are made sure to be equally long, which reads all of them before the first pair.
+        # Whether to check that line-aligned files are equally long, which reads them whole before the first pair.
         self.counts_lines = True
         self.equally_long = set[tuple[Path, ...]]()
 
@@ -131,7 +131,7 @@ class Corpus:
             raise RunError(f"data.validation={self.data.validation} holds out {which}. Set it to 0 or add data.")
 
     def weighted(self, counts: list[int]) -> list[int]:
-        """Give how many examples of each source make an epoch that meets the weights, and uses every example."""
+        """Return how many examples of each source make an epoch that meets the weights, and uses every example."""
         weights = [source.weight or 1.0 for source in self.data.all_sources]
         scale = max(count / weight for count, weight in zip(counts, weights, strict=True))
         wanted_counts = [round(scale * weight) for weight in weights]
@@ -144,7 +144,7 @@ class Corpus:
         return wanted_counts
 
     def _later_rounds(self, trained: list[bytearray]) -> Iterator[Example]:
-        """Weights are met by repeating the sources that are too small for theirs, so that no example goes unused."""
+        """Repeat the sources that are too small for their weights, so that no example of the others goes unused."""
         sources = self.data.all_sources
         if not any(source.weight for source in sources):
             return
@@ -208,7 +208,7 @@ class Corpus:
 
 
 def submitted_corpus(spec: PlannedSpec, *, split: bool) -> Corpus:
-    """The data is too large to snapshot, so a worker makes sure that it is still what was submitted."""
+    """Return a run's corpus in a worker, and fail if it changed after submission. Data is too large to snapshot."""
     if "data" in spec.fingerprints and fingerprint(spec.data, spec.root) != spec.fingerprints["data"]:
         names = ", ".join(inputs.all_inputs(spec.data))
         raise RunError(f"the data changed after submission ({names}). Restore it, or submit again as a new run.")
@@ -216,7 +216,7 @@ def submitted_corpus(spec: PlannedSpec, *, split: bool) -> Corpus:
 
 
 def without_places(data: DataSpec) -> dict[str, Any]:
-    """The section without the names of files, for which a fingerprint stands."""
+    """Return the `data` section without its file names, which the fingerprint replaces in ids and cache keys."""
     named = (*INPUT_KEYS, "exclude", *(["validation"] if data.validation_inputs else []))
     places: dict[str, Any] = dict.fromkeys(named, True)
     values = data.model_dump(mode="json", exclude_none=True, exclude=places | {"sources": {"__all__": set(INPUT_KEYS)}})
@@ -229,5 +229,5 @@ def without_places(data: DataSpec) -> dict[str, Any]:
 
 
 def content_key(data: DataSpec, fingerprint: str, format_version: int) -> list[Any]:
-    """All that decides the examples."""
+    """Return a cache key that holds everything that decides the examples."""
     return [format_version, fingerprint, without_places(data.model_copy(update={"max_length": None}))]

@@ -1,4 +1,4 @@
-"""Refuse pairs that are plainly not from the spec's source language into its target language."""
+"""Refuse pairs that clearly do not go from the spec's source language into its target language."""
 
 import dataclasses
 import itertools
@@ -18,7 +18,7 @@ Pair = tuple[str, str]
 
 
 def check_direction(key: str, reading: Reading) -> Iterator[Problem]:
-    """Judge one source of pairs by its files' names and its first sentences."""
+    """Check the direction of one source of pairs, by its files' names and its first sentences."""
     source, tags = reading.source, (reading.data.source_lang, reading.data.target_lang)
     where, pairs = " and ".join(source.inputs), _first_pairs(reading)
     sides = [" ".join(pair[side] for pair in pairs) for side in (0, 1)]
@@ -50,7 +50,7 @@ def check_direction(key: str, reading: Reading) -> Iterator[Problem]:
 
 
 def _first_pairs(reading: Reading) -> list[Pair]:
-    """Read the start only, without counting aligned files' lines or ranking for `data.top`."""
+    """Read a source's first pairs, without counting aligned files' lines or ranking for `data.top`."""
     reading = dataclasses.replace(reading, source=reading.source.model_copy(update={"top": None}))
     if reading.source.path:
         rows: Iterator[Sequence[str]] = ((example.source, example.target) for example in read_examples(reading))
@@ -60,7 +60,7 @@ def _first_pairs(reading: Reading) -> list[Pair]:
     try:
         cut = [[side.strip()[:_SAMPLE_CHARACTERS] for side in row] for row in itertools.islice(rows, _SAMPLE_PAIRS)]
     except RunError:
-        # Such faults are the reader's to report.
+        # The check that reads the data reports this.
         return []
     return [(source, target) for source, target in cut if source and target]
 
@@ -72,9 +72,9 @@ def _are_copies(pairs: Sequence[Pair]) -> bool:
 
 
 def _differing_words(*paths: str) -> tuple[list[str], list[str]]:
-    """The words that set each of two paths apart from the other, such as the last of `corpus.en-hr.en`.
+    """Return the words that each of two paths has and the other lacks, such as the last of `corpus.en-hr.en`.
 
-    One that is a suffix keeps its dot.
+    A word that is a suffix keeps its dot.
     """
     source, target = (
         Counter([*re.findall(r"\.?[^./]+", path), *re.findall(r"[^\W_]+", path)]) for path in map(str.lower, paths)
@@ -89,11 +89,11 @@ def _names_say(names: Sequence[list[str]], tags: Sequence[str]) -> bool:
 
 
 def _other_languages(names: Sequence[list[str]], tags: Sequence[str]) -> list[str]:
-    """The languages in both files' suffixes, if they are not the spec's."""
+    """Return the languages that both files' suffixes name, if they are not the spec's."""
     found = []
     for words, tag in zip(names, tags, strict=True):
         suffixes = [word[1:] for word in words if word.startswith(".") and word[1:] not in languages.ORDINARY_WORDS]
-        # Almost any three letters are some language's code, so only those count that also have one of two.
+        # Almost any three letters are some language's code, so only languages with a two-letter code count.
         codes = [word for word in suffixes if languages.language_of(word) and len(languages.code_of(word)) == 2]
         if not (codes and (wanted := languages.language_of(tag))):
             return []
@@ -111,7 +111,7 @@ def _are_swapped(sides: Sequence[str], scripts: Sequence[str]) -> bool:
 
 
 def _numbering(pairs: Sequence[Pair], tags: Sequence[str]) -> str | None:
-    """The tag, if any, for which a column `id` or `no` with the rows' numbers was taken."""
+    """Return the language, if any, for which a column `id` or `no` that numbers the rows was mistaken."""
     for side, tag in enumerate(tags):
         if languages.code_of(tag) in ("id", "no") and pairs and all(_NUMBER.fullmatch(pair[side]) for pair in pairs):
             return tag
@@ -119,6 +119,6 @@ def _numbering(pairs: Sequence[Pair], tags: Sequence[str]) -> str | None:
 
 
 def _missing_script(tag: str, side: str) -> str | None:
-    """The script that a tag gives, or its language's only one, if hardly any of the text is in it."""
+    """Return the script that a tag names, or its language's only one, if hardly any of the text is in it."""
     script = language.assume_script().script if (language := languages.language_of(tag)) else None
     return script if script and sum(map(str.isalpha, side)) >= 20 and share_of(script, side) < 0.05 else None

@@ -15,12 +15,12 @@ def excluded_sentences(data: DataSpec, root: str) -> SentenceSearch:
 
 
 def _texts_of(source: SourceSpec, data: DataSpec, root: str) -> list[str]:
-    """Read a test set as it presents itself, and with each source's languages, columns and encoding."""
+    """Read a test set's sentences, trying the languages, columns and encoding of each training source."""
     parts = (data, *Mixture(data).parts.values())
     ways = [part.model_dump(include={"source_lang", "target_lang"}) for part in parts]
     ways += [part.model_dump(include={"source_lang", "target_lang", "columns", "encoding"}) for part in parts]
     texts, errors = list[str](), list[RunError]()
-    # Every way that works, as a table may have the languages of several sources.
+    # Use every way that works, as a table may have the languages of several sources.
     for way in dict.fromkeys(DataSpec(path=source.path, subset=source.subset, **way).model_dump_json() for way in ways):
         try:
             texts += _read(DataSpec.model_validate_json(way), root)

@@ -1,4 +1,4 @@
-"""Remember what took long to find out about a corpus, in the root's cache."""
+"""Cache the results of slow checks under ROOT/cache/checked."""
 
 import contextlib
 import hashlib
@@ -24,7 +24,7 @@ def recall(key: Any, root: str) -> Any:
 
 
 def remember(key: Any, root: str, value: Any) -> None:
-    """A root that cannot be written is for the checks to report."""
+    """Cache a JSON value. Errors are ignored, since another check reports a root that cannot be written."""
     with contextlib.suppress(OSError):
         (path := _file(key, root)).parent.mkdir(parents=True, exist_ok=True)
         files.write_json(path, value)

@@ -1,4 +1,4 @@
-"""A fingerprint of the data's content, wherever it lies."""
+"""Fingerprint the content of a spec's data, whatever its path."""
 
 import hashlib
 from pathlib import Path
@@ -32,7 +32,7 @@ def _hash_input(name: str, subset: str | None, root: str, remember: bool) -> str
 
 
 def _files_of(name: str, subset: str | None, root: str) -> list[tuple[Path, str]]:
-    """Each file, with as much of its name as decides the examples: the same bytes under another suffix are others."""
+    """Return an input's files, each with the part of its name that decides how it is read, such as its suffix."""
     if inputs.is_hub_id(name):
         by_split = arrow.hub_dataset(name, subset).cache_files
         files = [Path(file["filename"]) for split in sorted(by_split) for file in by_split[split]]
@@ -49,7 +49,7 @@ def _files_of(name: str, subset: str | None, root: str) -> list[tuple[Path, str]
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
-    """The change time shows an edit also where the modification time was put back."""
+    """Return a file's size and times. The change time shows an edit even if the modification time was put back."""
     status = path.stat()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 

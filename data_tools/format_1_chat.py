@@ -1,4 +1,4 @@
-"""A conversation as runs of format 1 put it into the chat template, so that they go on with the same tokens."""
+"""Render a conversation as runs of format 1 did, so that they resume with the same tokens."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The languages as format 1 knew them, by which its runs keep their columns and prompts. Never change this."""
+"""The language table of format 1, by which its runs keep their columns and prompts. Never change this."""
 
 import functools
 import re
@@ -29,17 +29,17 @@ _LABEL = re.compile(
 
 @functools.lru_cache(maxsize=1024)
 def code_of(label: str) -> str:
-    """`hr` for `HR`, `hr-HR`, `hrv_Latn`, `Croatian` and `text_hr`. Any other label comes back in lower case."""
+    """Return `hr` for `HR`, `hr-HR`, `hrv_Latn`, `Croatian` and `text_hr`, and an unknown label in lower case."""
     label = label.strip().casefold()
     word = match[1] if (match := _LABEL.fullmatch(label)) else label
     return _CODES.get(word, word)
 
 
 def labels_for(tag: str, labels: Iterable[str]) -> list[str]:
-    """The labels of the tag's language, in any script or region."""
+    """Return the labels that name the tag's language, in any script or region."""
     return [label for label in labels if code_of(label) == code_of(tag)]
 
 
 def name_of(tag: str) -> str:
-    """The English name of a language in the table, and any other tag as it is."""
+    """Return the English name of a language in the table, and any other tag as it is."""
     return _LANGUAGES[code].split()[0] if (code := code_of(tag)) in _LANGUAGES else tag

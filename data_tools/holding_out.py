@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from batchyard.data_tools.examples import Example
 from batchyard.data_tools.sentences import Identifying, SentenceSearch, TaskOf
 
-# Of a corpus of up to this many examples, the share is met exactly.
+# Up to this many examples, exactly the validation share is held out.
 LOOK_AHEAD = 10_000
 _KEYS = 1 << 64
 # A sentence with more translations than this is held out last, as it would crowd out all others.
@@ -15,7 +15,7 @@ _MANY_TRANSLATIONS = 20
 
 
 def key_of(example: Example) -> int:
-    """The same for a pair in either direction. It has no seed, so that all runs are validated on the same examples."""
+    """Hash an example, alike in either direction. There is no seed, so all runs hold out the same examples."""
     if example.rejected:
         return _hash(f"{key_of(example._replace(rejected=None))} {key_of(example.rejected)}")
     if example.messages:
@@ -90,7 +90,7 @@ class SentenceSplit:
 
 
 class Format1Split:
-    """The split that runs of format 1 began with, by a hash of the whole pair. They resume and are checked with it."""
+    """The split of format 1, by a hash of the whole pair. Its runs resume and are checked with it."""
 
     def __init__(
         self, examples: Iterator[Example], share: float, validation: Sequence[Example], task_of: TaskOf

@@ -1,4 +1,4 @@
-"""What the name of an input stands for.
+"""Resolve the names of data inputs.
 
 Besides paths and Hub ids, `sample:NAME` is a corpus shipped with batchyard, and `run:ID` is the data that a run left.
 """
@@ -26,7 +26,7 @@ def sample_names() -> dict[str, Path]:
 
 
 def is_hub_id(name: str) -> bool:
-    """`OWNER/NAME`, unless it looks like a file or OWNER is a folder here."""
+    """Return whether a name has the form `OWNER/NAME`, does not look like a file, and OWNER is no folder here."""
     return bool(_HUB_ID.fullmatch(name)) and not _FILE_SUFFIX.search(name) and not os.path.lexists(Path(name).parent)
 
 
@@ -35,7 +35,7 @@ def is_path(name: str) -> bool:
 
 
 def all_inputs(data: DataSpec) -> tuple[str, ...]:
-    """Every path, Hub id, sample and run that the data names."""
+    """Return every path, Hub id, sample and run that the data names."""
     return tuple(name for source in data.read_sources for name in source.inputs)
 
 
@@ -50,7 +50,7 @@ def file_of(name: str, root: str) -> Path:
 
 
 def data_path(spec: PlannedSpec) -> str:
-    """Give `data.path` as a path or a Hub id, also where it names a run or a sample."""
+    """Return `data.path` as a path or a Hub id, also where it names a run or a sample."""
     if not spec.data.path:
         raise RunError("data.path is not set.")
     return str(file_of(spec.data.path, spec.root))
@@ -64,14 +64,14 @@ def _data_of(run: Run) -> Path:
 
 
 def source_names(data: DataSpec) -> list[str]:
-    """What tells the sources apart in messages and results. A single source needs no name."""
+    """Return each source's name in messages and results. A single source has the empty name."""
     if len(sources := data.all_sources) == 1:
         return [""]
     return [source.name or _stem(Path((*source.inputs, "")[0])) for source in sources]
 
 
 def _stem(path: Path) -> str:
-    """`news` for `news.tsv`, and also for `news-*.tsv` and `news/*.tsv`."""
+    """Return `news` for `news.tsv`, and also for `news-*.tsv` and `news/*.tsv`."""
     stem = path.name.partition(".")[0]
     if not WILDCARD.search(stem) or ("*" not in stem and os.path.lexists(path)):
         return stem

@@ -1,4 +1,4 @@
-"""The language that a tag, a column or a file's name stands for, with its name and script, from langcodes."""
+"""Find the language that a tag, a column or a file name means, with its name and script, through langcodes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-# It takes tens of milliseconds to import, which a spec with no languages is spared.
+# Imported on first use: it takes tens of milliseconds, and some specs have no languages.
 if TYPE_CHECKING:
     from langcodes import Language
 
@@ -25,7 +25,7 @@ _KEPT_APART = {"cnr": "cnr", "hbs": "sh", "sh": "sh", "prs": "prs", "tw": "tw", 
 
 @functools.lru_cache(maxsize=1024)
 def language_of(label: str) -> Language | None:
-    """The language of a tag or a name, with the script and region that it gives."""
+    """Parse a tag or a language's name, with any script and region that it gives."""
     if len(label := label.strip().casefold()) > _LONGEST_LABEL or not (match := _LABEL.fullmatch(label)):
         return None
     word, remark = match.groups()
@@ -36,18 +36,18 @@ def language_of(label: str) -> Language | None:
 
 
 def code_of(label: str) -> str:
-    """`hr` for `HR`, `hr-HR`, `hrv_Latn`, `Croatian` and `text_hr`. Any other label comes back in lower case."""
+    """Return `hr` for `HR`, `hr-HR`, `hrv_Latn`, `Croatian` and `text_hr`, and an unknown label in lower case."""
     language = None if _is_ordinary(label) else language_of(label)
     return _code(language) if language else label.strip().casefold()
 
 
 def script_of(tag: str) -> str:
-    """The script that a tag gives, or else its language's usual one, such as `Cyrl`. Empty for no language."""
+    """Return the script that a tag names, or else its language's usual one, such as `Cyrl`. Empty if unknown."""
     return (_filled_in(language).script or "") if (language := language_of(tag)) else ""
 
 
 def labels_for(tag: str, labels: Iterable[str]) -> list[str]:
-    """The labels that best fit a tag: those of its language that name no other script or region."""
+    """Return the labels that best fit a tag: those of its language that name no other script or region."""
     if not (wanted := language_of(tag)):
         return [label for label in labels if _word_of(label) == _word_of(tag)]
     ranks = {}
@@ -60,7 +60,7 @@ def labels_for(tag: str, labels: Iterable[str]) -> list[str]:
 
 
 def names_of(tags: Sequence[str], given: Mapping[str, str]) -> dict[str, str]:
-    """What a prompt calls each tag: the name `given` for any spelling of it, or else its English name."""
+    """Return what a prompt calls each tag: the name `given` for any spelling of it, or else its English name."""
     names = {tag: _name(tag) for tag in tags if tag not in given}
     # Translating from one form of a language into another takes more than its name.
     alike = [tag for tag in names if [*names.values()].count(names[tag]) > 1]
@@ -71,7 +71,7 @@ def names_of(tags: Sequence[str], given: Mapping[str, str]) -> dict[str, str]:
 
 
 def _name(tag: str, *, in_full: bool = False) -> str:
-    """The English name of a tag's language, with its script if that is not the usual one."""
+    """Return the English name of a tag's language, with its script if that is not the usual one."""
     if not (language := language_of(tag)) or language.language_name().startswith("Unknown language"):
         return tag
     bare = language.make(language.language)
@@ -87,7 +87,7 @@ def _word_of(label: str) -> str:
 
 
 def _is_ordinary(label: str) -> bool:
-    """Tell the likes of `id`, `sentence_id`, `src_en` and `en_id`, which look like tags."""
+    """Return whether a label only looks like a language tag, as `id`, `sentence_id`, `src_en` and `en_id` do."""
     parts = re.split("[-_ ]", _word_of(label))
     if parts[0] == "id":
         return parts[1:] not in (["id"], ["latn"], ["latn", "id"])
@@ -99,7 +99,7 @@ def _code(language: Language) -> str:
 
 
 def _filled_in(language: Language) -> Language:
-    """With its likeliest script and region. By way of its tag, since a language that is kept apart has none."""
+    """Add the likeliest script and region. The tag is parsed again, since `_KEPT_APART` codes have none."""
     return language.get(language.to_tag()).maximize()
 
 
@@ -137,7 +137,7 @@ def _from_tag(word: str) -> Language | None:
 
 
 def _from_name(word: str) -> Language | None:
-    """The language that English or any other language calls so, also before a script or region: "Serbian Latin"."""
+    """Look up a language by its name in any language. A script or region may follow, as in "Serbian Latin"."""
     if word.isascii() and len(word) < 4:
         return None
     if tags := [tag for spoken in ("en", "und") if (tag := _code_named(word, "language", spoken))]:
@@ -150,7 +150,7 @@ def _from_name(word: str) -> Language | None:
 
 
 def _subtags_in(remark: str) -> dict[str, str]:
-    """The script and the region in a remark such as "Cyrillic", "Brazil" or "Latin, RS"."""
+    """Return the script and the region in a remark such as "Cyrillic", "Brazil" or "Latin, RS"."""
     found: dict[str, Any] = {}
     for part in map(str.strip, remark.split(",")):
         code = _code_named(part, "script") or _code_named(part, "territory") or part

@@ -1,4 +1,4 @@
-"""Settle a spec's data when its run is planned: where its inputs are, and what its task is."""
+"""Resolve a spec's data when its run is planned: where its inputs are, and what its task is."""
 
 from collections.abc import Callable, Collection, Mapping
 
@@ -14,12 +14,12 @@ from batchyard.spec.model import split_step
 from batchyard.spec.paths import absolute
 from batchyard.spec.spec import PlannedSpec, Spec
 
-# That of a mixture is the first of these that it has.
+# A mixture's task is the first of these that one of its sources has.
 _MAIN_TASKS = ("translation", "chat", "completion", "text")
 
 
 def locate_data(spec: Spec, root: Root, awaited: Mapping[str, PlannedSpec]) -> DataSpec:
-    """Give the data with its inputs' full names and its tasks. That of a script's own format stays at `auto`."""
+    """Return the data with its inputs' full names and its tasks. Data that only a script can read stays at `auto`."""
 
     def located(name: str) -> str:
         if name.startswith(inputs.RUN_PREFIX):
@@ -44,7 +44,7 @@ def locate_data(spec: Spec, root: Root, awaited: Mapping[str, PlannedSpec]) -> D
 
 
 def _with_awaited_tasks(data: DataSpec, awaited: Mapping[str, PlannedSpec]) -> DataSpec:
-    """There is no file to look into yet. What a run holds out, or ranks, has that run's task."""
+    """Give each source that an earlier run has yet to write that run's task, as there is no file to read it from."""
 
     def task(key: str, source: SourceSpec) -> str | None:
         earlier = awaited.get((source.path or "").removeprefix(inputs.RUN_PREFIX))
@@ -63,7 +63,7 @@ def _with_awaited_tasks(data: DataSpec, awaited: Mapping[str, PlannedSpec]) -> D
 
 
 def without_awaited(data: DataSpec, awaited: Collection[str]) -> DataSpec | None:
-    """Give the part of the data that can be read before these runs have left theirs, if there is any."""
+    """Return the part of the data that can be read before the `awaited` runs have finished, if there is any."""
     missing = {inputs.RUN_PREFIX + run_id for run_id in awaited}
     if not (sources := [source for source in data.all_sources if missing.isdisjoint(source.inputs)]):
         return None
@@ -76,7 +76,7 @@ def without_awaited(data: DataSpec, awaited: Collection[str]) -> DataSpec | None
 
 
 def with_tasks(data: DataSpec, root: str) -> DataSpec:
-    """Give the data with no task left at `auto`. A source names its own where that is not the data's."""
+    """Return the data with no task left at `auto`. A source names its own where that is not the data's."""
     tasks = [task_of(part, root) for part in Mixture(data).parts.values()]
     if not data.sources or len(tasks) != len(data.sources):
         return data.model_copy(update={"task": tasks[0]})
@@ -87,7 +87,7 @@ def with_tasks(data: DataSpec, root: str) -> DataSpec:
 
 
 def _refuse_unlike_sources(data: DataSpec, root: str) -> None:
-    """Conversations of two turns can be read as pairs. Beside real pairs, that is seldom meant."""
+    """Refuse a source of another kind beside translation pairs: it could be read as pairs, but that is seldom meant."""
     if data.task != "translation" or len(data.sources or ()) < 2:
         return
     auto = data.model_copy(update={"task": "auto"})
@@ -100,7 +100,7 @@ def _refuse_unlike_sources(data: DataSpec, root: str) -> None:
 
 
 def with_places(data: DataSpec, change: Callable[[str], str]) -> DataSpec:
-    """Give the data with `change` applied to the name of each input."""
+    """Return the data with `change` applied to the name of each input."""
 
     def places(source: Input) -> keys.Tree:
         return {key: change(name) for key in INPUT_KEYS if (name := getattr(source, key))}
@@ -115,7 +115,7 @@ def with_places(data: DataSpec, change: Callable[[str], str]) -> DataSpec:
 
 
 def _with_tasks_once(data: DataSpec, root: str) -> DataSpec:
-    """A sweep's points share the look into the files."""
+    """Call `with_tasks` once for all the points of a sweep, since it opens the files."""
     return _with_tasks(data.model_dump_json(exclude={"max_length"}), root)
 
 

@@ -4,9 +4,9 @@ import bisect
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-# In characters. A text up to the first is tokenized at once.
+# In characters. A text of up to LONG is tokenized at once.
 LONG, _WINDOW, _OVERLAP = 500_000, 100_000, 4_000
-# So many equal tokens in a row show that two windows are in step.
+# Two windows are joined where this many tokens in a row are equal.
 _AGREEING = 8
 
 
@@ -20,9 +20,9 @@ class _Window(NamedTuple):
 
 
 def ids_in_pieces(backend: Any, text: str) -> Iterator[list[int]]:
-    """Give the ids that a `tokenizers.Tokenizer` makes of the whole text, piece by piece.
+    """Yield the ids that a `tokenizers.Tokenizer` would make of the whole text, piece by piece.
 
-    A window's first and last tokens may be other than the whole text's, so windows overlap, and join where they agree.
+    A window's first and last tokens may differ from the whole text's, so windows overlap, and join where they agree.
     """
 
     def window_at(start: int) -> _Window:
@@ -32,7 +32,7 @@ def ids_in_pieces(backend: Any, text: str) -> Iterator[list[int]]:
     start, given, window = 0, 0, window_at(0)
     while start + _WINDOW < len(text):
         latest = start + _WINDOW - _OVERLAP
-        # At a token's start, or a run of one character would be split out of step.
+        # Begin at a token's start, or the two windows would split a run of one character differently.
         index = bisect.bisect_right(window.starts, latest) - 1
         start = window.starts[index] if index >= 0 and window.starts[index] > latest - _OVERLAP else latest
         following = window_at(start)
@@ -43,7 +43,7 @@ def ids_in_pieces(backend: Any, text: str) -> Iterator[list[int]]:
 
 
 def _seam(window: _Window, following: _Window, middle: int) -> tuple[int, int]:
-    """Give the index of one token in each window: the first from `middle` on where they agree, or else the nearest."""
+    """Return where to join, as a token index in each window: their first match from `middle` on, or else `middle`."""
     end, begin = (bisect.bisect_left(one.starts, middle) for one in (window, following))
     runs = {window.run(index): index for index in range(end, len(window.ids))}
     later = range(begin, min(begin + _OVERLAP, len(following.ids)))
@@ -51,6 +51,6 @@ def _seam(window: _Window, following: _Window, middle: int) -> tuple[int, int]:
 
 
 def has_more_tokens(backend: Any, text: str, limit: int) -> bool:
-    """Whether a long text is found to have over `limit` tokens, without tokenizing more of it than that takes."""
+    """Return whether a long text has over `limit` tokens, tokenizing no more than needed. False for a short text."""
     count = 0
     return len(text) > _WINDOW and any((count := count + len(ids)) > limit for ids in ids_in_pieces(backend, text))

@@ -1,4 +1,4 @@
-"""Each source of a spec's data with its own task, languages and prompt."""
+"""Look up the task, languages and prompt of each source of a spec's data."""
 
 from batchyard.data_tools import inputs
 from batchyard.data_tools.examples import Example
@@ -6,7 +6,7 @@ from batchyard.spec.data import DataSpec, Input, PromptSpec, SourceSpec
 
 
 class Mixture:
-    """Looks up how to treat an example by its origin. The validation files have none, and go by the top-level keys."""
+    """Each source's settings, by an example's origin. Validation files have no origin, and use the top-level keys."""
 
     def __init__(self, data: DataSpec) -> None:
         self._data, names = data, inputs.source_names(data)
@@ -27,17 +27,17 @@ class Mixture:
         return "chat" in self.tasks or any(self.prompt_of(name, prompt).chat_template for name in self.parts)
 
     def prompt_of(self, origin: str, shared: PromptSpec) -> PromptSpec:
-        """Give a planned source's prompt."""
+        """Return a planned source's prompt."""
         return self._prompts.get(origin) or shared
 
     def languages_of(self, example: Example) -> tuple[str, str]:
-        """Give the languages that an example is translated from and into."""
+        """Return the languages that an example is translated from and into."""
         data = self.data_of(example.origin)
         return (data.target_lang, data.source_lang) if example.backward else (data.source_lang, data.target_lang)
 
 
 def _alone(source: SourceSpec, data: DataSpec) -> DataSpec:
-    """Give the data as if this source were all of it."""
+    """Return the data as if this source were all of it."""
     own = source.model_dump(include={"task", "source_lang", "target_lang"}, exclude_none=True)
     task = own.get("task", data.task)
     # A key that is for pairs leaves the other sources alone.

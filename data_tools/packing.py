@@ -1,4 +1,4 @@
-"""Lay a micro-batch out as one row with no padding, in which a prefix that examples share stands once."""
+"""Lay out a padding-free batch: one row of tokens, which holds a prefix that examples share only once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,16 +15,16 @@ _LEAST_SHARED = 4
 class Row:
     ids: np.ndarray
     positions: np.ndarray
-    # For each example, the place in the row of each token that it feeds the model, and how many of those are another's.
+    # For each example, the row index of each of its input tokens, and how many of those it shares with the one before.
     paths: list[np.ndarray]
     shared: list[int]
-    # The places whose outputs are needed, example by example, and the tokens that they should predict.
+    # The row indices whose outputs are needed, example by example, and the tokens that they should predict.
     predicting: np.ndarray
     labels: np.ndarray
 
 
 def shared_length(earlier: np.ndarray, later: np.ndarray) -> int:
-    """How many inputs an example can take from another. The last token is no input, and one input stays its own."""
+    """Return how many inputs `later` can share with `earlier`. A last token is no input, and one stays unshared."""
     length = min(len(earlier) - 1, len(later) - 2)
     differs = earlier[:length] != later[:length]
     length = int(differs.argmax()) if differs.any() else length
@@ -32,7 +32,7 @@ def shared_length(earlier: np.ndarray, later: np.ndarray) -> int:
 
 
 def pack(examples: Sequence[Tokenized]) -> Row:
-    """Each example shares with the one before it, so they should come sorted by their tokens."""
+    """Pack examples into one row. Each shares a prefix with the one before, so sort them by their tokens first."""
     ids, positions, predicting, labels = [], [], [], []
     paths, shared, size = [np.empty(0, np.int64)], [], 0
     for index, example in enumerate(examples):

@@ -1,4 +1,4 @@
-"""Prompt files, read into the spec when a run is planned.
+"""Read prompt files into the spec when a run is planned.
 
 A file maps the instruction's language, then the source language (or `any`), to a list of templates.
 """
@@ -18,12 +18,12 @@ from batchyard.spec.memo import remembered
 from batchyard.spec.yaml_files import read_yaml
 
 SHIPPED_DIR = Path(__file__).parents[1] / "prompts"
-# Few-shot pairs are drawn from so many at the top of their file, so that planning stays quick.
+# Few-shot pairs are drawn from this many at the top of their file, so that planning stays quick.
 _SHOT_POOL = 1000
 
 
 def resolve_sources(prompt: PromptSpec, data: DataSpec, root: str) -> DataSpec:
-    """Give mixed data with each source's own prompt filled in."""
+    """Return mixed data with each source's own prompt filled in."""
     if not data.is_mixed or data.random_examples:
         return data
     sources, parts = [], Mixture(data).parts.items()
@@ -32,12 +32,12 @@ def resolve_sources(prompt: PromptSpec, data: DataSpec, root: str) -> DataSpec:
         shared = _shared_with(part, prompt, own)
         resolved = _resolve(shared.model_copy(update=own), part, root, data, origin)
         sources.append(source.model_copy(update={"prompt": resolved}))
-    # Two sources of one name are for the checks to refuse.
+    # Two sources with one name are left for the data check to refuse.
     return data.model_copy(update={"sources": sources}) if len(sources) == len(data.sources or ()) else data
 
 
 def _shared_with(part: DataSpec, prompt: PromptSpec, own: dict[str, Any]) -> PromptSpec:
-    """Give the top-level prompt without the keys that are meant for other kinds of source."""
+    """Return the top-level prompt without the keys that are meant for other kinds of source."""
     unset: dict[str, Any] = {}
     if own.keys() & {"name", "language"} or part.task != "translation":
         unset |= {"templates": None, "backward_templates": None}
@@ -51,7 +51,7 @@ def _shared_with(part: DataSpec, prompt: PromptSpec, own: dict[str, Any]) -> Pro
 
 
 def resolve(prompt: PromptSpec, data: DataSpec, root: str) -> PromptSpec:
-    """Give the top-level prompt filled in. In mixed data it serves only the validation files."""
+    """Return the top-level prompt filled in. In mixed data it serves only the validation files."""
     if not data.is_mixed:
         return _resolve(prompt, data, root, data, None)
     parts = Mixture(data).parts
@@ -151,7 +151,7 @@ def _draw_shots(
 @remembered
 def _pool(data_json: str, root: str, origin: str | None) -> list[tuple[str, str]]:
     data = DataSpec.model_validate_json(data_json)
-    # Enough to be split as the whole is, which is then not read.
+    # This many examples are split in the same way as the whole corpus, so the rest need not be read.
     first = min(data.max_examples or LOOK_AHEAD + 1, LOOK_AHEAD + 1)
     corpus = Corpus(data.model_copy(update={"max_examples": first}), root, split=True)
     corpus.counts_lines = False

@@ -1,4 +1,4 @@
-"""The text of an example: its prompt, and the completion that the model learns."""
+"""Render an example as text: its prompt, and the completion that the model learns."""
 
 import hashlib
 import re
@@ -20,7 +20,7 @@ def special_tokens(tokenizer: Any) -> dict[int, str]:
 
 
 def language_names(prompt: PromptSpec, data: DataSpec) -> dict[str, str]:
-    """What a planned run's prompts call its source and target language. A run of format 1 has not stored that."""
+    """Return what a run's prompts call its two languages. A run of format 1 stored no names, and gets its table's."""
     earlier = {tag: format_1_languages.name_of(tag) for tag in (data.source_lang, data.target_lang)}
     return earlier | (prompt.language_names or {})
 
@@ -53,7 +53,7 @@ class Renderer:
             for source, target in (*shots, (example.source, example.target))
         ]
         if self._prompt.chat_template:
-            # The few-shot replies are only seen.
+            # The few-shot replies do not count in the loss.
             shown = [turn | {"weight": 0} for ask, answer in exchanges[:-1] for turn in exchange(ask.rstrip(), answer)]
             return self._as_chat([*shown, *exchange(exchanges[-1][0].rstrip(), exchanges[-1][1])], example)
         bos, text = self._tokenizer.bos_token or "", ""
@@ -66,13 +66,13 @@ class Renderer:
         return opening, text[len(opening) :] + answer
 
     def closings(self) -> set[str]:
-        """What templates put after a translation, as it reads once special tokens are left out."""
+        """Return the texts that the templates put after a translation, up to any special token or line break."""
         templates = (*(self._prompt.templates or ()), *(self._prompt.backward_templates or ()))
         afters = (self.special.split(template.partition("{output}")[2])[0] for template in templates)
         return {after.partition("\n")[0].strip() for after in afters} - {""}
 
     def _template(self, example: Example) -> str:
-        """Drawn by the sentence and the seed, so that training and generation agree, in any order."""
+        """Choose a template by a hash of the sentence and the seed, so that training and generation agree."""
         templates = self._prompt.backward_templates if example.backward else self._prompt.templates
         assert templates
         if len(templates) == 1:
@@ -88,11 +88,11 @@ class Renderer:
         return _PLACEHOLDER.sub(lambda match: values[match[1]], template)
 
     def _as_text(self, sentence: str) -> str:
-        """A `</s>` in a sentence is four characters, and not the end token."""
+        """Escape the special tokens in a sentence, so that a `</s>` in it is four characters and not the end token."""
         return self.special.sub(lambda match: match[0][0] + CUT + match[0][1:], sentence)
 
     def _as_turn(self, turn: Message) -> Message:
-        """Like `_as_text` for a turn's texts, but think tags keep their meaning."""
+        """Escape the special tokens in a turn's texts, except think tags."""
 
         def plain(part: str) -> str:
             return part if THINK_TAG.fullmatch(part) and not self._is_format_1 else self._as_text(part)

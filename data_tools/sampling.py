@@ -1,4 +1,4 @@
-"""A part of a corpus that is quick to read, and that tells how much more there is."""
+"""Read a sample of a corpus quickly, and estimate how much more there is."""
 
 import dataclasses
 import math
@@ -14,21 +14,21 @@ from batchyard.data_tools.examples import Example
 from batchyard.data_tools.readers import Reading, shards
 from batchyard.spec.data import DataSpec, SourceSpec
 
-# A sample ends at either, and the sources share them.
+# A sample ends at either limit. The sources share the limits equally.
 EXAMPLES, BYTES = 50_000, 20_000_000
 _LEAST_SHARDS = 8
 
 
 def _cost(example: Example) -> float:
-    """Give the share of a sample that an example takes."""
+    """Return the share of a sample that an example takes."""
     return max(1 / EXAMPLES, example.size / BYTES)
 
 
 class Sample(Corpus):
-    """Training data, of which each source ends early. Where none is cut, it is the whole corpus.
+    """The start of each source of training data. If no source is cut short, it is the whole corpus.
 
-    Of a `large` corpus no file is read to its end, and the sample is spread over the shards. The attributes are by
-    source, and complete after a pass.
+    In a `large` corpus no file is read to its end, and the sample is spread over the shards. `dropped_of` and `scales`
+    are by source, and complete after a pass.
     """
 
     def __init__(self, data: DataSpec, root: str, format_version: int, *, large: bool) -> None:
@@ -66,7 +66,7 @@ class Sample(Corpus):
 
     def _after_first_round(self, trained: list[bytearray]) -> Iterator[Example]:
         if self.is_cut:
-            # Weights and warnings go by the sizes of the whole.
+            # Weights and warnings need the sizes of the whole corpus, so `survey` adds them.
             self._refuse_untrained(trained)
         else:
             yield from super()._after_first_round(trained)
@@ -74,7 +74,7 @@ class Sample(Corpus):
 
 @dataclass
 class _Skimming(Reading):
-    """Reads the starts of shards that lie evenly apart, and notes which share of the source's bytes that was."""
+    """Reads the starts of evenly spaced shards, and notes which share of the source's bytes that was."""
 
     # The share of a sample that it may still take.
     left: float = 1.0

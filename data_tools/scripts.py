@@ -1,4 +1,4 @@
-"""How much of a text is written in a script. Scripts go by their ISO 15924 codes, such as `Cyrl`."""
+"""Measure how much of a text is written in a script, which is named by its ISO 15924 code, such as `Cyrl`."""
 
 import regex
 
@@ -13,7 +13,7 @@ def family_of(script: str) -> str:
 
 
 def share_of(script: str, text: str) -> float:
-    """The share of a text's letters that are in a script, or 0 for a script that Unicode lacks.
+    """Return the share of a text's letters that are in a script, or 0 for a script that Unicode lacks.
 
     It goes by bytes, so that a Chinese character weighs more than a Latin letter.
     """

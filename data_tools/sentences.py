@@ -10,7 +10,7 @@ from batchyard.data_tools.examples import Example
 
 # In characters. A shorter text turns up inside others by chance.
 _SHORTEST_INSIDE = 20
-# Each takes most of a kilobyte, so further ones are only compared with whole texts.
+# A text that is searched for inside others takes most of a kilobyte, so further ones are only compared with whole texts.
 _MOST_INSIDE = 200_000
 _SENTENCE_END = re.compile(r"[.!?…。！？](?:[\"'”“»«)]? |(?<=[。！？])(?=.))")
 
@@ -18,26 +18,26 @@ TaskOf = Callable[[Example], str]
 
 
 def plain(text: str) -> str:
-    """Give the form in which texts are compared."""
+    """Normalize a text for comparison: its Unicode form, letter case and spacing."""
     text = unicodedata.normalize("NFC", text.strip()).casefold()
     # Splitting takes longer than all the rest, and few texts need it.
     return text if text.isprintable() and "  " not in text else " ".join(text.split())
 
 
 def parts_of(text: str) -> list[str]:
-    """Split a plain paragraph into its longer sentences. A text with under three has no parts."""
+    """Split a normalized paragraph into its longer sentences. A text with under three has no parts."""
     bounds = itertools.pairwise([0, *(end.end() for end in _SENTENCE_END.finditer(text)), len(text)])
     parts = [part for start, end in bounds if len(part := text[start:end].strip()) >= _SHORTEST_INSIDE]
     return parts if len(parts) >= 3 else []
 
 
 def prompt_of(example: Example) -> str:
-    """Give an example's source, or all that the user says in a conversation."""
+    """Return an example's source, or all that the user says in a conversation."""
     return " ".join(text for role, text in example.messages if role == "user") if example.messages else example.source
 
 
 class Identifying:
-    """Gives the plain texts that identify an example: a pair's sides, a document, or a prompt and its replies.
+    """Finds the normalized texts that identify an example: a pair's sides, a document, or a prompt and its replies.
 
     A label or a stock reply is right for many prompts, so it identifies none. `sample` shows which those are.
     """
@@ -58,7 +58,7 @@ class Identifying:
         return [text for text in texts if text not in self._stock]
 
     def first(self, example: Example) -> str | None:
-        """Give the first of them, sparing the work on the others where that is possible."""
+        """Return the first identifying text, without working out the others where that is possible."""
         return (
             next(iter(self(example)), None) if self._has_replies(example) else plain(example.source or example.target)
         )
@@ -73,7 +73,7 @@ class Identifying:
 
 
 class SentenceSearch:
-    """Searches examples for some plain texts, as a whole side or turn and inside a longer one."""
+    """Searches examples for normalized texts, as a whole side or turn and inside a longer one."""
 
     def __init__(self, texts: Iterable[str]) -> None:
         import ahocorasick
@@ -94,7 +94,7 @@ class SentenceSearch:
         return bool(self._numbers)
 
     def found_in(self, example: Example, task: str) -> list[int]:
-        """Give the numbers of the texts that this example would teach."""
+        """Return the indices of the texts that occur in this example."""
         if not self._numbers:
             return []
         found = []

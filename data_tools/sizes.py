@@ -1,4 +1,4 @@
-"""How much there is to read, and from which size a submission reads only a sample."""
+"""Estimate a corpus's size, and decide whether a submission reads only a sample of it."""
 
 import contextlib
 import itertools
@@ -11,7 +11,7 @@ from batchyard.spec.data import DataSpec, SourceSpec
 from batchyard.spec.errors import RunError
 from batchyard.spec.memo import remembered
 
-# Short pairs are the slowest to read, and so many bytes of them take well under a login node's limit.
+# Short pairs are the slowest to read, and this many bytes of them take well under a login node's limit.
 LARGE_BYTES = 200_000_000
 # About how much text grows when it is unpacked.
 _UNPACKED = 4
@@ -19,7 +19,7 @@ _FIRST_EXAMPLES = 100
 
 
 def is_large(data: DataSpec, root: str) -> bool:
-    """Whether a pass over the training data would read more than a login node should."""
+    """Return whether a pass over the training data would read more than a login node should."""
     # A sweep's points share the answer, which may take listing thousands of shards.
     return not data.random_examples and _is_large(data.model_dump_json(exclude={"max_length"}), root)
 
@@ -45,7 +45,7 @@ def bytes_read(source: SourceSpec, data: DataSpec, root: str) -> int:
 
 
 def stored_bytes(file: Path) -> int:
-    """Give the size of a file, also of one inside an archive."""
+    """Return the size of a file, also of one inside an archive."""
     anchor = shards.anchor_of(file)
     member = (archives.members(anchor) or {}).get(file) if anchor != file else None
     return archives.size_of(member) if member else file.stat().st_size

@@ -1,7 +1,7 @@
-"""What a corpus holds, found with as little reading as its size allows.
+"""Summarize a corpus, with as little reading as its size allows.
 
-A small corpus is read and split as a run would. A larger one is read once, and a sample tells what the split takes of
-it. Of a large one, only a sample is read.
+A small corpus is read and split as a run would. A medium one is read once, and its split is estimated from a sample. Of
+a large one, only a sample is read.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ from batchyard.spec.data import DataSpec
 from batchyard.spec.errors import RunError
 
 _MOST_SAMPLES, _SAMPLE_CHARACTERS = 200, 10_000
-# Up to these, all examples are drawn. Tokenizing them takes a few seconds.
+# Up to the first two limits, all examples are kept for counting tokens. Tokenizing them takes a few seconds.
 _MOST_DRAWN, _MOST_DRAWN_BYTES, _LEAST_DRAWN = 20_000, 4_000_000, 20
 _DRAWN_CHARACTERS, _MOST_LONGEST = 1_000_000, 10
 
@@ -35,17 +35,17 @@ class Part:
     held_out: bool
     count: int
     bytes: int
-    # All of them, or else some by chance, for counting tokens.
+    # The examples whose tokens are counted: all of them, or a random sample.
     drawn: tuple[Example, ...] = field(hash=False)
-    # The few with the most bytes, running text aside.
+    # The few examples with the most bytes, except running text.
     longest: tuple[Example, ...] = field(hash=False)
 
 
 class Summary(NamedTuple):
-    # Those that are not held out.
+    # How many are trained or tested on, which excludes those held out.
     examples: int
     held_out: int
-    # Running text aside, which is cut into blocks.
+    # The longest example's size. Running text does not count, since it is cut into blocks.
     longest_bytes: int
     # The first example of each source and each shape of conversation.
     samples: tuple[Example, ...] = ()
@@ -98,7 +98,7 @@ def survey(data: DataSpec, root: str, format_version: int, *, split: bool, large
 
 
 class _Tally:
-    """Counts examples, and draws all of them while they are few, and ever fewer after that."""
+    """Counts examples, and keeps a random sample of them, which is all of them while they are few."""
 
     def __init__(self, share: float) -> None:
         self.count = self.bytes = self._drawn_bytes = self._long_from = 0
@@ -113,7 +113,7 @@ class _Tally:
                 _note_shape(example, samples)
                 size = example.size
             else:
-                # As `size` gives it, in half the time.
+                # The same as `example.size`, in half the time.
                 size = len((example.source + example.target).encode())
             if size > self._long_from and example.source:
                 self._keep_long(size, _shortened(example, _DRAWN_CHARACTERS))
@@ -131,7 +131,7 @@ class _Tally:
         self.drawn.append(example)
         self._drawn_bytes += example.size
         fullness = max(len(self.drawn) / _MOST_DRAWN, self._drawn_bytes / _MOST_DRAWN_BYTES) / self._share
-        # An estimate needs fewer than an exact count may take.
+        # Once the count cannot be exact, a quarter as many examples are enough.
         if fullness > (1 if self._rate == 1 else 0.25) and len(self.drawn) > _LEAST_DRAWN:
             self._rate /= 2
             self.drawn = [one for one in self.drawn if self._random() < 0.5]
@@ -167,7 +167,7 @@ def _scaled_up(sampled: Summary, sample: Sample) -> Summary:
     """Estimate a large corpus from its sample."""
     dropped = sample.dropped.copy()
     for origin, reasons in sample.dropped_of.items():
-        # What is about a header does not grow with the rows.
+        # The number of repeated headers does not grow with the rows.
         growing = {reason: count for reason, count in reasons.items() if "header" not in reason}
         dropped.update({reason: round(count * (sample.scales[origin] - 1)) for reason, count in growing.items()})
     parts = [_times(part, _scale_of(part, sample, sample.scales)) for part in sampled.parts]
@@ -186,7 +186,7 @@ def _with_split_of(sampled: Summary, sample: Sample, whole: Summary) -> Summary:
     parts = [_times(part, _scale_of(part, sample, scales)) for part in sampled.parts]
     for number, part in enumerate(parts):
         if not _is_of_files(part, sample) and scales[part.origin] != 1:
-            # The examples of the whole stand for it better than those of its start.
+            # Examples drawn from the whole corpus represent it better than those from its start.
             alike = _times(unsplit[part.origin], part.count / unsplit[part.origin].count)
             parts[number] = dataclasses.replace(alike, held_out=True, longest=()) if part.held_out else alike
     parts = _weighted(parts, sample)
@@ -198,7 +198,7 @@ def _with_split_of(sampled: Summary, sample: Sample, whole: Summary) -> Summary:
 
 
 def _is_of_files(part: Part, sample: Sample) -> bool:
-    """Whether these are the validation files' examples, which are always read whole."""
+    """Return whether these are the validation files' examples, which are always read whole."""
     return part.held_out and bool(sample.data.validation_inputs)
 
 
@@ -232,7 +232,7 @@ def _note_shape(example: Example, samples: dict[Any, Example]) -> None:
 
 
 def _shape(example: Example) -> Any:
-    """Give what a chat template may trip over: which role follows which, and what the turns hold."""
+    """Return what a chat template may trip over: which role follows which, and what the turns hold."""
     messages, (tools, variables) = example.conversation()[0], example.template_inputs()
     turns = [(one["role"], "</think>" in one["content"], *one) for one in messages]
     return turns[0], turns[-1], frozenset(itertools.pairwise(turns)), bool(tools), frozenset(variables)

@@ -1,4 +1,4 @@
-"""Tokenized data under ROOT/cache, keyed by content, and written by one of the jobs that need it."""
+"""Cache tokenized data under ROOT/cache, keyed by content. One of the jobs that need it writes it."""
 
 import contextlib
 import hashlib
@@ -42,18 +42,18 @@ class TokenCache:
         self._stopped_dir = self.dir.with_name(f"{self.dir.name}-stopped")
 
     def examples(self) -> tuple[StoredExamples, StoredExamples]:
-        """Those to train on, and those held out."""
+        """Return the training examples and the held-out ones."""
         trained, held_out = (StoredExamples(self.dir, part) for part in token_files.PARTS)
         return trained, held_out
 
     def held_out_by_source(self) -> dict[str, Any]:
-        """Give the indices of each source's held-out examples, where there are several sources."""
+        """Return the indices of each source's held-out examples, where there are several sources."""
         return token_files.held_out_by_source(self.dir, inputs.source_names(self._spec.data))
 
     def fill(self, on_progress: Callable[[int], None] = lambda examples: None) -> Manifest:
-        """Tokenize, unless that is done. Of several jobs one does it, and the others wait for it while it lives.
+        """Tokenize the data unless it is cached. Of several jobs one does it, and the others wait while it is alive.
 
-        `on_progress` is told how many examples are done, of which a kill would lose only the last few seconds'.
+        `on_progress` is told how many examples are done. A kill loses only the last few seconds of work.
         """
         if manifest := read_manifest(self.dir):
             print(f"Using the tokens in {self.dir}.")
@@ -62,7 +62,7 @@ class TokenCache:
                 try:
                     manifest = self._fill_in(folder, on_progress)
                 except FileNotFoundError:
-                    # A job that stood still for long finds that another took it for dead, and went on with its work.
+                    # If this job stalled for long, another took it for dead and removed its folder. Then it tries again.
                     if folder.exists():
                         raise
         # `clean` spares what was used lately. The folder may be another user's.
@@ -104,7 +104,7 @@ class TokenCache:
             files.remove_folder(folder)
 
     def _wait_for_earlier(self, own: Path) -> None:
-        """This only saves work: two jobs that both go ahead write the same tokens."""
+        """Wait for jobs that began to tokenize first. This only saves work: both would write the same tokens."""
 
         def is_alive(folder: Path) -> bool:
             try:
@@ -119,13 +119,13 @@ class TokenCache:
             time.sleep(0.2)
 
     def _take_over_stopped(self, own: Path) -> None:
-        """Go on in the folder that a writer has given up."""
+        """Continue in the folder that an interrupted job left, if there is one."""
         with contextlib.suppress(OSError):
             os.utime(self._stopped_dir)
             self._stopped_dir.rename(own)
 
     def _take_over_killed(self, own: Path) -> None:
-        """Go on from a copy of the dead folder that came furthest: one that looks dead may still be written to."""
+        """Continue from the dead job that got furthest. Its folder is copied, since it may only look dead."""
         done = {folder: count for folder in self._earlier_than(own) if (count := token_files.examples_done(folder))}
         # It may be another user's, or be taken over by another job meanwhile.
         with contextlib.suppress(FileNotFoundError, PermissionError):

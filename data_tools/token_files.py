@@ -1,6 +1,6 @@
-"""A folder of tokens: writing it so that a stop loses no work and a kill little, and reading it through a memory map.
+"""Write a folder of tokens so that a stopped or killed job can resume, and read it through a memory map.
 
-PART.tokens holds int32 ids, bit-inverted where a token is not learned. PART.ends holds each example's int64 end.
+PART.tokens holds int32 ids, bit-inverted for tokens that are not in the loss. PART.ends holds each example's int64 end.
 held-out.sources holds each held-out example's source as a uint16, where there are several.
 """
 
@@ -42,7 +42,7 @@ class Manifest(TypedDict):
 
 
 class _Bookmark(TypedDict):
-    """How things stood after so many of the corpus's examples."""
+    """The state to resume writing from, after `done` of the corpus's examples."""
 
     done: int
     sizes: dict[str, int]
@@ -61,7 +61,7 @@ class StoredExamples(TokenizedDataset):
         return self._ends[indices] - np.where(indices > 0, self._ends[indices - 1], 0)
 
     def last_tokens(self) -> set[int]:
-        """Give the tokens that examples end with, from a sample that is spread over them."""
+        """Return the tokens that examples end with, from a sample that is spread over them."""
         return set(self._tokens[self._ends[:: len(self) // _ENDS_SAMPLED + 1] - 1].tolist())
 
     def __getitem__(self, index: Any) -> Any:
@@ -70,7 +70,7 @@ class StoredExamples(TokenizedDataset):
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    """None unless every file is whole: sites purge old files one by one."""
+    """Return a folder's manifest, or None unless every file is complete: sites purge old files one by one."""
     manifest = files.read_json(folder / _MANIFEST)
     return manifest if manifest and manifest["sizes"] == _sizes(folder) else None
 
@@ -126,7 +126,7 @@ def write(folder: Path, corpus: Corpus, encoder: Encoder, on_progress: Callable[
 
 
 def examples_done(folder: Path) -> int:
-    """Count the examples that an unfinished folder's bookmark vouches for."""
+    """Return how many examples an unfinished folder holds up to its bookmark."""
     # Its writer may be renaming files.
     with contextlib.suppress(OSError):
         return mark["done"] if (mark := _read_bookmark(folder)) else 0
@@ -134,7 +134,7 @@ def examples_done(folder: Path) -> int:
 
 
 def copy_done(source: Path, folder: Path) -> None:
-    """Copy what an unfinished folder's bookmark vouches for, which stays true even if its writer is still at work."""
+    """Copy an unfinished folder with its bookmark. Data up to the bookmark is final, even if writing goes on."""
     if mark := _read_bookmark(source):
         for name in mark["sizes"]:
             shutil.copyfile(source / name, folder / name)
@@ -143,7 +143,7 @@ def copy_done(source: Path, folder: Path) -> None:
 
 
 def _leave_bookmark(folder: Path, mark: _Bookmark, arrays: Iterable[IO[bytes]]) -> None:
-    # The tokens first, or after a node's failure the bookmark could vouch for bytes that never reached the disk.
+    # Sync the tokens first, or after a node's failure the bookmark could count bytes that never reached the disk.
     for array in arrays:
         array.flush()
         os.fsync(array.fileno())
@@ -189,7 +189,7 @@ def _sizes(folder: Path) -> dict[str, int]:
 
 
 def _as_record(example: Example, mixture: Mixture) -> dict[str, Any]:
-    """In a form that the readers take back."""
+    """Return an example as a JSON record that the readers can read back."""
     data = mixture.data_of(example.origin)
     record: dict[str, Any] = {"set": example.origin} if example.origin else {}
     if data.task == "chat":

@@ -1,4 +1,4 @@
-"""Turn examples into token ids, with the part that is learned marked."""
+"""Turn examples into token ids, and mark the tokens that count in the loss."""
 
 import abc
 import itertools
@@ -23,7 +23,7 @@ _MARKS = re.compile(f"({MARK}.)")
 
 class Tokenized(NamedTuple):
     ids: np.ndarray
-    # Which tokens the loss covers; never the first. It is by position, so an end token that is also the pad counts.
+    # The loss mask, never true for the first token. It is by position, so an end token that is also the pad counts.
     learned: np.ndarray
 
     def sides(self) -> tuple["Tokenized", "Tokenized"]:
@@ -35,11 +35,11 @@ class Tokenized(NamedTuple):
 class TokenizedDataset(Sequence[Tokenized]):
     @abc.abstractmethod
     def lengths(self, indices: np.ndarray) -> np.ndarray:
-        """Give these examples' lengths without reading them."""
+        """Return these examples' lengths without reading them."""
 
 
 class Encoder:
-    """`dropped` counts what `encode` leaves out. Nothing is ever cut short."""
+    """Tokenizes examples. None is ever truncated: `dropped` counts those that are left out, by reason."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class Encoder:
         positions: int | None = None,
         format_version: int = FORMAT_VERSION,
     ) -> None:
-        """`positions` limits an example's length where `data.max_length` does not."""
+        """Prepare each source's prompt. `positions` limits an example's length where `data.max_length` is unset."""
         self.tokenizer, self.dropped, mixture = tokenizer, Counter[str](), Mixture(data)
         origins = {*mixture.parts, *([""] if data.validation_inputs else [])}
         self.renderers = {
@@ -71,7 +71,7 @@ class Encoder:
 
     @property
     def state(self) -> Any:
-        """What one chunk leaves for the next, as JSON."""
+        """The state that is carried from one chunk to the next, as JSON."""
         return {"dropped": dict(self.dropped), "rests": [[*key, rest] for key, rest in self._rests.items()]}
 
     @state.setter
@@ -87,7 +87,7 @@ class Encoder:
         return f"longer than the model's {self._limit} positions"
 
     def without_shots(self, examples: Iterable[Example]) -> Iterator[Example]:
-        """A pair that the prompt itself shows could be copied from there."""
+        """Leave out the pairs that the prompt shows as few-shot examples, since the model could copy them."""
         for example in examples:
             pair = (example.target, example.source) if example.backward else (example.source, example.target)
             if pair in self.renderers[example.origin].shots:
@@ -104,7 +104,7 @@ class Encoder:
         return [(len(source), len(target)) for source, target in zip(ids[::2], ids[1::2], strict=True)]
 
     def encode(self, examples: Iterable[Example]) -> Iterator[tuple[Example, Tokenized]]:
-        """Running text comes as blocks, each beside an example that says whose it is."""
+        """Yield each example with its tokens. Running text comes in blocks, each with an example of its source."""
         for chunk in in_chunks(examples):
             yield from self.encode_chunk(chunk)
         yield from self.last_blocks()
@@ -133,13 +133,13 @@ class Encoder:
         return (one if one and len(one.ids) <= (self._limit or len(one.ids)) else None for one in self._pairs(examples))
 
     def _preferences(self, examples: Sequence[Example]) -> Iterator[Tokenized | None]:
-        """Encode each preference pair as one example, so that no step or rank parts it. The limit is for each side."""
+        """Encode each preference pair as one example, so that it stays on one rank. The limit is for each side."""
         others = [one.rejected._replace(origin=one.origin) for one in examples if one.rejected]
         for chosen, rejected in zip(self._within_limit(examples), self._within_limit(others), strict=True):
             yield chosen and rejected and Tokenized(*map(np.concatenate, zip(chosen, rejected, strict=True)))
 
     def _pairs(self, examples: Sequence[Example]) -> Iterator[Tokenized | None]:
-        """Give None for an example that is far too long, which is not tokenized to its end."""
+        """Encode prompts with their completions. One that is far too long gives None, and is not tokenized whole."""
         texts = [self._render(example) for example in examples]
         too_long = [self._is_far_too_long(prompt + completion) for prompt, completion in texts]
         encoded = self._encode_pairs([text for text, is_out in zip(texts, too_long, strict=True) if not is_out])
@@ -168,7 +168,7 @@ class Encoder:
             yield Tokenized(np.array(opened + target, np.int32), learned)
 
     def _blocks(self, chunk: Sequence[Example]) -> Iterator[tuple[Example, Tokenized]]:
-        """Documents joined by end tokens. Each block repeats one token, so that none goes unlearned."""
+        """Join documents by end tokens and cut them into blocks, which overlap by a token so that each is predicted."""
         eos, room = self.tokenizer.eos_token_id, max(2, self._data.block_length - len(self._bos))
         for example, ids in self._documents(chunk):
             key = (example.held_out, example.origin)
@@ -180,7 +180,7 @@ class Encoder:
             self._rests[key] = stream[start:]
 
     def _documents(self, chunk: Sequence[Example]) -> Iterator[tuple[Example, list[int]]]:
-        """Give each document's ids from its BOS to its end token, and a very long one's in several pieces."""
+        """Yield each document's ids from its BOS to its end token, and a very long one's in several pieces."""
         eos = self.tokenizer.eos_token_id
         texts = [example.target for example in chunk]
         are_long = [bool(self._backend) and len(text) > long_texts.LONG and MARK not in text for text in texts]
@@ -203,7 +203,7 @@ class Encoder:
             yield example, Tokenized(ids, learned)
 
     def _opened(self, ids: list[int]) -> list[int]:
-        """With a BOS if the model expects one, and never two."""
+        """Return the ids with one leading BOS if the model expects one, and never two."""
         return (ids if ids[:1] == self._bos else self._bos + ids) or [self.tokenizer.eos_token_id]
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
@@ -215,7 +215,7 @@ class Encoder:
         return [self._encode_marked(text)[0] if MARK in text else ids for text, ids in zip(texts, found, strict=True)]
 
     def _encode_marked(self, text: str) -> tuple[list[int], list[bool]]:
-        """The ids, and which of them are a reply or the special token that ends one."""
+        """Return a marked text's ids, and which of them belong to a reply or are the special token that ends one."""
         ids: list[int] = []
         learned: list[bool] = []
         in_reply = ended = False
@@ -235,7 +235,10 @@ class Encoder:
         return ids, learned
 
     def _with_offsets(self, text: str, *, continues: bool) -> list[tuple[int, tuple[int, int]]]:
-        """SentencePiece puts a space before a text's start, so one that continues another goes behind a line break."""
+        """Return a text's ids, each with its span of characters.
+
+        SentencePiece adds a space at a text's start, so a text that `continues` another is put after a line break.
+        """
         encoding = self.tokenizer("\n" * continues + text, add_special_tokens=False, return_offsets_mapping=True)
         found = list(zip(encoding["input_ids"], encoding["offset_mapping"], strict=True))
         if not continues:

@@ -1,4 +1,4 @@
-"""A sign of life while a command reads a large corpus."""
+"""Show progress while a command reads a large corpus."""
 
 import contextlib
 import threading
@@ -12,7 +12,7 @@ _FORMAT = "{desc} {percentage:3.0f}%|{bar:20}| {elapsed}"
 
 @contextlib.contextmanager
 def shown(doing: str, fraction: Callable[[], float]) -> Iterator[None]:
-    """A thread draws it, so that it also moves while lines are counted or ranked and no example comes."""
+    """Show a progress bar if the block takes long. A thread draws it, so it also moves while no example comes."""
     ended = threading.Event()
 
     def draw() -> None:

@@ -1,4 +1,4 @@
-"""Tell which outputs are in another language than the one that was asked for, with py3langid."""
+"""Find the outputs that are in another language than the one that was asked for, with py3langid."""
 
 import functools
 import importlib.metadata
@@ -10,13 +10,13 @@ import regex
 
 from batchyard.data_tools import languages, scripts
 
-# What one sentence does not tell apart: a quarter of Croatian news sentences are taken for Bosnian or Serbian.
+# Languages that one sentence does not tell apart: a quarter of Croatian news sentences pass for Bosnian or Serbian.
 _ALIKE = (
     {"hr", "bs", "sr"}, {"ms", "id"}, {"no", "nn"}, {"zh", "yue", "wuu"}, {"ar", "ary", "arz"}, {"en", "pcm"},
     {"he", "hbo"}, {"el", "grc"},
 )  # fmt: skip
 _LABELS = {"nb": "no", "fil": "tl", "cnr": "sr", "sh": "hr"}
-# An output is wrong where another language is so many times likelier. Short ones fit many.
+# An output is wrong where another language is this many times likelier. Short ones fit many.
 _ODDS = 4
 # Names and terms in Latin letters may fill much of a sentence in another script.
 _LEAST_SCRIPT_SHARE = 0.1
@@ -32,14 +32,14 @@ def _identifier() -> Any:
 
 
 def label_of(language: str) -> str | None:
-    """Give the library's name for a language, or None for one that it does not know."""
+    """Return the library's name for a language, or None for one that it does not know."""
     code = languages.code_of(language)
     known = {languages.code_of(label): label for label in _identifier().labels}
     return _LABELS.get(code) or (code if code in known.values() else known.get(code))
 
 
 def language_of(sentences: Sequence[str]) -> str:
-    """Give the language that most of these sentences are in, with their script."""
+    """Return the language that most of these sentences are in, with their script."""
     sample = sentences[:: len(sentences) // _SAMPLE_SENTENCES + 1]
     label = Counter(_identifier().classify(sentence)[0] for sentence in sample).most_common(1)[0][0]
     written = (languages.script_of(label), "Latn", "Cyrl", "Arab")
@@ -48,7 +48,7 @@ def language_of(sentences: Sequence[str]) -> str:
 
 
 def is_wrong(text: str, language: str) -> bool:
-    """Judge one output. One with no letters is in no language, and so not in the wrong one."""
+    """Return whether an output is in another language than `language`. One with no letters is never wrong."""
     if not regex.search(r"\p{Letter}", text):
         return False
     label, script = _wanted(language)
@@ -62,7 +62,7 @@ def is_wrong(text: str, language: str) -> bool:
 
 @functools.cache
 def _wanted(language: str) -> tuple[str | None, str]:
-    """Give a language's label and its script. Serbian has two, unless the tag names one."""
+    """Return a language's label and script. Serbian and Uzbek have two scripts, so none unless the tag names one."""
     label, parsed = label_of(language), languages.language_of(language)
     has_two = label in ("sr", "uz") and not (parsed and parsed.script)
     return label, "" if has_two else languages.script_of(language)

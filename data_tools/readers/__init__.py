@@ -63,7 +63,7 @@ def read_examples(reading: Reading) -> Iterator[Example]:
 
 
 def task_of(data: DataSpec, root: str) -> Task:
-    """What `auto` means for the first source. One that cannot be read is left for the checks to explain."""
+    """Return the first source's task, resolving `auto`. An unreadable source is left for the checks to explain."""
     if data.task != "auto":
         return data.task
     if data.random_examples:
@@ -80,7 +80,7 @@ def task_of(data: DataSpec, root: str) -> Task:
 
 
 def format_of(path: Path) -> str:
-    """The suffix that chooses a file's reader; empty where its content does."""
+    """Return the suffix that chooses a file's reader, or an empty text if its content does."""
     suffix = Path(compression.SUFFIX.sub("", path.name.lower())).suffix
     return suffix if suffix in (*_BY_SUFFIX, ".tsv", ".csv") else ""
 
@@ -90,7 +90,7 @@ def _is_dataset(name: str, reading: Reading) -> bool:
 
 
 def _sides(reading: Reading) -> tuple[list[Path], list[Path]] | None:
-    """The source's and the target's files, if the data is line-aligned."""
+    """Return the source's and the target's files, if the data is line-aligned."""
     if not (name := reading.source.path):
         sources, targets = (selection.files_to_read(name, reading) for name in reading.source.inputs)
         for files, side in zip((sources, targets), reading.source.inputs, strict=True):
@@ -102,7 +102,7 @@ def _sides(reading: Reading) -> tuple[list[Path], list[Path]] | None:
 
 
 def _readers(reading: Reading) -> Iterator[tuple[str, Reader | None]]:
-    """The name and the reader of each shard. Running text has no reader."""
+    """Yield the name and the reader of each shard. Running text has no reader."""
     name = str(reading.source.path)
     path = inputs.file_of(name, reading.root)
     if _is_dataset(name, reading):
@@ -137,7 +137,7 @@ def _documents(name: str, reading: Reading) -> Iterator[Example]:
 
 
 def _reader_of(path: Path, reading: Reading) -> Reader | None:
-    """None for plain text."""
+    """Choose a file's reader by its suffix or its first lines. Plain text has none."""
     suffix = format_of(path)
     if suffix in _BY_SUFFIX:
         return functools.partial(_BY_SUFFIX[suffix], path)

@@ -1,4 +1,4 @@
-"""Which of a record's columns make an example, and of what kind."""
+"""Choose the columns of a record that make an example, and with them its task."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -41,7 +41,7 @@ def are_numbers(reading: Reading) -> bool:
 
 
 def _candidates_of(reading: Reading) -> list[Choice]:
-    """In order of preference."""
+    """List the sets of columns to look for, in order of preference."""
     task, languages = reading.data.task, (reading.data.source_lang, reading.data.target_lang)
     if reading.data.preferences:
         return [Choice(*found) for found in preferences.candidates(reading)]
@@ -63,7 +63,7 @@ def _candidates_of(reading: Reading) -> list[Choice]:
 
 
 def _matches(label: str, names: tuple[str, ...], reading: Reading) -> list[str]:
-    """The columns that a label names: in any letter case, or else, for a language, by another spelling."""
+    """Return the columns that a label names: in any letter case, or else, for a language, by another spelling."""
     found = [name for name in names if name.strip().casefold() == label.strip().casefold()]
     if not found and label in (reading.data.source_lang, reading.data.target_lang):
         spelt_otherwise = format_1_languages.labels_for if reading.format_version == 1 else labels_for
@@ -87,7 +87,7 @@ def wanted(names: tuple[str, ...], reading: Reading) -> tuple[str, ...]:
 
 
 def labels(reading: Reading) -> set[str]:
-    """Every name under which a column is looked for."""
+    """Return every name under which a column is looked for."""
     return {label for choice in _candidates_of(reading) for label in choice.names}
 
 
@@ -102,7 +102,7 @@ def not_found(where: str, names: Iterable[str], reading: Reading) -> RunError:
 
 
 def flattened(records: Records, reading: Reading) -> Records:
-    """The Hub's translation corpora keep the languages one level down."""
+    """Yield records with their columns at the top level: the Hub's corpora nest them under `translation`."""
     if reading.data.preferences:
         yield from records
         return
@@ -122,7 +122,7 @@ def task_of(records: Records, reading: Reading) -> Task | None:
 
 
 def examples(records: Records, where: str, reading: Reading) -> Iterator[Example]:
-    """A record that lacks one side gives an example with that side empty, for the corpus to count."""
+    """Yield each record's example. One that lacks a side has that side empty, for the corpus to count."""
     choices: dict[tuple[str, ...], Choice | None] = {}
     complete, seen, sides = False, dict[str, None](), dict[tuple[str, ...], tuple[str, ...]]()
     # What a run held out of each source is a subset of its file.
@@ -131,7 +131,7 @@ def examples(records: Records, where: str, reading: Reading) -> Iterator[Example
     for count, (number, record) in enumerate(flattened(records, reading)):
         if pair := sides.get(names := tuple(record)):
             source, target = record[pair[0]], record[pair[1]]
-            # Most records of a large corpus, which are spared the tests for all other kinds.
+            # The fast path for plain pairs, which are most records of a large corpus.
             if type(source) is type(target) is str:
                 yield Example(source.strip(), target.strip())
                 continue
@@ -166,7 +166,7 @@ def _is_alpaca(choice: Choice) -> bool:
 
 
 def _answered(record: dict[str, Any], choice: Choice) -> tuple[dict[str, Any], Choice]:
-    """Give a record that has only a source or a prompt an empty target."""
+    """Add an empty target to a record that has only a source or a prompt."""
     name = choice.names[0]
     if not isinstance(turns := record[name], list):
         return record | {"": ""}, Choice(choice.task, (name, ""))

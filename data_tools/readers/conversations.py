@@ -1,4 +1,4 @@
-"""Make an example of a conversation, with all in its record that has a meaning."""
+"""Turn a conversation into an example, with its record's system turn, tools, reasoning and weights."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,11 +16,11 @@ _TEXT_KEYS = ("text", "content", "value")
 
 
 class LeftOut(Exception):
-    """A record that gives no example. Its text is the reason under which it is counted."""
+    """Raised for a record that gives no example. Its message is the reason under which the record is counted."""
 
 
 def example_of(turns: Sequence[Any], record: Mapping[str, Any]) -> Example:
-    """Raises ValueError for what cannot be honoured."""
+    """Return a conversation's example. Raises ValueError for what cannot be trained on as given, or LeftOut."""
     if record.get("chosen") or record.get("rejected"):
         raise ValueError("has chosen and rejected replies, as a preference file does. Use action=preference")
     if media := next((name for name in ("images", "image", "audios", "videos") if record.get(name)), None):
@@ -61,12 +61,12 @@ def begins_with(turns: Sequence[Any], opening: Sequence[Any]) -> bool:
 
 
 def unlearned(turns: Sequence[Any]) -> list[Message]:
-    """Give these turns with their replies only seen, whatever weights they have."""
+    """Return these turns with their replies kept out of the loss, whatever weights they have."""
     return [_turn(turn) | {"weight": 0} for turn in turns]
 
 
 def refuse_unwanted(record: Mapping[str, Any]) -> None:
-    """Raises ValueError for a reply that a file of unpaired preferences marks as one to avoid."""
+    """Raise ValueError for a reply that a file of unpaired preferences marks as one to avoid."""
     for name in ("label", "kto_tag"):
         if record.get(name) is False:
             raise ValueError(
@@ -76,7 +76,7 @@ def refuse_unwanted(record: Mapping[str, Any]) -> None:
 
 
 def context_turns(turns: Sequence[Any]) -> list[Any]:
-    """Give the turns of a prompt that has its completion apart. Its replies are only seen, unless weighted."""
+    """Return the turns of a prompt that has a separate completion. Its replies are not in the loss unless weighted."""
     messages = map(_turn, turns)
     return [one | {"weight": 0} if _weight(one, None) is None else one for one in messages]
 
@@ -101,7 +101,7 @@ def text_of(cell: Any) -> str:
 
 
 def _turn(turn: Any) -> Message:
-    """Give a turn as an object, which a dataset's `Json` column holds as text."""
+    """Return a turn as an object, which a dataset's `Json` column holds as text."""
     if isinstance(turn, str) and turn.startswith("{"):
         (turn, *_) = _parsed(turn, "message") or [None]
     if not (isinstance(turn, dict) and isinstance(turn.get("role", turn.get("from")), str)):
@@ -114,7 +114,7 @@ def _weight(turn: Message, default: int | None = 1) -> Any:
 
 
 def _message(given: Any) -> Message:
-    """Give a turn in the form that chat templates take."""
+    """Return a turn in the form that chat templates take."""
     turn = _turn(given)
     role, parts = str(turn.get("role", turn.get("from"))).strip().lower(), turn.get("content", turn.get("value"))
     content = _content(parts)
@@ -151,7 +151,7 @@ def _content(content: Any) -> str:
 
 
 def _parsed(value: Any, what: str) -> list[Any] | None:
-    """Give a list of objects, which a record may hold as JSON text."""
+    """Return a list of objects, which a record may hold as JSON text."""
     try:
         value = json.loads(value) if isinstance(value, str) else value
         items = value if isinstance(value, list) else [] if value is None else [value]
@@ -164,7 +164,7 @@ def _parsed(value: Any, what: str) -> list[Any] | None:
 
 
 def _tool(tool: dict[str, Any]) -> dict[str, Any]:
-    """ShareGPT and OpenAI's older format have a function bare, and templates look for it under `function`."""
+    """Nest a bare function, as in ShareGPT and OpenAI's older format, under `function`, where templates look."""
     if "function" in tool or "name" not in tool or tool.get("type", "function") != "function":
         return tool
     return {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}

@@ -1,4 +1,4 @@
-"""The rows of a generation run as examples: each source with its best output, or with its best and its worst."""
+"""Read a generation run's rows as examples: each source with its best output, or with its best and its worst."""
 
 import math
 from typing import Any
@@ -15,7 +15,7 @@ def is_row(record: dict[str, Any]) -> bool:
 
 
 def as_example(record: dict[str, Any]) -> dict[str, Any]:
-    """Add the columns that readers look for. A pair's are its languages, so it can be learned in either direction."""
+    """Add the columns that readers look for. A translation's are its languages, so either direction can be read."""
     if not is_row(record):
         return record
     output = best_output(record)
@@ -27,12 +27,12 @@ def as_example(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def as_completion(record: dict[str, Any], output: str) -> str:
-    """Put back the space that parts an output from its prompt, which it is stored without."""
+    """Put back the space between a prompt and its output, which is stored without one."""
     return " " * (not record["source"][-1:].isspace()) + output
 
 
 def best_output(record: dict[str, Any]) -> str:
-    """Give the best by the first metric, or else the first. Those that are empty or were cut short come last."""
+    """Return the best output by the first metric, or else the first. Empty and truncated outputs rank last."""
     outputs = record["outputs"]
     name, scores = next(iter(record["scores"].items()), ("", [0] * len(outputs)))
     cut_short, sign = record.get("cut_short") or [False] * len(outputs), metric_of(name).sign
@@ -41,7 +41,7 @@ def best_output(record: dict[str, Any]) -> str:
 
 
 def best_and_worst(record: dict[str, Any], data: DataSpec) -> tuple[str, str]:
-    """Give the chosen and the rejected reply. One that was cut short is never chosen, and an empty one is neither."""
+    """Return the chosen and the rejected output. A truncated one is never chosen, and an empty one is neither."""
     assert data.preferences
     asked, outputs, scored = data.preferences, record["outputs"], record["scores"] or {}
     if (name := asked.metric or next(iter(scored), "")) not in scored:

@@ -38,7 +38,7 @@ def task_of(record: dict[str, Any], task: Task, names: tuple[str, ...]) -> Task:
 
 
 def example_of(record: dict[str, Any], task: Task, names: tuple[str, ...], data: DataSpec) -> Example:
-    """Give the chosen example, with the rejected one in it. Raises ValueError or LeftOut for a record with no pair."""
+    """Return the chosen example, with the rejected one in it. Raises ValueError or LeftOut if there is no pair."""
     if names == _GENERATED:
         chosen, rejected = _generated(record, task, data)
     else:
@@ -84,7 +84,7 @@ def _plain(prompt: list[Any], better: Any, worse: Any, task: Task, rest: dict[st
     if prompt:
         source = text_of(prompt[0])
     else:
-        # The prompt is what the two begin with, up to a word's end.
+        # The prompt is the text that both begin with, up to a word's end.
         shared = re.match(r".*\S(?=\s)", os.path.commonprefix(replies), re.S)  # noqa: RUF071
         if not shared and all(replies):
             raise ValueError("has no prompt, and its two texts do not begin with one. Name all three as data.columns")
@@ -96,7 +96,7 @@ def _plain(prompt: list[Any], better: Any, worse: Any, task: Task, rest: dict[st
 
 
 def _conversation(column: str, prompt: list[Any], reply: Any, rest: dict[str, Any]) -> Example:
-    """Join a prompt and a reply, each a text or turns. Only the last reply is learned."""
+    """Join a prompt and a reply, each a text or turns. Only the last reply counts in the loss."""
     turns = (
         reply
         if isinstance(reply, list)
