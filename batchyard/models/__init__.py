@@ -1,1 +1,1 @@
-"""Finding, sizing and loading models. Only `loading` imports torch."""
+"""Find, size, check and load models. The modules that planning uses import no torch."""

@@ -1,6 +1,6 @@
-"""An adapter's record of the base that it was trained on.
+"""Record in an adapter which base model it was trained on.
 
-It is PEFT's own `revision` in `adapter_config.json`, so it goes wherever the adapter does. PEFT passes it on with the
+The record is PEFT's `revision` in `adapter_config.json`, so it travels with the adapter. PEFT passes it on with the
 base's name, and Transformers ignores it for a folder.
 """
 
@@ -15,11 +15,11 @@ _FINGERPRINT, _RANDOM = "fingerprint-", "random-weights"
 
 @dataclass(frozen=True)
 class Base:
-    """Empty where nothing is known of it."""
+    """What an adapter has recorded of its base model. The fields are unset if it has recorded nothing."""
 
-    # On the Hub. batchyard records a commit, and others may give a branch or a tag.
+    # For a base on the Hub. batchyard records a commit, and others may give a branch or a tag.
     revision: str | None = None
-    # Of a folder.
+    # For a base in a folder.
     fingerprint: str | None = None
     is_random: bool = False
 

@@ -1,4 +1,4 @@
-"""The runs that a model came from, through adapters, merged copies and copied folders."""
+"""Trace the runs that a model came from, through adapters, merged copies and copied folders."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -24,7 +24,7 @@ def record_maker(model_folder: Path, run: Run) -> None:
 def ancestry(
     name: str | None, root: Root, awaited: Mapping[str, PlannedSpec]
 ) -> Iterator[tuple[Run, PlannedSpec | None]]:
-    """Give the run that made a model and each one before it. The last has no spec if its folder is gone."""
+    """Yield the run that made a model and each run before it, with their specs. A spec that is gone is None."""
     passed = set()
     while name and (name, root) not in passed:
         passed.add((name, root))

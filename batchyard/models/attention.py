@@ -1,4 +1,4 @@
-"""Attention for a packed row. All else in a layer treats tokens one by one, so only this needs to know the examples."""
+"""Attention for a padding-free batch. The rest of a layer treats each token alone, so it needs no change."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ _PADDING_ALLOWED = {"cpu": 0.15, "cuda": 0.5}
 
 @dataclass(frozen=True)
 class Settings:
-    """What a layer asks of attention."""
+    """The attention arguments of one layer."""
 
     layer: int
     scale: float | None
@@ -46,7 +46,7 @@ def why_unsuited(model: Any) -> str | None:
 
 @contextlib.contextmanager
 def by_layout(model: Any) -> Iterator[None]:
-    """Inside, the model takes a `layout` argument, and leaves attention to its `attend` method."""
+    """Within this context, the model takes a `layout` argument, whose `attend` method computes attention."""
     transformers.AttentionInterface.register(_NAME, _attend)
     before, model.config._attn_implementation = model.config._attn_implementation, _NAME
     try:
@@ -73,14 +73,14 @@ def to_device(array: Any, device: torch.device) -> torch.Tensor:
 
 
 def causal_mask(positions: torch.Tensor, keys: int, window: int | None, dtype: torch.dtype) -> torch.Tensor:
-    """To add to the scores, for queries at these (example, token) positions."""
+    """Return an additive causal mask for queries at these (example, token) positions."""
     behind = positions[:, None, :, None] - torch.arange(keys, device=positions.device)
     hidden = (behind < 0) | (behind >= window) if window else behind < 0
     return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
 
 
 def padded_attention(query: Any, key: Any, value: Any, mask: Any, settings: Settings) -> torch.Tensor:
-    """On (examples, heads, tokens, width). With no mask it is causal."""
+    """Compute attention on tensors of shape (examples, heads, tokens, width). With no mask it is causal."""
     repeats = query.shape[1] // key.shape[1]
     # Of a GPU's fused kernels only flash takes grouped heads. It takes no mask, and is on the GPUs that have bf16.
     if repeats > 1 and (settings.softcap or (query.is_cuda and (mask is not None or query.dtype != torch.bfloat16))):
@@ -99,7 +99,7 @@ def padded_attention(query: Any, key: Any, value: Any, mask: Any, settings: Sett
 
 
 def _group_attention(query: Any, key: Any, value: Any, mask: Any, group: "_Group", settings: Settings) -> torch.Tensor:
-    """Attend within one group. Capped scores are made again for the backward pass, as a fused kernel would."""
+    """Attend within one group. Capped scores are recomputed in the backward pass, as in a fused kernel."""
     if not settings.softcap:
         return padded_attention(query, key, value, mask, settings)
     outputs, options = [], {"use_reentrant": False, "preserve_rng_state": bool(settings.dropout)}
@@ -112,12 +112,12 @@ def _group_attention(query: Any, key: Any, value: Any, mask: Any, group: "_Group
 
 
 def _gather(states: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    """By way of fp32: a shared token's gradient is a sum over hundreds of examples, and 16 bits would lose its end."""
+    """Select rows by way of fp32: a shared token's gradient sums hundreds of examples, which 16 bits would round."""
     return (states.float() if states.requires_grad else states).index_select(0, index).to(states.dtype)
 
 
 class RowLayout:
-    """An example's own tokens attend to its whole path, shared prefix included, and to nothing else."""
+    """Attention over a padding-free batch: each token sees its own example, with its shared prefix, and no other."""
 
     def __init__(self, row: Row, device: torch.device) -> None:
         self._row, self._device = row, device
@@ -130,7 +130,7 @@ class RowLayout:
         return self.by_groups(query, key, value, settings)
 
     def by_flash(self, query: Any, key: Any, value: Any, settings: Settings) -> torch.Tensor:
-        """Variable-length flash attention, whose causal mask lines the last query up with the last key."""
+        """Attend with variable-length flash attention, whose causal mask aligns the last query with the last key."""
         paths, bounds, longest = self._flash_indices
         if any(self._row.shared):
             key, value = _gather(key, paths), _gather(value, paths)
@@ -148,7 +148,7 @@ class RowLayout:
         return to_device(np.concatenate(self._row.paths), self._device), bounds, [int(max(s)) for s in lengths]
 
     def by_groups(self, query: Any, key: Any, value: Any, settings: Settings) -> torch.Tensor:
-        """Examples of like length side by side under SDPA, so that the work grows with them and not with the row."""
+        """Attend with SDPA on padded groups of similar length, so that the work is not quadratic in the whole row."""
         groups, query_index, key_index, restore = self._group_indices
 
         def spread(states: torch.Tensor, index: torch.Tensor | None, sizes: list[int]) -> list[torch.Tensor]:
@@ -184,7 +184,7 @@ class RowLayout:
 
     @functools.cached_property
     def _group_indices(self) -> tuple[list["_Group"], Any, Any, Any]:
-        """An index is None where it would change nothing, as for blocks of running text."""
+        """The groups, and the indices that gather queries, gather keys and restore the order. None changes nothing."""
         row, groups, queries, keys, own = self._row, [], [], [], []
         for members in _like_lengths(row.paths, row.shared, _PADDING_ALLOWED[self._device.type]):
             lengths = np.array([len(row.paths[member]) for member in members])[:, None]
@@ -229,7 +229,7 @@ def _like_lengths(paths: Sequence[np.ndarray], shared: Sequence[int], allowed: f
 
 @functools.cache
 def _flash_works(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int) -> bool:
-    """Tried against SDPA, because support and the causal mask's alignment differ between GPUs and builds."""
+    """Return whether flash attention agrees with SDPA here. Support and mask alignment differ by GPU and build."""
     if dtype == torch.float32:
         return False
     examples = [Tokenized(np.r_[:20, size : 2 * size], np.arange(20 + size) > 0) for size in (30, 70, 150)]

@@ -1,4 +1,4 @@
-"""Will the model and its tokenizer load where the job runs?"""
+"""Check before the queue that the model and its tokenizer will load where the job runs."""
 
 import dataclasses
 import importlib.util
@@ -20,7 +20,7 @@ from batchyard.spec.spec import PlannedSpec
 
 
 def model_folder(spec: PlannedSpec) -> Path | None:
-    """Of the full weights, also where the model is an adapter."""
+    """Return the folder of the model's full weights, which for an adapter is its base's."""
     return ModelSource(spec).weights_folder if spec.model.name else None
 
 
@@ -30,7 +30,7 @@ def model_shape(spec: PlannedSpec) -> ModelShape | None:
 
 
 def check_model(spec: PlannedSpec, *, needs_gpu: bool = True, only_translates: bool = False) -> Iterator[Problem]:
-    """Where a model `only_translates`, it may be an encoder-decoder."""
+    """Check the model's files, precision and GPUs. With `only_translates`, it may be an encoder-decoder."""
     name, node = spec.model.name, spec.placement.node
     if name is None:
         yield Problem("model.name", None, "is required", "Give a Hub id, a folder or a run's id.")
@@ -144,7 +144,7 @@ def _is_installed(module: str) -> bool:
 
 
 def check_installed(extra: str, *modules: str) -> Iterator[Problem]:
-    """Jobs run this process's Python, so what it lacks they lack."""
+    """Refuse a run whose modules are not installed here, since jobs run this process's Python."""
     if missing := [module for module in modules if not _is_installed(module)]:
         fix = f"Install batchyard with its extra, as in: pip install '.[{extra}]'"
         yield Problem("", None, f"This Python lacks {', '.join(missing)}", fix, "packages")

@@ -38,30 +38,30 @@ class Checkpoint:
 
     @property
     def label(self) -> str:
-        """Give its name in a signature, which shows no private path."""
+        """Its name in a metric's signature, which shows no private path."""
         return self.name if self.is_on_hub else self.folder.name
 
     @property
     def inputs(self) -> Sequence[str]:
-        """Give what it reads, of `src`, `mt` and `ref`."""
+        """Which of `src`, `mt` and `ref` the model reads."""
         kind = self.settings["class_identifier"]
         usual = ("src", "mt") if kind == "referenceless_regression_metric" else ("src", "mt", "ref")
         return self.settings.get("input_segments") or usual
 
     @property
     def needs_references(self) -> bool:
-        """Tell whether it cannot do without. The unified models, such as XCOMET, mostly can."""
+        """Whether the model cannot score without references. Most unified models, such as XCOMET, can."""
         is_unified = self.settings["class_identifier"] in ("unified_metric", "xcomet_metric")
         return "ref" in self.inputs and not (is_unified and "src" in self.inputs)
 
     @property
     def encoder(self) -> str:
-        """Give the folder or the Hub id of its encoder's config and tokenizer."""
+        """The folder or the Hub id of its encoder's config and tokenizer."""
         name = str(self.settings["pretrained_model"])
         return str(found_within(self.folder, name) or name)
 
     def version(self, root: str, *, remember: bool) -> str:
-        """Give its commit, or a fingerprint of its files."""
+        """Return its commit, or a fingerprint of its files."""
         if self.is_on_hub:
             return self.folder.name
         return fingerprints.of_files([self.weights, self.folder / SETTINGS], root, remember=remember)
@@ -98,7 +98,7 @@ def find(metric: str, name: str, commit: str | None = None, *, online: bool) -> 
 
 @remembered
 def require_files(checkpoint: Checkpoint, *, online: bool) -> None:
-    """Refuse one whose weights or encoder are neither here nor to be downloaded."""
+    """Refuse a checkpoint whose weights or encoder are not here and cannot be downloaded."""
     metric, weights, encoder = checkpoint.metric, checkpoint.weights, checkpoint.encoder
     if checkpoint.is_on_hub and not online:
         _from_hub(metric, checkpoint.name, WEIGHTS, checkpoint.folder.name, online)
@@ -116,7 +116,7 @@ def require_files(checkpoint: Checkpoint, *, online: bool) -> None:
 
 @remembered
 def download(checkpoint: Checkpoint) -> Path:
-    """Fetch whatever is not in the Hub's cache, and give the encoder's folder."""
+    """Download whatever is not in the Hub's cache, and return the encoder's folder."""
     if checkpoint.is_on_hub:
         _from_hub(checkpoint.metric, checkpoint.name, WEIGHTS, checkpoint.folder.name, online=True)
     if not locate.is_hub_id(encoder := checkpoint.encoder):
@@ -139,7 +139,7 @@ def _not_cached(metric: str, repository: str) -> Problem:
 
 
 def _from_hub(metric: str, repository: str, file: str, commit: str | None, online: bool) -> Path:
-    """Look in the cache first, so that a run's commit does not change with the Hub."""
+    """Return the path of a Hub file. The cache comes first, so that a run's commit does not change with the Hub."""
     import huggingface_hub as hub
     from huggingface_hub import errors
 

@@ -1,4 +1,4 @@
-"""Greedy decoding in which a finished sentence hands its place to the next, and a common prefix is computed once."""
+"""Greedy decoding with continuous batching: a finished sentence frees its slot, and a common prefix is run once."""
 
 import collections
 import itertools
@@ -12,7 +12,7 @@ import torch
 from batchyard.models.attention import Settings, by_layout, causal_mask, padded_attention, to_device
 from batchyard.models.graphs import Graphs, can_capture
 
-# New prompts come in once this share of the slots is free, since their pass holds up all others.
+# New prompts come in once this share of the slots is free, since their prefill holds up all other sentences.
 _REFILL_AT = 0.125
 # A graph has one shape, so its passes read a multiple of this many keys.
 _KEYS_IN_STEPS_OF = 128
@@ -26,7 +26,7 @@ class _Sentence:
 
 
 class _Slots:
-    """Each sentence's keys and values. It is also the layout of one pass, over the tokens of neighbouring slots."""
+    """The KV cache, with a slot for each sentence. It is also the attention layout of a pass over adjacent slots."""
 
     def __init__(self, model: Any, slots: int, capacity: int, *, graphs: bool) -> None:
         self._model, self._device, self._shape = model, model.device, (slots, capacity)
@@ -37,7 +37,7 @@ class _Slots:
         self._latest = torch.zeros(2, slots, dtype=torch.int64, device=self._device)
 
     def feed(self, first_slot: int, tokens: Sequence[Sequence[int]], starts: Sequence[int]) -> torch.Tensor:
-        """Add tokens to each of these slots, and give the logits that follow them."""
+        """Add tokens to each of these slots, and return the logits that follow them."""
         counts = np.array([len(part) for part in tokens])[:, None]
         offsets, ends = np.arange(counts.max()), counts.cumsum()
         is_own, grid = offsets < counts, np.array(starts)[:, None] + np.minimum(offsets, counts - 1)
@@ -57,7 +57,7 @@ class _Slots:
         return self._forward(ids, last)
 
     def step(self, tokens: Sequence[int], positions: Sequence[int]) -> torch.Tensor:
-        """Add one token to each of the first slots, and give the logits that follow."""
+        """Add one token to each of the first slots, and return the logits that follow."""
         if not (self._graphs and self._graphs.work):
             return self.feed(0, [[token] for token in tokens], positions)
         slots, capacity = self._shape
@@ -109,7 +109,7 @@ def decode_greedily(
     never_first: Sequence[int],
     graphs: bool = False,
 ) -> Iterator[tuple[int, list[int]]]:
-    """Each prompt's index and new tokens, as soon as it is done. `graphs` lets a GPU replay its passes."""
+    """Yield each prompt's index and new tokens as soon as it is done. `graphs` allows CUDA graphs."""
     waiting = collections.deque(_Sentence(*entry) for entry in prompts.items())
     slots = min(slots, len(waiting))
     capacity = max(len(prompt) + max_new_tokens[index] for index, prompt in prompts.items())

@@ -1,4 +1,4 @@
-"""The memory that a rank will have, and the verdict on an estimate against it."""
+"""Find how much memory a rank will have, and compare an estimate with it."""
 
 from dataclasses import dataclass
 
@@ -31,7 +31,7 @@ class DeviceMemory:
 
     @classmethod
     def of_host(cls, spec: PlannedSpec) -> "DeviceMemory | None":
-        """Give the host memory of one node, which its ranks share."""
+        """Return the host memory of one node, which its ranks share."""
         placement, node = spec.placement, spec.placement.node
         size_gb = placement.memory_gb or (node and node.memory_gb)
         return cls(size_gb * GIB, False, "node") if size_gb else None

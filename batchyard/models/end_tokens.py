@@ -13,7 +13,7 @@ from batchyard.models.source import ModelSource
 from batchyard.spec.errors import Problem
 from batchyard.spec.spec import PlannedSpec
 
-# Rows that were never a target drift together. Of one that was, the nearest is about its own length away.
+# The head's rows for untrained tokens lie within this share of their length. A trained row is about its length away.
 _ALIKE = 0.02
 # A tied head has no tensor of its own.
 _HEADS = (re.compile(r"(.*\.)?(lm_head|embed_out)\.weight"), re.compile(r"(.*\.)?(embed_tokens|wte)\.weight"))
@@ -42,7 +42,7 @@ def check_end_tokens(spec: PlannedSpec, ends: Mapping[int, str], special: Sequen
 
 
 def _rows_of_head(folder: Path, tokens: Sequence[int]) -> dict[int, Any]:
-    """Read only these rows. The safetensors library would need torch for weights in bf16."""
+    """Read these tokens' rows of the output head. The safetensors library would need torch for weights in bf16."""
     import numpy as np
 
     with contextlib.suppress(OSError, ValueError, KeyError):

@@ -1,4 +1,4 @@
-"""The architectures that run on packed rows, and what the fast paths and the memory estimate know of each."""
+"""The architectures that run padding-free, and what the fast paths and the memory estimate know of each."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,21 +6,21 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Family:
-    """How a family's layers differ from Llama's. tests/models/test_packing.py holds each to the plain computation."""
+    """How a family's layers differ from Llama's. tests/models/test_packing.py compares each with Transformers."""
 
-    # The prefix of its classes in Transformers, if `fusing.py` knows its norms and gates, and whose its norms are like.
+    # The prefix of its class names in Transformers, if `fusing.py` can fuse its norms and gates, and its kind of norm.
     fused: str | None = None
     norm: Literal["llama", "gemma", "cohere"] = "llama"
-    # A layer's norms of the residual stream, and of its blocks' outputs.
+    # How many norms a layer applies to the residual stream, and to its blocks' outputs.
     norms_before: int = 2
     norms_after: int = 0
     norms_heads: bool = False
-    # Tensors of the logits' size at one time. Scaling or capping them makes more.
+    # How many tensors of the logits' size exist at one time. Scaling or capping them makes more.
     logit_copies: int = 1
     caps_scores: bool = False
     # Whether its saved layers have the names of Llama's seven projections.
     llama_names: bool = True
-    # Where a config does not say.
+    # The default for a config without `tie_word_embeddings`.
     ties_embeddings: bool = False
 
 

@@ -1,4 +1,4 @@
-"""Fingerprints of all the bytes of a model or of other large files, wherever they lie."""
+"""Fingerprint every byte of a model or of other large files, whatever their path."""
 
 import hashlib
 import json
@@ -40,20 +40,20 @@ def of_tokenizer(folder: Path, root: str, *, remember: bool) -> str:
 
 
 def of_files(paths: Iterable[Path], root: str, *, remember: bool) -> str:
-    """Hash these files' names and content. With `remember`, the root's cache spares later callers the reading."""
+    """Hash these files' names and content. With `remember`, large files' hashes are cached under the root."""
     parts = sorted((path.name, _of_file(path, root, remember)) for path in paths)
     return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
 
 
 def is_model(folder: Path, fingerprint: str, root: str, *, remember: bool) -> bool:
-    """Whether the folder still holds the model that had this fingerprint."""
+    """Return whether the folder still holds the model that had this fingerprint."""
     if format_1.is_sampled(fingerprint):
         return format_1.sample_model(folder) == fingerprint
     return of_model(folder, root, remember=remember) == fingerprint
 
 
 def record_model(run: Run) -> None:
-    """Note which model a run has saved, so that its id stands for that one alone."""
+    """Record the fingerprint of a run's saved model, so that a later change to it is noticed."""
     if run.model_dir.is_dir():
         files.write_json(run.dir / _RECORD, of_model(run.model_dir, str(run.root.dir), remember=True))
 
@@ -69,7 +69,7 @@ def _matching(folder: Path, patterns: Iterable[str]) -> set[Path]:
 
 
 def _of_file(path: Path, root: str, remember: bool) -> str:
-    """A file that cannot be read is for the checks to report."""
+    """Hash one file. One that cannot be read gets a fixed value, and the model check reports it."""
     try:
         if not path.is_file():
             return "missing"

@@ -1,4 +1,4 @@
-"""What runs of format 1 need: their fingerprints sampled the files, and their adapters have no record of a folder."""
+"""Model fingerprints for runs of format 1, which sampled the files and recorded no base folder in adapters."""
 
 import contextlib
 import hashlib
@@ -40,7 +40,7 @@ def sample_arrays(arrays: Iterable[Any]) -> str:
 
 @remembered
 def base_fingerprint(adapter: Path) -> str | None:
-    """Read it from the spec of the run that holds this adapter, or of the run whose adapter that one trained on."""
+    """Return the fingerprint of an adapter's base, from the spec of the run that first trained the adapter."""
     run = Run(adapter.parent.parent if adapter.parent.name == "checkpoints" else adapter.parent)
     try:
         spec = load_spec(run.spec_file)

@@ -1,4 +1,4 @@
-"""The same arithmetic as a few of a model's modules do, in fewer passes over memory and with less kept for backward."""
+"""Fuse a model's norms, gates and LoRA layers: the same arithmetic, with less memory traffic and fewer activations."""
 
 import functools
 import types
@@ -40,7 +40,7 @@ def fuse(model: Any, device: torch.device, dtype: torch.dtype, *, partitioned: b
 
 
 def _normalize(norm: Callable[..., torch.Tensor], module: Any, states: torch.Tensor) -> torch.Tensor:
-    """Give the norm in autocast's 16 bits, or each layer that reads it would make and keep a copy of its own."""
+    """Apply a norm, and return autocast's dtype, or each layer that reads it would keep a 16-bit copy of its own."""
     kind = states.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else states.dtype
     # Autocast would compute it on an fp32 copy.
@@ -70,7 +70,7 @@ def _cohere_norm(module: Any, states: torch.Tensor, weight: torch.Tensor) -> tor
 
 
 class _RmsNorm(torch.autograd.Function):
-    """PyTorch has a fused one only for GPUs."""
+    """A fused RMS norm for the CPU, since PyTorch has one only for GPUs."""
 
     @staticmethod
     def forward(context: Any, states: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
@@ -81,7 +81,7 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None, None]:
         states, weight, scale = context.saved_tensors
-        # Layer norm's kernel with a mean of zero, and then the part that it takes off for centring put back.
+        # Use layer norm's kernel with a mean of zero, then add back the term that it subtracts for centring.
         wanted = [True, context.needs_input_grad[1], False]
         of_states, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
             gradient, states, weight.shape, torch.zeros_like(scale), scale, weight, None, wanted
@@ -115,7 +115,7 @@ def _is_plain_lora(module: Any) -> bool:
 
 
 def _adapt(module: Any, states: torch.Tensor) -> torch.Tensor:
-    """The update is added inside its own product, instead of being made, scaled and added at the output's width."""
+    """Run a LoRA layer with one `addmm`, instead of making, scaling and adding an update of the output's width."""
     (name,) = module.active_adapters
     flat, down, up = states.flatten(0, -2), module.lora_A[name], module.lora_B[name].weight
     output = module.base_layer(flat)

@@ -10,7 +10,7 @@ from batchyard.models.overflow import refuse_overflow
 
 
 def can_capture(model: Any) -> bool:
-    """Tell whether a pass stays on the GPU. 8-bit layers read their outliers on the host."""
+    """Return whether a forward pass stays on the GPU, as a graph needs. 8-bit layers read outliers on the host."""
     return model.device.type == "cuda" and not getattr(model, "is_loaded_in_8bit", False)
 
 
@@ -25,7 +25,7 @@ class Graphs:
         self._captured: dict[Hashable, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
 
     def run(self, shape: Hashable, forward: Callable[[], torch.Tensor]) -> torch.Tensor:
-        """Give the logits of `forward`, which must read the same tensors at each call and be safe to repeat."""
+        """Return the logits of `forward`, which must read the same tensors at each call and be safe to repeat."""
         if shape not in self._captured:
             return self._capture(shape, forward)
         graph, logits = self._captured[shape]
@@ -60,5 +60,5 @@ class Graphs:
 
 @functools.cache
 def _side_stream() -> torch.cuda.Stream:
-    """Give the one stream that captures, since cuBLAS keeps a workspace for each that it has seen."""
+    """Return the one stream that captures, since cuBLAS keeps a workspace for each that it has seen."""
     return torch.cuda.Stream()

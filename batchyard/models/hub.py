@@ -1,4 +1,4 @@
-"""The little that planning asks of the Hub: a model's config, and with it its commit."""
+"""Fetch the little that planning needs from the Hub: a model's config, and with it its commit."""
 
 import contextlib
 
@@ -10,7 +10,7 @@ from batchyard.spec.memo import forget, remembered
 
 @remembered
 def answers(name: str, revision: str | None) -> bool:
-    """Ask once. With no network, a download would try again for half a minute."""
+    """Return whether the Hub answers for this model. With no network, a download would retry for half a minute."""
     import huggingface_hub as hub
     from huggingface_hub import errors
 
@@ -24,7 +24,7 @@ def answers(name: str, revision: str | None) -> bool:
 
 @remembered
 def download_config(name: str, revision: str | None) -> list[Problem]:
-    """Fetch the config into the Hub's cache, or tell why it cannot be had."""
+    """Download a model's config into the Hub's cache, and return the problem if that fails."""
     import huggingface_hub as hub
     from huggingface_hub import errors
 

@@ -1,4 +1,4 @@
-"""Hold a GPU's fused kernels to the plain computation before a job relies on them."""
+"""Test a GPU's fused kernels against the plain computation before a job relies on them."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ _FUSED = {
 
 
 def agree(fast: Callable[..., torch.Tensor], plain: Callable[..., torch.Tensor], inputs: Sequence[Any]) -> bool:
-    """Tell whether two functions give the same output, and the same gradient for each input."""
+    """Return whether two functions give the same output, and the same gradient for each input."""
     results = []
     # The identity hooks keep these tensors from activation checkpointing, which may be recording the caller.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda kept: kept, lambda kept: kept):
@@ -33,7 +33,7 @@ def agree(fast: Callable[..., torch.Tensor], plain: Callable[..., torch.Tensor],
 
 @functools.cache
 def rms_norm_works(device: torch.device, dtype: torch.dtype, width: int) -> bool:
-    """Tell whether torch's fused norm equals its formula at this width, in `dtype` and in fp32."""
+    """Return whether torch's fused norm equals its formula at this width, in `dtype` and in fp32."""
 
     def fused(states: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         return functional.rms_norm(states, (width,), weight, 1e-6)

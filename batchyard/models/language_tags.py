@@ -16,7 +16,7 @@ _MOST_LISTED = 12
 
 @dataclass(frozen=True)
 class Kind:
-    # Its tokens for languages. The group is the language, as the tokenizer's `src_lang` takes it.
+    # The pattern of its language tokens. The group is the language, as the tokenizer's `src_lang` takes it.
     tag: str
     # Whether the source gets its own language's token, and the output is made to open with the target's.
     tags_both: bool = False
@@ -31,7 +31,7 @@ KINDS = {"marian": Kind(r">>([\w-]+)<<"), "m2m_100": _NLLB, "nllb-moe": _NLLB, "
 
 @dataclass(frozen=True)
 class Tagging:
-    """What a model gets besides the source's text."""
+    """How a model is told the languages: by a prefix to the source, or by the tokenizer's and the first token."""
 
     prefix: str = ""
     src_lang: str | None = None
@@ -48,14 +48,14 @@ def kind_of(config: Mapping[str, Any]) -> Kind:
 
 
 def tags_among(tokens: Iterable[str], kind: Kind) -> dict[str, str]:
-    """Give the token of each language."""
+    """Return the token of each language."""
     matches = filter(None, map(re.compile(kind.tag).fullmatch, tokens))
     return {match[match.lastindex or 0]: match[0] for match in matches}
 
 
 @remembered
 def saved_tags(folder: Path, kind: Kind) -> dict[str, str]:
-    """Find the tags in a tokenizer's files, each of which has them in some models."""
+    """Find the language tokens in a tokenizer's files. Models differ in which file has them."""
     tokens: list[Any] = []
     for name in ("vocab", "added_tokens", "special_tokens_map", "tokenizer_config", "tokenizer"):
         tokens.append(files.read_json(folder / f"{name}.json"))
@@ -65,7 +65,7 @@ def saved_tags(folder: Path, kind: Kind) -> dict[str, str]:
 
 
 def tagging(config: Mapping[str, Any], tags: Mapping[str, str], source: str, target: str) -> Tagging:
-    """Raises `RunError` for a language that the model has no tag for."""
+    """Return how to tell this model a direction. Raises `RunError` for a language that it has no tag for."""
     kind = kind_of(config)
     if kind.tags_both:
         return Tagging(src_lang=_label(source, tags, "source"), first_token=tags[_label(target, tags, "target")])
@@ -81,7 +81,7 @@ def _label(language: str, tags: Mapping[str, str], side: str) -> str:
     fitting = [language] if language in tags else languages.labels_for(language, tags)
     if len(fitting) > 1:
         fitting = [one for one in fitting if languages.script_of(one) == languages.script_of(language)] or fitting
-        # Of `zho` and `zho_Hans`, say, the plainer.
+        # Prefer the plainer tag: `zho` to `zho_Hans`.
         shortest = min(map(len, fitting))
         fitting = [one for one in fitting if len(one) == shortest]
     if len(fitting) == 1:

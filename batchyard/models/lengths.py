@@ -1,6 +1,6 @@
-"""How many and how long a spec's examples are in tokens, before the queue.
+"""Count a spec's examples and their lengths in tokens, before the queue.
 
-A submission runs the tokenizer only where bytes leave a doubt, and a dry run always.
+A dry run always runs the tokenizer. A submission does so only if the lengths in bytes leave a doubt.
 """
 
 import functools
@@ -38,7 +38,7 @@ class Lengths:
 
     @property
     def at_most(self) -> int:
-        """Bound the longest by its bytes, since no token is shorter than one."""
+        """An upper bound on the longest example's tokens, from its bytes: no token is shorter than a byte."""
         if self.is_blocks or not self._summary:
             return self._spec.data.block_length * self.sequences
         return max(self._block, min(self._bytes, (self._limit or self._bytes) * self.sequences))
@@ -52,7 +52,7 @@ class Lengths:
 
     @property
     def counts(self) -> Counts | None:
-        """What the tokenizer makes of the data, if it can be run here."""
+        """The data's token counts, or None if the tokenizer cannot be run here."""
         return self._counted if isinstance(self._counted, Counts) else None
 
     @property
@@ -79,7 +79,7 @@ class Lengths:
             yield Problem("data", None, f"{reason}, and are left out", fix, "length", "warning")
 
     def describe(self) -> Iterator[Problem]:
-        """In a dry run, give an epoch's examples and tokens, and what is left out."""
+        """In a dry run, yield a note of an epoch's examples and tokens, and of what is left out."""
         if not (self._spec.dry_run and self._summary and self._summary.parts):
             return
         if isinstance(self._counted, str) and self._spec.format_version > 1:
@@ -111,7 +111,7 @@ class Lengths:
 
 
 def _wrapping_bytes(prompt: PromptSpec) -> int:
-    """Give about the size of the text that a prompt puts around an example."""
+    """Estimate the bytes of the text that a prompt puts around an example."""
     template = max((*(prompt.templates or [""]), *(prompt.backward_templates or ())), key=len)
     template = re.sub(r"\{input}|\{output}", "", template)
     shots = (" ".join([template, *pair]) for pair in prompt.shot_pairs or ())

@@ -1,4 +1,4 @@
-"""Each learned token's loss under a model, by the cheapest exact means that its architecture allows."""
+"""Compute per-token losses under a model, by the cheapest exact means that its architecture allows."""
 
 import contextlib
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from batchyard.models.routing import RouterLoss
 
 # A rank with nothing to do must still go through the model, since ZeRO communicates there.
 _STAND_IN = Tokenized(np.zeros(2, np.int32), np.array([False, True]))
-# Logits are worked on so many at a time: what a CPU's cache holds, and what keeps a GPU busy.
+# Logits are processed this many at a time: what a CPU's cache holds, and what keeps a GPU busy.
 _CHUNK = {"cpu": 1 << 19, "cuda": LOSS_CHUNK}
 
 
@@ -27,11 +27,11 @@ class Likelihood:
         self._router_loss = RouterLoss.of(model) if with_router_loss else None
 
     def active(self) -> contextlib.AbstractContextManager[None]:
-        """Around the backward pass too, which may run layers again."""
+        """Return the context to run the model in. It must cover the backward pass, which may recompute layers."""
         return attention.by_layout(self._model) if self.packed else contextlib.nullcontext()
 
     def losses(self, model: Any, examples: Sequence[Tokenized], smoothing: float = 0.0) -> torch.Tensor:
-        """In fp32, example by example. `model` may be wrapped for distribution."""
+        """Return the fp32 loss of each token in the loss, example by example. `model` may be wrapped, as by DDP."""
         batch, balancing = examples or [_STAND_IN], None
         if self.packed:
             logits, labels = self.packed_logits(model, batch)
@@ -53,7 +53,7 @@ class Likelihood:
         return output.logits.squeeze(0), row.labels
 
     def padded_logits(self, model: Any, examples: Sequence[Tokenized]) -> tuple[torch.Tensor, np.ndarray, Any]:
-        """Give the logits, their labels, and in training a mixture's router loss or else None.
+        """Return the logits, their labels, and in training a mixture's router loss or else None.
 
         Padding is on the right, where no earlier token can see it, so no mask is needed.
         """
@@ -70,7 +70,7 @@ class Likelihood:
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Writes the gradient over the logits. PyTorch's own holds three more arrays of their size, in fp32."""
+    """Cross-entropy that writes its gradient over the logits. PyTorch's holds three more fp32 arrays that size."""
 
     @staticmethod
     def forward(context: Any, logits: torch.Tensor, labels: torch.Tensor, smoothing: float) -> torch.Tensor:

@@ -25,7 +25,7 @@ def load_model(
     trains: bool = False,
     dequantize: bool = False,
 ) -> Any:
-    """With its adapter, if the source is one. `dequantize` keeps only the rounding of a quantization."""
+    """Load a model, with its adapter if it has one. `dequantize` keeps only the rounding of a quantization."""
     spec = source.spec.model
     name, revision = source.weights
     options: dict[str, Any] = {"dtype": dtype, "attn_implementation": spec.attention}
@@ -94,7 +94,7 @@ def merged(adapted: Any) -> Any:
 
 
 def keep_published_settings(generation_config: Any) -> None:
-    """Let it be saved with flaws that it came with, such as a temperature without sampling.
+    """Let a generation config be saved with flaws that it came with, such as a temperature without sampling.
 
     Transformers allows those only while nothing in it has changed, and training changes its tokens.
     """
@@ -126,7 +126,7 @@ def load_for_inference(source: ModelSource, device: torch.device, precision: str
 
 
 def parts_beside_text(model: Any) -> dict[str, Any]:
-    """By name, the outermost modules of a multimodal model that text does not pass through, such as a vision tower."""
+    """Return by name the outermost modules of a multimodal model that text never reaches, such as a vision tower."""
     if model.config.get_text_config() is model.config:
         return {}
     used = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}

@@ -24,27 +24,27 @@ def is_commit(revision: str | None) -> bool:
 
 
 def source_run(name: str, root: Root) -> Run | None:
-    """Give the run that an id or `RUN@STEP` names, if it is there."""
+    """Return the run that an id or `RUN@STEP` names, if it is there."""
     run = root.run(split_step(name)[0])
     return run if "/" not in name and os.path.isdir(run.dir) else None  # noqa: PTH112
 
 
 def model_maker(spec: PlannedSpec, root: Root) -> PlannedSpec | None:
-    """Give the spec of the run that `model.name` is the id of, whether it is there yet or not."""
+    """Return the spec of the run that `model.name` is the id of, whether it is there yet or not."""
     if earlier := spec.awaited.get(spec.model.run_name):
         return earlier
     return load_spec(run.spec_file) if (run := source_run(str(spec.model.name), root)) else None
 
 
 def as_trained(run_id: str, spec: PlannedSpec, root: Root) -> tuple[str, PlannedSpec]:
-    """For a merged or quantized copy, the run that it was made from; for any other run, that run."""
+    """Return the id and spec of the run that a merged or quantized copy was made from, or else of the run itself."""
     while spec.action.copies and (earlier := model_maker(spec, root)):
         run_id, spec = spec.model.run_name, earlier
     return run_id, spec
 
 
 def local_folder(name: str, root: Root, revision: str | None = None) -> Path | None:
-    """None for a Hub model that has not been downloaded."""
+    """Return a model's folder on this machine, or None for a Hub model that has not been downloaded."""
     if Path(name).is_absolute():
         return Path(name)
     if run := source_run(name, root):
@@ -68,7 +68,7 @@ def adapter_base(folder: Path | None) -> str | None:
 
 
 def base_here(folder: Path | None) -> str | None:
-    """Name an adapter's base, also where the root that holds them both has been moved."""
+    """Return the name of an adapter's base, even if the root that holds them both has been moved."""
     base = adapter_base(folder)
     inside = re.search(r".*/(runs/[^/]+/.+|staged/inputs/.+)", base or "")
     if folder and base and inside and not Path(base).exists():
@@ -77,7 +77,7 @@ def base_here(folder: Path | None) -> str | None:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Every shard that the folder should hold, whether it is there or not."""
+    """Return every weight file that the folder should hold, whether it is there or not."""
     for name in ("model.safetensors", "adapter_model.safetensors", "pytorch_model.bin", "adapter_model.bin"):
         if index := files.read_json(folder / f"{name}.index.json"):
             return [folder / shard for shard in sorted(set(index["weight_map"].values()))]
@@ -96,5 +96,5 @@ def is_whole(folder: Path | None) -> bool:
 
 
 def is_downloaded(folder: Path | None) -> bool:
-    """Like `is_whole`, but an adapter may leave the tokenizer to its base."""
+    """Return whether a folder has all the weights and a tokenizer. An adapter may leave the tokenizer to its base."""
     return is_whole(folder) or bool(folder and adapter_base(folder) and weight_files(folder))

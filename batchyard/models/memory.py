@@ -32,7 +32,7 @@ class MemorySettings:
     bucket_size: float = DEFAULT_BUCKET_SIZE
     # Whether a rank under ZeRO-2 sums all of a step's gradients before it sends them.
     sums_locally: bool = False
-    # Whether the user's config has ZeRO-2 or 3 sum passes in 16 bits.
+    # Whether the user's config has ZeRO-2 or 3 accumulate gradients in 16 bits.
     half_gradients: bool = False
     recompute: bool = False
     eager_attention: bool = False
@@ -43,7 +43,7 @@ class MemorySettings:
 
 
 def matches_target(module: str, targets: list[str] | str) -> bool:
-    """PEFT's rule: a list holds the ends of names, and a single string is a pattern for the whole name."""
+    """Return whether PEFT adapts a module: a list holds the ends of names, and a string is a pattern for the whole."""
     if isinstance(targets, str):
         return re.fullmatch(targets, module) is not None
     return any(module == target or module.endswith(f".{target}") for target in targets)
@@ -64,13 +64,13 @@ def _adapted_width(shape: ModelShape, targets: str | tuple[str, ...]) -> int:
 
 @remembered
 def peak_bytes(shape: ModelShape, settings: MemorySettings) -> float:
-    """In a pass, or in the update that follows once its activations are gone."""
+    """Estimate a rank's peak in training: in a micro-batch, or in the optimizer step once activations are freed."""
     at_update = _weights(shape, settings) + _training_state(shape, settings) + _update(shape, settings)
     return max(pass_bytes(shape, settings), at_update)
 
 
 def pass_bytes(shape: ModelShape, settings: MemorySettings) -> float:
-    """Activations peak as the backward pass starts and gradients as it ends, but accumulation holds both at once."""
+    """Estimate the peak in a forward and backward pass. Accumulation holds all activations and gradients at once."""
     return _weights(shape, settings) + _training_state(shape, settings) + _activations(shape, settings)
 
 
@@ -81,7 +81,7 @@ def offloaded_bytes(shape: ModelShape, settings: MemorySettings) -> float:
 
 
 def inference_bytes(shape: ModelShape, settings: MemorySettings, new_tokens: int) -> float:
-    """With new tokens, examples keep their keys and values, and need one position's logits. Without, they need all."""
+    """Estimate the peak in inference: a KV cache and one position's logits with `new_tokens`, or else all logits."""
     width = _width(settings)
     weights = _weights(shape, settings) if settings.quantization else shape.parameters * width
     layer = settings.length * width * (4 * shape.hidden + 3 * shape.intermediate)
@@ -110,7 +110,7 @@ def _trained(shape: ModelShape, settings: MemorySettings) -> int:
 
 
 def _update(shape: ModelShape, settings: MemorySettings) -> float:
-    """DeepSpeed copies a rank's 16-bit gradients to fp32 all at once. ZeRO-3 copies any, up to 1e9 at a time."""
+    """Count the fp32 copy of 16-bit gradients in DeepSpeed's optimizer step. ZeRO-3 copies any, up to 1e9 at a time."""
     if (
         settings.zero_stage is None
         or settings.offload_optimizer
@@ -187,5 +187,5 @@ def _width(settings: MemorySettings) -> int:
 
 
 def _residual_width(settings: MemorySettings) -> int:
-    """Give the bytes of a hidden state's element, which follow the embedding's."""
+    """Return the bytes of a hidden state's element, which follow the embedding's."""
     return 4 if settings.zero_stage is None and settings.adapter_parameters is None else _width(settings)

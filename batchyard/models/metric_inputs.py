@@ -17,7 +17,7 @@ _ARGUMENTS = ("sources", "hypotheses", "references")
 
 
 def locate_checkpoints(spec: Spec, root: str, problems: list[Problem]) -> keys.Tree:
-    """Give the checkpoints' full names, and their versions, which join the run's id."""
+    """Return the checkpoints' full names, and their versions, which join the run's id."""
     names, versions = dict(spec.metric_models), {}
     for metric in spec.learned_metrics:
         try:
@@ -39,7 +39,7 @@ def check_metrics(spec: PlannedSpec) -> Iterator[Problem]:
         yield Problem(f"metric_models.{metric}", None, reason, fix, "metrics", "warning")
     located = [metric for metric in spec.learned_metrics if metric in spec.fingerprints]
     if located and make_ready(spec, "comet") and spec.cluster.internet and not spec.dry_run:
-        # Now, since a rank keeps off the Hub once its model is there.
+        # Download now, since a rank goes offline once its own model is cached.
         for metric in located:
             comet_checkpoints.download(_checkpoint(metric, spec))
     if "wrong_language" in metrics and "data" in spec.action.reads:
@@ -57,7 +57,7 @@ def _checkpoint(metric: str, spec: PlannedSpec) -> comet_checkpoints.Checkpoint:
 
 
 def needs_references(metric: str, spec: PlannedSpec) -> bool:
-    """Tell whether a metric cannot do without. For a learned one, that is for its checkpoint to say."""
+    """Return whether a metric cannot score without references. For a learned metric, its checkpoint decides."""
     if metric in spec.learned_metrics and metric in spec.fingerprints:
         return _checkpoint(metric, spec).needs_references
     return metric_of(metric).needs == "references"

@@ -71,18 +71,18 @@ class Seen:
     unknown: tuple[str, ...] = ()
 
     def among(self, examples: Iterable[Example]) -> int | None:
-        """Count those that were trained on. None where none is known to be, and some run cannot be checked."""
+        """Count the examples that were trained on. None if there are none, but some run's data could not be checked."""
         count = sum(example in self.examples for example in examples)
         return count if count or not self.unknown else None
 
 
 def seen_in_training(spec: PlannedSpec, examples: Sequence[Example]) -> Seen:
-    """Find which of the spec's test examples its model has learned."""
+    """Find which of the spec's test examples its model was trained on."""
     return _find_seen(examples, Mixture(spec.data).task_of, _learned_by(spec), remember=True)
 
 
 def seen_in_validation(spec: PlannedSpec) -> dict[str, int | None]:
-    """For a training run's result: how many of its validation examples an earlier run has learned."""
+    """Count, for a training run's result, the validation examples that an earlier run trained on."""
     if not (learned := _learned_by(spec)):
         return {}
     try:
@@ -94,7 +94,7 @@ def seen_in_validation(spec: PlannedSpec) -> dict[str, int | None]:
 
 
 def tested_on(spec: PlannedSpec) -> tuple[PlannedSpec, bool] | None:
-    """Give the spec whose data has the test set, and whether that is what it holds out. None if it is not known yet."""
+    """Return the spec whose data has the test set, and whether that is its held-out part. None if not known yet."""
     tested, is_held_out = spec, False
     for run_id, earlier in spec.awaited.items():
         if inputs.is_held_out_by(spec.data, run_id) and not earlier.action.data_file:
@@ -170,7 +170,7 @@ def _learned_by(spec: PlannedSpec) -> tuple[_Learned, ...]:
     learned, name = [], None if spec.model.random_weights else spec.model.name
     for run, trained in ancestry(name, Root(Path(spec.root)), spec.awaited):
         if trained and trained.data.names_any(spec.awaited):
-            # The job counts those.
+            # Its data does not exist yet, so only the job can count this overlap.
             continue
         if trained is None or not (trained.data.random_examples or "data" in trained.fingerprints):
             learned.append(_Learned(run.id, str(run.root.dir)))
@@ -200,7 +200,7 @@ def _as_learned(run_id: str, root: str, spec: PlannedSpec) -> _Learned:
 
 
 def _is_on_disk(path: Path) -> bool:
-    """Whether a file, a folder, a glob or a place in an archive holds anything."""
+    """Return whether a file, a folder, a glob or a path inside an archive holds anything."""
     try:
         return path.exists() or (path != shards.anchor_of(path) and bool(shards.files_of(path)))
     except (OSError, RunError):
@@ -226,7 +226,7 @@ def _find_seen(tests: Sequence[Example], task_of: TaskOf, learned: Sequence[_Lea
 
 
 def _search(texts: list[str], run: _Learned, remember: bool) -> list[int] | None:
-    """Give the numbers of the texts that a run trained on, or None if its data is gone."""
+    """Return the indices of the texts that a run trained on, or None if its data is gone."""
     key = ["overlap", hashlib.sha256("\n".join(texts).encode()).hexdigest(), run.key]
     if findings.recall(key, run.root) is None and not run.is_here:
         return None
@@ -242,6 +242,6 @@ def _search(texts: list[str], run: _Learned, remember: bool) -> list[int] | None
     except (RunError, OSError):
         return None
     if remember:
-        # However small the data: the job may not see it, as in a container or after a purge.
+        # Cache it however small the data is: the job may not see the files, as in a container or after a purge.
         findings.remember(key, run.root, found)
     return found

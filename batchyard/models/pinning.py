@@ -1,4 +1,4 @@
-"""Settle which model, base and tokenizer a run means: a folder by its content, and a Hub repository by its commit."""
+"""Pin a run's model, base and tokenizer: a folder by its content, and a Hub repository by its commit."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,7 +33,7 @@ class _Pins:
 
 
 def pin(model: ModelSpec, spec: Spec, root: str, problems: list[Problem]) -> tuple[ModelSpec, dict[str, str]]:
-    """Give a located model with its commit as `revision`, and the fingerprints that join the run's id."""
+    """Return a located model with its commit as `revision`, and the fingerprints that join the run's id."""
     if not all(section.loads_model() for section in spec.own_sections) and locate.is_hub_id(model.name or ""):
         # That is only what a running server calls its model.
         return model, {}
@@ -87,7 +87,7 @@ def _is_on_hub(name: str, root: str) -> bool:
 
 
 def _own_fingerprint(name: str, setting: _Setting) -> str | None:
-    """None for a model that is as its run saved it, since a follow-up gets its id before there is a model."""
+    """Fingerprint a local model. None if it is as its run saved it: a follow-up gets its id before it exists."""
     run = locate.source_run(name, Root(Path(setting.root)))
     if run and split_step(name)[1] is not None:
         # A checkpoint has checksums of its own.
@@ -100,7 +100,7 @@ def _own_fingerprint(name: str, setting: _Setting) -> str | None:
 
 
 def _commit(name: str, revision: str | None, setting: _Setting) -> str | None:
-    """Look in the cache first. A config that is fetched leaves its commit there, so the answer stays the same."""
+    """Return a Hub model's commit, from the cache if it can. A download is cached, so the answer stays the same."""
     if folder_of(name, setting.root, revision) is None and _may_ask(name, revision, setting):
         hub.download_config(name, revision)
     commit = folder.name if (folder := folder_of(name, setting.root, revision)) else revision

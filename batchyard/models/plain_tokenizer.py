@@ -1,4 +1,4 @@
-"""A model's `tokenizer.json` with as much of Transformers' interface as encoding without a chat template takes."""
+"""Load a `tokenizer.json` with just enough of Transformers' interface to encode without a chat template."""
 
 from pathlib import Path
 from typing import Any

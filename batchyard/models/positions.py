@@ -1,4 +1,4 @@
-"""How many positions a model has, and the check that a spec stays within them."""
+"""Find a model's context length, and check that a spec stays within it."""
 
 from collections.abc import Iterator
 
@@ -19,7 +19,7 @@ def check_positions(spec: PlannedSpec, key: str, tokens: int | None) -> Iterator
 
 
 def usable_positions(spec: PlannedSpec) -> int | None:
-    """Give the most tokens that an example may have, in a worker. None where nothing limits them."""
+    """Return the most tokens that an example may have, in a worker. None where nothing limits them."""
     if "positions" in spec.skip_checks:
         return None
     source = ModelSource(spec)

@@ -15,7 +15,7 @@ from batchyard.data_tools.tokenizing import Tokenized
 class RouterLoss:
     """Transformers' load-balancing loss, taken over each example alone.
 
-    Over a micro-batch, as Transformers takes it, it would depend on how a step falls into ranks and passes.
+    Over a micro-batch, as Transformers takes it, it would depend on how a step is split between ranks.
     """
 
     coefficient: float
@@ -23,7 +23,7 @@ class RouterLoss:
 
     @classmethod
     def of(cls, model: Any) -> "RouterLoss | None":
-        """Give None for a model that has no router, or whose config turns its loss off."""
+        """Return None for a model that has no router, or whose config turns its loss off."""
         model = getattr(model, "get_base_model", lambda: model)()
         config = model.config.get_text_config()
         balance = getattr(inspect.getmodule(model), "load_balancing_loss_func", None)
@@ -35,7 +35,7 @@ class RouterLoss:
         return cls(coefficient, functools.partial(balance, num_experts=experts, top_k=chosen))
 
     def by_token(self, router_logits: Sequence[torch.Tensor], examples: Sequence[Tokenized]) -> torch.Tensor:
-        """Give each learned token its example's loss, from the layers' logits for a batch padded on the right."""
+        """Return its example's router loss for each token in the loss, from the logits of a right-padded batch."""
         rows = torch.cat([layer.reshape(len(examples), -1, 1, layer.shape[-1]) for layer in router_logits], 2)
         losses = [
             self.balance((row[: len(example.ids) - 1].flatten(0, 1),)).expand(int(example.learned.sum()))

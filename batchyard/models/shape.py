@@ -21,7 +21,7 @@ class ModelShape:
     family: Family | None
     layers: int
     hidden: int
-    # The feed-forward width that a token passes through: in a mixture of experts, that of all its experts.
+    # The feed-forward width that a token passes through: in a mixture of experts, that of its active experts.
     intermediate: int
     heads: int
     query_width: int
@@ -36,7 +36,7 @@ class ModelShape:
 
     @functools.cached_property
     def matrices(self) -> dict[str, tuple[int, ...]]:
-        """By module name."""
+        """The shapes of the two-dimensional weights, by module name."""
         return {name.removesuffix(".weight"): shape for name, shape in self.tensors.items() if len(shape) == 2}
 
     @functools.cached_property
@@ -51,7 +51,10 @@ class ModelShape:
 
 
 def read_header(path: Path) -> dict[str, tuple[int, ...]]:
-    """Raises ValueError for a file that is cut short. The safetensors library would need torch or numpy for this."""
+    """Return the tensor shapes in a safetensors file. Raises ValueError for a file that is cut short.
+
+    The safetensors library would need torch or numpy for this.
+    """
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         if length > _MAX_HEADER_BYTES:
@@ -74,7 +77,7 @@ def _llama_tensors(
 
 
 def shape_from_config(config: dict[str, Any], tensors: dict[str, tuple[int, ...]] | None = None) -> ModelShape | None:
-    """Without `tensors`, the layers are taken to be Llama's. None for a config that names its sizes in another way."""
+    """Return a model's shape, or None if its config names sizes otherwise. Without `tensors`, layers are Llama's."""
     family = FAMILIES.get(str(config.get("model_type")))
     config = config.get("text_config") or config
 
@@ -99,14 +102,14 @@ def shape_from_config(config: dict[str, Any], tensors: dict[str, tuple[int, ...]
 
 
 def positions_in(config: dict[str, Any]) -> int | None:
-    """Give the most tokens that a model was made for. Recurrent ones have no such limit."""
+    """Return the most tokens that a model was made for. Recurrent ones have no such limit."""
     config = config.get("text_config") or config
     return config.get("max_position_embeddings") or config.get("n_positions")
 
 
 @remembered
 def read_tensors(folder: Path) -> dict[str, tuple[int, ...]]:
-    """Empty where the weights are absent, damaged, or not safetensors."""
+    """Return the shapes of a model's tensors, or none if its weights are absent, damaged or not safetensors."""
     try:
         paths = [path for path in weight_files(folder) if path.suffix == ".safetensors"]
         return {name: shape for path in paths for name, shape in read_header(path).items()}

@@ -1,4 +1,4 @@
-"""Where a spec's model and tokenizer come from. It imports no torch."""
+"""Find and verify the files of a spec's model and tokenizer. It imports no torch."""
 
 import functools
 import warnings
@@ -21,7 +21,7 @@ _is_model = remembered(fingerprints.is_model)
 
 @remembered
 def folder_of(name: str, root: str, revision: str | None = None) -> Path | None:
-    """None for a Hub model that has not been downloaded."""
+    """Return a model's or a sample's folder, or None for a Hub model that has not been downloaded."""
     return SAMPLES.get(name) or locate.local_folder(name, Root(Path(root)), revision)
 
 
@@ -49,13 +49,16 @@ def _run_of(name: str, root: str) -> Run | None:
 
 @remembered
 def _base_of(folder: Path | None) -> tuple[str | None, adapters.Base]:
-    """Give an adapter's base, and what the adapter has recorded of it."""
+    """Return an adapter's base, and what the adapter has recorded of it."""
     base = locate.base_here(folder)
     return base, adapters.trained_on(folder) if folder and base else adapters.Base()
 
 
 class ModelSource:
-    """One place for full weights, and two for an adapter. An awaited run's is known by the one it starts from."""
+    """Where a spec's model loads from: full weights, or an adapter and its base.
+
+    A model that an earlier run has yet to save is described by the model which that run starts from.
+    """
 
     def __init__(self, spec: PlannedSpec) -> None:
         assert spec.model.name is not None
@@ -81,7 +84,7 @@ class ModelSource:
 
     @property
     def base_revision(self) -> str | None:
-        """Of an adapter's base on the Hub."""
+        """The revision of an adapter's base on the Hub."""
         pinned = self.spec.fingerprints.get("base")
         return pinned if locate.is_commit(pinned) else self._trained_on.revision
 
@@ -96,7 +99,7 @@ class ModelSource:
 
     @property
     def config(self) -> dict[str, Any]:
-        """Of the full weights. Empty where it has not been downloaded."""
+        """The config of the full weights, which is empty if it has not been downloaded."""
         return _config_in(folder) if (folder := self.weights_folder) else {}
 
     @property
@@ -105,12 +108,12 @@ class ModelSource:
 
     @property
     def saved_quantization(self) -> str | None:
-        """Of weights that bitsandbytes has quantized already."""
+        """`4bit` or `8bit` if the weights were saved quantized by bitsandbytes."""
         return _saved_quantization(folder) if (folder := self.weights_folder) else None
 
     @property
     def quantization(self) -> str | None:
-        """Unless the spec says otherwise, an adapter gets its base as it was in training."""
+        """The quantization to load with. Unless the spec says otherwise, an adapter's base is as it was in training."""
         if self.saved_quantization:
             return self.saved_quantization
         is_open = self.base and not self.spec.model.quantization and self.spec.peft.method != "qlora"
@@ -121,7 +124,7 @@ class ModelSource:
 
     @property
     def is_here(self) -> bool:
-        """Whether it loads with no download."""
+        """Whether the model and its tokenizer load with no download."""
         model = self.spec.model
         has_weights = locate.is_whole(self.weights_folder) or model.name in SAMPLES
         return has_weights and (not model.tokenizer or tokenizer_folder(self.spec) is not None)
@@ -164,13 +167,13 @@ class ModelSource:
         return None
 
     def verify(self) -> None:
-        """In a worker, fail unless the files are those that the run means. It reads only what was touched since."""
+        """Fail in a worker if the model's files have changed. Only files that were touched since are read again."""
         forget(_is_model)
         if change := self.find_change():
             raise RunError(str(change))
 
     def open(self, *, needs_hub: bool = False) -> "ModelSource":
-        """Call this in a worker before loading. `needs_hub` is for a process that will download another model."""
+        """Verify the files and go offline, before a worker loads. `needs_hub` stays online, to fetch another model."""
         import huggingface_hub
         import transformers
 
@@ -200,14 +203,14 @@ class ModelSource:
 
 
 def model_path(spec: PlannedSpec) -> str:
-    """Give what `from_pretrained` takes for `model.name`: its folder, or a Hub id that has not been downloaded."""
+    """Return what `from_pretrained` takes for `model.name`: its folder, or a Hub id that has not been downloaded."""
     source = ModelSource(spec)
     source.verify()
     return str(source.folder) if locate.is_downloaded(source.folder) else source.name
 
 
 def tokenizer_files(spec: PlannedSpec) -> Path | None:
-    """Give the folder that the run's tokenizer loads from, if it is on this machine."""
+    """Return the folder that the run's tokenizer loads from, if it is on this machine."""
     if spec.model.tokenizer or not spec.model.name:
         return tokenizer_folder(spec) if spec.model.tokenizer else None
     if earlier := spec.awaited.get(spec.model.run_name):
@@ -219,12 +222,12 @@ def tokenizer_files(spec: PlannedSpec) -> Path | None:
 
 
 def tokenizer_commit(spec: PlannedSpec) -> str | None:
-    """Of `model.tokenizer`, if it is on the Hub."""
+    """Return the pinned commit of `model.tokenizer`, if it is on the Hub."""
     return pinned if locate.is_commit(pinned := spec.fingerprints.get("tokenizer")) else None
 
 
 def tokenizer_folder(spec: PlannedSpec) -> Path | None:
-    """Of `model.tokenizer`, if its files are on this machine."""
+    """Return the folder of `model.tokenizer`, if its files are on this machine."""
     name = spec.model.tokenizer or ""
     path = Path(name).expanduser()
     folder = path if path.is_dir() else folder_of(name, spec.root, tokenizer_commit(spec))

@@ -1,4 +1,4 @@
-"""`RUN@STEP`: is that checkpoint there, does it hold a model, and will it stay?"""
+"""Check that the checkpoint which `RUN@STEP` names exists, holds a model and will be kept."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,7 +29,7 @@ def check_step(spec: PlannedSpec) -> Iterator[Problem]:
 
 
 def find_fault(run: Run, model: ModelSpec, *, thorough: bool = False) -> Problem | None:
-    """Hold a checkpoint's weights to their saved sizes, or with `thorough` to their checksums."""
+    """Check a checkpoint's weights against their saved sizes, or with `thorough` against their checksums."""
     if model.step is None:
         return None
     if not (folder := run.model_at(model.step)).is_dir():

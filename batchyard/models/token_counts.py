@@ -20,11 +20,11 @@ from batchyard.spec.spec import PlannedSpec
 
 
 class Counts(NamedTuple):
-    # Of those that are trained on. Running text counts in blocks.
+    # The training examples and their tokens. Running text counts in blocks.
     examples: int
     tokens: int
     held_out: int
-    # Of the examples that are within the limit.
+    # The tokens of the longest example that is within the limit.
     longest: int
     too_long: int
     # How many the encoder leaves out, for each reason.
@@ -33,7 +33,7 @@ class Counts(NamedTuple):
 
 
 def count_tokens(spec: PlannedSpec, data: DataSpec, summary: Summary, limit: int | None) -> Counts | str | None:
-    """Give the counts, or why an example cannot be encoded. None where the tokenizer cannot be run here."""
+    """Return the counts, or why an example cannot be encoded. None where the tokenizer cannot be run here."""
     if not ((folder := tokenizer_files(spec)) and importlib.util.find_spec("tokenizers")):
         return None
     is_plain = (folder / "tokenizer.json").is_file() and not Mixture(data).uses_chat_template(spec.prompt)
@@ -49,7 +49,7 @@ def _counted(is_plain: bool, *arguments: Any) -> Counts | str | None:
 
 @remembered
 def _tokenizer(is_plain: bool, folder: Path) -> Any:
-    """None if it does not load: the job's Python may have what this one lacks."""
+    """Load the tokenizer, or return None if that fails: the job's Python may have what this one lacks."""
     # `tokenizers` raises nothing narrower.
     with contextlib.suppress(Exception):
         if is_plain:
@@ -117,7 +117,7 @@ def _count_part(part: Part, encoder: Any, limit: int | None) -> Counts:
 
 @contextlib.contextmanager
 def _on_one_thread() -> Iterator[None]:
-    """A login node has a hundred cores and allows a user few threads, and a process with threads cannot fork safely."""
+    """Tokenize on one thread: login nodes allow a user few, and a process with threads cannot fork safely."""
     name = "TOKENIZERS_PARALLELISM"
     before, os.environ[name] = os.environ.get(name), "false"
     try:

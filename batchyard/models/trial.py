@@ -64,7 +64,7 @@ def _tried(*arguments: Any) -> _Trial | str | None:
 
 
 def _try(folder: Path, prompt: str, data: str, samples: tuple[Example, ...]) -> _Trial | str | None:
-    """Give what the samples became, or why they cannot be encoded."""
+    """Encode the samples, and return what tokens they gave or why they cannot be encoded."""
     import transformers
 
     from batchyard.data_tools.tokenizing import Encoder

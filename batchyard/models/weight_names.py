@@ -1,4 +1,4 @@
-"""Tell from their names whether saved weights fill a model. Transformers draws any that it does not find at random."""
+"""Check by their names that saved weights fill a model, since Transformers initializes missing ones at random."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +17,7 @@ def lacking(missing: Sequence[str], unused: Sequence[str]) -> str:
 
 
 def find_misfit(folder: Path) -> str | None:
-    """Say what is plainly missing, without torch. Loading the model checks every tensor."""
+    """Describe the weights that are clearly missing, without torch. Loading the model checks every tensor."""
     names, shape = read_tensors(folder), shape_from_config(files.read_json(folder / "config.json") or {})
     if not (names and shape and shape.family and shape.family.llama_names):
         wrapped = sorted(name for name in names if name.startswith(_WRAPPERS))

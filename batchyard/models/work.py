@@ -1,4 +1,4 @@
-"""The arithmetic in a forward and backward pass, counted from a loaded model's weights."""
+"""Count the floating-point operations of a forward and backward pass, from a loaded model's weights."""
 
 import itertools
 import math
@@ -15,24 +15,24 @@ from batchyard.models.loading import parts_beside_text
 
 
 def _shape(weight: Any) -> tuple[int, ...]:
-    """As it is before ZeRO partitions it or 4-bit storage flattens it."""
+    """Return a weight's shape as it was before ZeRO partitioned it or 4-bit storage flattened it."""
     quantized = getattr(weight, "quant_state", None)
     return tuple(quantized.shape if quantized is not None else getattr(weight, "ds_shape", weight.shape))
 
 
 def parameter_counts(model: Any) -> tuple[int, int]:
-    """All, and those that are trained."""
+    """Return the numbers of all parameters and of the trainable ones."""
     sizes = [(math.prod(_shape(weight)), weight.requires_grad) for weight in model.parameters()]
     return sum(size for size, _ in sizes), sum(size for size, trained in sizes if trained)
 
 
 @dataclass(frozen=True)
 class Work:
-    """Floating-point operations. Padding and recomputation do not count, and a shared prefix counts once."""
+    """A model's FLOPs in training. Padding and recomputation do not count, and a shared prefix counts once."""
 
     per_token: float
     per_learned_token: float
-    # For a query and a key that it sees, in all layers of each window (0 for none).
+    # By sliding window (0 for none): the FLOPs for one query and one key, summed over the layers with that window.
     per_pair: dict[int, float]
 
     @classmethod
