@@ -57,13 +57,13 @@ def share_of_step(
 
     The step is first divided by length between groups of ranks, so that each rank reads and balances only its group's.
     """
-    teams = math.ceil(ranks / _TEAM_SIZE)
-    if teams > 1:
+    groups = math.ceil(ranks / _TEAM_SIZE)
+    if groups > 1:
         # Assign the examples from the longest down, in snake order: ranks 0, 1, 2, 2, 1, 0 and so on.
         turn = np.arange(len(step)) % (2 * ranks)
         owners = np.minimum(turn, 2 * ranks - 1 - turn)
-        step = step[np.argsort(-dataset.lengths(step), kind="stable")][owners % teams == rank % teams]
-    members = range(rank % teams, ranks, teams)
+        step = step[np.argsort(-dataset.lengths(step), kind="stable")][owners % groups == rank % groups]
+    members = range(rank % groups, ranks, groups)
     return _share([dataset[index] for index in step], limit, members.index(rank), len(members))
 
 
@@ -105,25 +105,25 @@ def _balance(work: Sequence[float], ranks: int) -> list[list[int]]:
 
     The largest go first, each to the idlest rank. Then the busiest rank swaps with the idlest while that helps.
     """
-    hands: list[list[int]] = [[] for _ in range(ranks)]
+    assigned: list[list[int]] = [[] for _ in range(ranks)]
     heap = [(0.0, rank) for rank in range(ranks)]
     for index in sorted(range(len(work)), key=lambda index: -work[index]):
         load, rank = heap[0]
-        hands[rank].append(index)
+        assigned[rank].append(index)
         heapq.heapreplace(heap, (load + work[index], rank))
     sizes, loads = np.array(work), [load for load, _ in sorted(heap, key=lambda entry: entry[1])]
     for _ in range(2 * ranks):
         busy, idle = loads.index(max(loads)), loads.index(min(loads))
         gap = loads[busy] - loads[idle]
-        if gap < 0.005 * loads[busy] or not hands[idle]:
+        if gap < 0.005 * loads[busy] or not assigned[idle]:
             break
-        moved = sizes[hands[busy]][:, None] - sizes[hands[idle]]
+        moved = sizes[assigned[busy]][:, None] - sizes[assigned[idle]]
         give, take = np.unravel_index(np.abs(moved - gap / 2).argmin(), moved.shape)
         if not 0 < moved[give, take] < gap:
             break
-        hands[busy][give], hands[idle][take] = hands[idle][take], hands[busy][give]
+        assigned[busy][give], assigned[idle][take] = assigned[idle][take], assigned[busy][give]
         loads[busy], loads[idle] = loads[busy] - moved[give, take], loads[idle] + moved[give, take]
-    return hands
+    return assigned
 
 
 def _split(share: Sequence[Tokenized], limit: MicroBatch, tokens: int | None) -> list[list[Tokenized]]:

@@ -82,8 +82,9 @@ def _check(data_json: str, root: str, split: bool, format_version: int, remember
 
 def describe_sources(spec: PlannedSpec, summary: Summary | None) -> Iterator[Problem]:
     """Yield a note for each source that says how it is read, with its first example."""
-    for name, part in Mixture(spec.data).parts.items() if summary else ():
-        if summary and (first := next((one for one in summary.samples if one.origin == name), None)):
+    samples = summary.samples if summary else ()
+    for name, part in Mixture(spec.data).parts.items():
+        if first := next((one for one in samples if one.origin == name), None):
             languages = f" from {part.source_lang} to {part.target_lang}" * (part.task == "translation")
             sides = (_short(side) for side in (first.source, first.target) if side)
             where = " and ".join(Path(one).name for one in part.inputs)

@@ -36,6 +36,8 @@ class Corpus:
         self.mixture = Mixture(self.data)
         self.root, self.split, self._format_version = root, split, format_version
         self._split_class = Format1Split if format_version == 1 else SentenceSplit
+        # A preference cannot be turned round, so a generation run's pairs come in the directions that it wrote.
+        self.adds_backward = data.both_directions and not data.preferences
         self.dropped = Counter[str]()
         self.warnings: list[str] = []
         self._position: tuple[int, Reading] | None = None
@@ -54,9 +56,7 @@ class Corpus:
         if self.data.random_examples:
             return
         examples = self._training_data() if self.split else self._test_sets()
-        # A preference cannot be turned round, so a generation run's pairs come in the directions that it wrote.
-        turns = self.data.both_directions and not self.data.preferences
-        yield from self._in_both_directions(examples) if turns else examples
+        yield from self._in_both_directions(examples) if self.adds_backward else examples
         if self._position:
             self._position[1].fraction = lambda: 1.0
 
@@ -186,11 +186,8 @@ class Corpus:
         needs_source, ratio = reading.data.task != "text", reading.data.max_length_ratio
         ratio = None if reading.purpose == "validation" else ratio
         # A run may have held out nothing of a small source.
-        found = (
-            len(self._names) > 1
-            and str(reading.source.path).startswith(inputs.RUN_PREFIX)
-            and bool(reading.source.subset)
-        )
+        is_of_run = str(reading.source.path).startswith(inputs.RUN_PREFIX)
+        may_be_empty, found = len(self._names) > 1 and is_of_run and reading.source.subset, False
         for example in read_examples(reading):
             source, target = len(example.source.strip()), len(example.target.strip())
             if not (target or reading.data.optional_target) or (needs_source and not source):
@@ -202,7 +199,7 @@ class Corpus:
             else:
                 found = True
                 yield example
-        if not found:
+        if not (found or may_be_empty):
             reasons = "".join(f" Left out: {count:,} {reason}." for reason, count in reading.dropped.items())
             raise RunError(f"{' and '.join(reading.source.inputs)}: no examples found.{reasons}")
 

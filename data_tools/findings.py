@@ -1,21 +1,19 @@
 """Cache the results of slow checks under ROOT/cache/checked."""
 
 import contextlib
-import hashlib
-import json
 from pathlib import Path
 from typing import Any
 
 from batchyard.runs import files
 from batchyard.runs.folder import Root
+from batchyard.spec.digest import json_digest
 
 # Part of every key. Raise it when a finding changes its form.
 _VERSION = 4
 
 
 def _file(key: Any, root: str) -> Path:
-    digest = hashlib.sha256(json.dumps([_VERSION, key], sort_keys=True).encode()).hexdigest()[:24]
-    return Root(Path(root)).cache_dir / "checked" / f"{digest}.json"
+    return Root(Path(root)).cache_dir / "checked" / f"{json_digest([_VERSION, key], 24)}.json"
 
 
 def recall(key: Any, root: str) -> Any:

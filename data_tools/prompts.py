@@ -126,15 +126,10 @@ def _draw_shots(
     prompt: PromptSpec, data: DataSpec, root: str, whole: DataSpec, origin: str | None
 ) -> list[tuple[str, str]] | None:
     if prompt.examples:
-        name = (
-            str(Path(prompt.examples).expanduser().absolute()) if inputs.is_path(prompt.examples) else prompt.examples
-        )
-        origin, whole = (
-            None,
-            DataSpec(
-                task="translation", path=name, source_lang=data.source_lang, target_lang=data.target_lang, validation=0
-            ),
-        )
+        name = prompt.examples
+        path = str(Path(name).expanduser().absolute()) if inputs.is_path(name) else name
+        pair = data.model_dump(include={"source_lang", "target_lang"})
+        origin, whole = None, DataSpec(task="translation", path=path, validation=0, **pair)
     try:
         pool = _pool(whole.model_dump_json(), root, origin)
     except (RunError, OSError) as error:

@@ -59,9 +59,9 @@ class Identifying:
 
     def first(self, example: Example) -> str | None:
         """Return the first identifying text, without working out the others where that is possible."""
-        return (
-            next(iter(self(example)), None) if self._has_replies(example) else plain(example.source or example.target)
-        )
+        if self._has_replies(example):
+            return next(iter(self(example)), None)
+        return plain(example.source or example.target)
 
     def _has_replies(self, example: Example) -> bool:
         return self._task_of(example) in ("completion", "chat")

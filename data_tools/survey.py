@@ -207,8 +207,7 @@ def _scale_of(part: Part, sample: Sample, scales: dict[str, float]) -> float:
 
 
 def _directions(origin: str, corpus: Corpus) -> int:
-    turns = corpus.data.both_directions and not corpus.data.preferences
-    return 2 if turns and corpus.mixture.data_of(origin).task == "translation" else 1
+    return 2 if corpus.adds_backward and corpus.mixture.data_of(origin).task == "translation" else 1
 
 
 def _times(part: Part, scale: float) -> Part:

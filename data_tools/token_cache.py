@@ -1,8 +1,6 @@
 """Cache tokenized data under ROOT/cache, keyed by content. One of the jobs that need it writes it."""
 
 import contextlib
-import hashlib
-import json
 import os
 import sys
 import threading
@@ -18,6 +16,7 @@ from batchyard.data_tools.token_files import Manifest, StoredExamples, read_mani
 from batchyard.data_tools.tokenizing import Encoder
 from batchyard.runs import files
 from batchyard.runs.folder import Root
+from batchyard.spec.digest import json_digest
 from batchyard.spec.spec import PlannedSpec
 
 _HEARTBEAT_SECONDS, _DEAD_AFTER_SECONDS = 2, 15
@@ -36,8 +35,7 @@ class TokenCache:
             backend.to_str() if backend else tokenizer.get_vocab(),
             [tokenizer("a")["input_ids"], tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.chat_template],
         ]
-        key = hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:16]
-        self.dir = Root(Path(spec.root)).cache_dir / f"tokens-{key}"
+        self.dir = Root(Path(spec.root)).cache_dir / f"tokens-{json_digest(deciding, 16)}"
         self.held_out_file = self.dir / token_files.HELD_OUT_TEXTS
         self._stopped_dir = self.dir.with_name(f"{self.dir.name}-stopped")
 

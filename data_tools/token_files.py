@@ -195,11 +195,10 @@ def _as_record(example: Example, mixture: Mixture) -> dict[str, Any]:
     if data.task == "chat":
         given = zip(("tools", "chat_template_kwargs"), example.template_inputs(), strict=True)
         turns = example.conversation()[0]
-        record |= (
-            {"chosen": turns, "rejected": example.rejected.conversation()[0]}
-            if example.rejected
-            else {"messages": turns}
-        )
+        if example.rejected:
+            record |= {"chosen": turns, "rejected": example.rejected.conversation()[0]}
+        else:
+            record["messages"] = turns
         return record | {name: value for name, value in given if value}
     if data.task == "text":
         return record | {"text": example.target}

@@ -155,9 +155,8 @@ class Encoder:
         prompts, wholes = self._ids([prompt for prompt, _ in texts]), self._ids(list(map("".join, texts)))
         for (prompt, completion), opening, whole in zip(texts, prompts, wholes, strict=True):
             # Where a token spans the boundary, training must still see the prompt's ids as generation does.
-            target = (
-                whole[len(opening) :] if whole[: len(opening)] == opening else self._encode_marked(CUT + completion)[0]
-            )
+            keeps_prompt = whole[: len(opening)] == opening
+            target = whole[len(opening) :] if keeps_prompt else self._encode_marked(CUT + completion)[0]
             if not target or target[-1] not in self._special:
                 target.append(self.tokenizer.eos_token_id)
             opened = self._opened(opening)
@@ -169,14 +168,14 @@ class Encoder:
 
     def _blocks(self, chunk: Sequence[Example]) -> Iterator[tuple[Example, Tokenized]]:
         """Join documents by end tokens and cut them into blocks, which overlap by a token so that each is predicted."""
-        eos, room = self.tokenizer.eos_token_id, max(2, self._data.block_length - len(self._bos))
+        eos, size = self.tokenizer.eos_token_id, max(2, self._data.block_length - len(self._bos))
         for example, ids in self._documents(chunk):
             key = (example.held_out, example.origin)
             stream = self._rests.get(key, [] if self._bos else [eos]) + ids
             start = 0
-            while len(stream) - start >= room:
-                yield from self._block(example, stream[start : start + room])
-                start += room - 1
+            while len(stream) - start >= size:
+                yield from self._block(example, stream[start : start + size])
+                start += size - 1
             self._rests[key] = stream[start:]
 
     def _documents(self, chunk: Sequence[Example]) -> Iterator[tuple[Example, list[int]]]:

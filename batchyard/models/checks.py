@@ -36,13 +36,14 @@ def check_model(spec: PlannedSpec, *, needs_gpu: bool = True, only_translates: b
         yield Problem("model.name", None, "is required", "Give a Hub id, a folder or a run's id.")
         return
     yield from (problems := list(_check_presence(spec, name)))
+    source = ModelSource(spec)
     if not has_error(problem for problem in problems if problem.check not in spec.skip_checks):
-        yield from filter(None, [ModelSource(spec).find_change()])
-    if ModelSource(spec).is_encoder_decoder and not only_translates:
+        yield from filter(None, [source.find_change()])
+    if source.is_encoder_decoder and not only_translates:
         reason = "is an encoder-decoder model. Those only translate here, and training them is out of scope"
         fix = "Score it with experiment=mt-eval or as baseline.name; for anything else, name a causal language model."
         yield Problem("model.name", name, reason, fix, "model")
-    if ModelSource(spec).quantization:
+    if source.quantization:
         yield from check_installed("qlora", "bitsandbytes")
     if spec.model.precision == "bf16" and spec.placement.gpus_per_node and node and not node.bf16:
         reason = f"{node.gpu or 'this GPU'} has no bf16"

@@ -139,7 +139,6 @@ def decode_greedily(
                 active[slot] = last = active[-1]
                 active.pop()
                 if last is not sentence:
-                    cache.copy(
-                        len(active), slice(slot, slot + 1), slice(len(prefix), len(last.prompt + last.generated))
-                    )
+                    own_positions = slice(len(prefix), len(last.prompt) + len(last.generated))
+                    cache.copy(len(active), slice(slot, slot + 1), own_positions)
                 yield sentence.index, sentence.generated

@@ -56,9 +56,9 @@ def tags_among(tokens: Iterable[str], kind: Kind) -> dict[str, str]:
 @remembered
 def saved_tags(folder: Path, kind: Kind) -> dict[str, str]:
     """Find the language tokens in a tokenizer's files. Models differ in which file has them."""
-    tokens: list[Any] = []
-    for name in ("vocab", "added_tokens", "special_tokens_map", "tokenizer_config", "tokenizer"):
-        tokens.append(files.read_json(folder / f"{name}.json"))
+    names = ("vocab", "added_tokens", "special_tokens_map", "tokenizer_config", "tokenizer")
+    tokens: list[Any] = [files.read_json(folder / f"{name}.json") for name in names]
+    # The list grows as it is read, until it has every nested key and value.
     for item in tokens:
         tokens += [*item, *item.values()] if isinstance(item, dict) else item if isinstance(item, list) else ()
     return tags_among((item for item in tokens if isinstance(item, str)), kind)

@@ -91,7 +91,7 @@ class Lengths:
         else:
             reason = f"{self._summary.examples:,} examples, and {self._summary.held_out:,} held out"
             reason += "; their tokens are not counted, as the tokenizer is not on this machine"
-        if not (counts.is_exact if counts else not self._summary.estimated):
+        if self._summary.estimated or (counts and not counts.is_exact):
             reason = f"Estimated from a sample: {reason}"
         left_out = " ".join(f"Left out: {count:,} {why}." for why, count in dropped.items() if count)
         yield Problem("", None, reason, left_out, level="note")

@@ -111,11 +111,8 @@ def _trained(shape: ModelShape, settings: MemorySettings) -> int:
 
 def _update(shape: ModelShape, settings: MemorySettings) -> float:
     """Count the fp32 copy of 16-bit gradients in DeepSpeed's optimizer step. ZeRO-3 copies any, up to 1e9 at a time."""
-    if (
-        settings.zero_stage is None
-        or settings.offload_optimizer
-        or (settings.zero_stage == 2 and not settings.half_gradients)
-    ):
+    has_fp32_gradients = settings.zero_stage == 2 and not settings.half_gradients
+    if settings.zero_stage is None or settings.offload_optimizer or has_fp32_gradients:
         return 0
     share = _trained(shape, settings) / (settings.ranks if settings.zero_stage else 1)
     return 4 * (min(share, 1e9) if settings.zero_stage == 3 else share)
@@ -130,10 +127,10 @@ def _training_state(shape: ModelShape, settings: MemorySettings) -> float:
     buckets = 2 * width * min(trained, settings.bucket_size)
     if settings.zero_stage < 2 or settings.sums_locally:
         gradients: float = trained * (4 if settings.sums_locally else width)
+    elif settings.offload_optimizer:
+        gradients = 0
     else:
-        gradients = (
-            0 if settings.offload_optimizer else (width if settings.half_gradients else 4) * trained / settings.ranks
-        )
+        gradients = (width if settings.half_gradients else 4) * trained / settings.ranks
     if settings.offload_optimizer:
         return width * adapter + buckets + gradients
     # Master weights and the optimizer's moments.

@@ -187,11 +187,8 @@ def _as_learned(run_id: str, root: str, spec: PlannedSpec) -> _Learned:
         """Find a file that has moved with the root, inside it or beside it."""
         place = Path(name)
         for old, new in ((Path(spec.root), Path(root)), (Path(spec.root).parent, Path(root).parent)):
-            if (
-                place.is_relative_to(old)
-                and not _is_on_disk(place)
-                and _is_on_disk(found := new / place.relative_to(old))
-            ):
+            is_gone = place.is_relative_to(old) and not _is_on_disk(place)
+            if is_gone and _is_on_disk(found := new / place.relative_to(old)):
                 return str(found)
         return name
 

@@ -37,11 +37,6 @@ def _config_in(folder: Path) -> dict[str, Any]:
     return config if isinstance(config := files.read_json(folder / "config.json"), dict) else {}
 
 
-def _saved_quantization(folder: Path) -> str | None:
-    settings = _config_in(folder).get("quantization_config") or {}
-    return next((bits for bits in ("4bit", "8bit") if settings.get(f"load_in_{bits}")), None)
-
-
 @remembered
 def _run_of(name: str, root: str) -> Run | None:
     return locate.source_run(name, Root(Path(root)))
@@ -109,7 +104,8 @@ class ModelSource:
     @property
     def saved_quantization(self) -> str | None:
         """`4bit` or `8bit` if the weights were saved quantized by bitsandbytes."""
-        return _saved_quantization(folder) if (folder := self.weights_folder) else None
+        settings = self.config.get("quantization_config") or {}
+        return next((bits for bits in ("4bit", "8bit") if settings.get(f"load_in_{bits}")), None)
 
     @property
     def quantization(self) -> str | None:
@@ -156,9 +152,8 @@ class ModelSource:
             return Problem("model.name", model.name, reason, "Train and use it without model.random_weights.", "model")
         if self.base and differs(self.weights_folder, self._trained_on.fingerprint):
             reason = f"is an adapter, and {self.base} no longer holds the model that it was trained on"
-            fix = (
-                f"Put that model back, or name a copy as base_model_name_or_path in {self.folder}/adapter_config.json."
-            )
+            config = f"{self.folder}/adapter_config.json"
+            fix = f"Put that model back, or name a copy as base_model_name_or_path in {config}."
             return Problem("model.name", model.name, reason, fix, "model")
         if self.base and differs(self.weights_folder, submitted.get("base")):
             return Problem("model.name", model.name, f"its base in {self.base} {reason}", fix, "model")
@@ -216,9 +211,7 @@ def tokenizer_files(spec: PlannedSpec) -> Path | None:
     if earlier := spec.awaited.get(spec.model.run_name):
         return tokenizer_files(earlier) if "model" in earlier.action.reads else None
     source = ModelSource(spec)
-    return next(
-        (folder for folder in (source.folder, source.weights_folder) if folder and locate.has_tokenizer(folder)), None
-    )
+    return next((one for one in (source.folder, source.weights_folder) if one and locate.has_tokenizer(one)), None)
 
 
 def tokenizer_commit(spec: PlannedSpec) -> str | None:

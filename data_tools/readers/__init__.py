@@ -106,9 +106,8 @@ def _readers(reading: Reading) -> Iterator[tuple[str, Reader | None]]:
     name = str(reading.source.path)
     path = inputs.file_of(name, reading.root)
     if _is_dataset(name, reading):
-        dataset = (
-            arrow.hub_dataset(name, reading.source.subset) if inputs.is_hub_id(name) else arrow.saved_dataset(path)
-        )
+        on_hub = inputs.is_hub_id(name)
+        dataset = arrow.hub_dataset(name, reading.source.subset) if on_hub else arrow.saved_dataset(path)
         yield name, functools.partial(arrow.dataset_records, dataset, name)
     elif (files := selection.files_to_read(name, reading)) == [path]:
         yield name, _reader_of(path, reading)
@@ -150,11 +149,11 @@ def _reader_of(path: Path, reading: Reading) -> Reader | None:
     is_table = suffix in (".tsv", ".csv") or bool(reading.source.columns or reading.source.top)
     delimiters = ",;\t|" if suffix == ".csv" else "\t,;|" if is_table or reading.data.task == "translation" else "\t"
     header = tables.find_header(path, reading, delimiters)
-    # A sentence that opens with "English," has a source's column, and is no header.
-    found_names = header and (
-        columns.wanted(tuple(header.names), reading) if reading.data.optional_target else header.names
-    )
-    if header and (is_table or len(found_names or ()) > 1):
+    names = tuple(header.names) if header else ()
+    if header and reading.data.optional_target:
+        # A sentence that opens with "English," has a source's column, and is no header.
+        names = columns.wanted(names, reading)
+    if header and (is_table or len(names) > 1):
         return functools.partial(tables.records, path, header)
     content.refuse_markup(path, start, is_running_text=not is_table)
     if is_table:

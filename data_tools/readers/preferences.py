@@ -72,9 +72,8 @@ def _generated(record: dict[str, Any], task: Task, data: DataSpec) -> list[Examp
     written = (record.get("source_lang", asked[0]), record.get("target_lang", asked[1]))
     if written != asked and not (data.both_directions and written == asked[::-1]):
         raise LeftOut(f"from {written[0]} to {written[1]}, which are not data.source_lang and data.target_lang")
-    return [
-        Example(record["source"], reply, written != asked, reference=record["reference"] or "") for reply in replies
-    ]
+    reference = record["reference"] or ""
+    return [Example(record["source"], reply, backward=written != asked, reference=reference) for reply in replies]
 
 
 def _plain(prompt: list[Any], better: Any, worse: Any, task: Task, rest: dict[str, Any]) -> list[Example]:
@@ -97,11 +96,9 @@ def _plain(prompt: list[Any], better: Any, worse: Any, task: Task, rest: dict[st
 
 def _conversation(column: str, prompt: list[Any], reply: Any, rest: dict[str, Any]) -> Example:
     """Join a prompt and a reply, each a text or turns. Only the last reply counts in the loss."""
-    turns = (
-        reply
-        if isinstance(reply, list)
-        else [reply if isinstance(reply, dict) else {"role": "assistant", "content": reply}]
-    )
+    if not isinstance(reply, list | dict):
+        reply = {"role": "assistant", "content": reply}
+    turns = reply if isinstance(reply, list) else [reply]
     before = prompt[0] if prompt else None
     if isinstance(before, dict) and "messages" in before:
         before, rest = before["messages"], rest | before
