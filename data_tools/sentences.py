@@ -10,7 +10,7 @@ from batchyard.data_tools.examples import Example
 
 # In characters. A shorter text turns up inside others by chance.
 _SHORTEST_INSIDE = 20
-# A text that is searched for inside others takes most of a kilobyte, so further ones are only compared with whole texts.
+# Searching inside texts takes most of a kilobyte for each, so further ones are only compared with whole texts.
 _MOST_INSIDE = 200_000
 _SENTENCE_END = re.compile(r"[.!?…。！？](?:[\"'”“»«)]? |(?<=[。！？])(?=.))")
 
@@ -52,7 +52,8 @@ class Identifying:
 
     def __call__(self, example: Example) -> list[str]:
         if not self._has_replies(example):
-            return [plain(text) for text in (example.source, example.target) if text.strip()]
+            # A held-out preference pair is scored against its reference, which is the other direction's source.
+            return [plain(text) for text in (example.source, example.target, example.reference) if text.strip()]
         prompt, *replies = self._exchange(example)
         texts = (prompt, *(reply for reply in replies if len(reply) >= _SHORTEST_INSIDE))
         return [text for text in texts if text not in self._stock]

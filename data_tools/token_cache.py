@@ -60,7 +60,7 @@ class TokenCache:
                 try:
                     manifest = self._fill_in(folder, on_progress)
                 except FileNotFoundError:
-                    # If this job stalled for long, another took it for dead and removed its folder. Then it tries again.
+                    # Try again if this job stalled for so long that another took it for dead and removed its folder.
                     if folder.exists():
                         raise
         # `clean` spares what was used lately. The folder may be another user's.

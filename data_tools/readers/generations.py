@@ -11,7 +11,9 @@ _FIELDS = {"source", "reference", "outputs", "scores"}
 
 
 def is_row(record: dict[str, Any]) -> bool:
-    return "outputs" in record and record.keys() >= _FIELDS and isinstance(record["outputs"], list)
+    if not (isinstance(outputs := record.get("outputs"), list) and record.keys() >= _FIELDS):
+        return False
+    return all(isinstance(output, str) for output in outputs) and isinstance(record["scores"] or {}, dict)
 
 
 def as_example(record: dict[str, Any]) -> dict[str, Any]:
@@ -34,7 +36,7 @@ def as_completion(record: dict[str, Any], output: str) -> str:
 def best_output(record: dict[str, Any]) -> str:
     """Return the best output by the first metric, or else the first. Empty and truncated outputs rank last."""
     outputs = record["outputs"]
-    name, scores = next(iter(record["scores"].items()), ("", [0] * len(outputs)))
+    name, scores = next(iter((record["scores"] or {}).items()), ("", [0] * len(outputs)))
     cut_short, sign = record.get("cut_short") or [False] * len(outputs), metric_of(name).sign
     ranked = zip(outputs, cut_short, scores, strict=True)
     return max(ranked, key=lambda one: (bool(one[0]), not one[1], sign * one[2]), default=[""])[0]

@@ -52,7 +52,7 @@ def example_of(record: dict[str, Any], task: Task, names: tuple[str, ...], data:
             chosen = chosen._replace(reference=text_of(rest[reference[0]]).strip())
     if not (chosen.target.strip() and rejected.target.strip()):
         raise LeftOut("with an empty side")
-    if chosen.messages[:-1] != rejected.messages[:-1]:
+    if chosen.conversation()[0][:-1] != rejected.conversation()[0][:-1]:
         raise LeftOut("whose conversations differ before the last reply")
     if (chosen.target.strip(), chosen.details) == (rejected.target.strip(), rejected.details):
         raise LeftOut("whose two replies are the same")
@@ -61,7 +61,9 @@ def example_of(record: dict[str, Any], task: Task, names: tuple[str, ...], data:
 
 def _generated(record: dict[str, Any], task: Task, data: DataSpec) -> list[Example]:
     if not generations.is_row(record):
-        raise ValueError("has outputs and scores, but not the source and the reference of a generation run's row")
+        raise ValueError(
+            "is no generation run's row, with a source, a reference, text outputs and scores by metric"
+        )
     replies = generations.best_and_worst(record, data)
     if task == "chat":
         prompt = record.get("messages", record["source"])

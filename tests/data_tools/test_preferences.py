@@ -84,6 +84,16 @@ def test_only_the_last_reply_is_learned_and_what_is_no_pair_is_counted(tmp_path)
     assert read.dropped == dict.fromkeys((*reasons, "with an empty side"), 1)
 
 
+def test_conversations_that_differ_only_in_an_earlier_call_are_no_pair(tmp_path):
+    def after_call(city, text):
+        call = reply("") | {"tool_calls": [{"name": "weather", "arguments": {"city": city}}]}
+        return [user_turn(), call, {"role": "tool", "content": "Sunny"}, reply(text)]
+
+    records = [{"chosen": after_call("Split", GOOD), "rejected": after_call(city, BAD)} for city in ("Split", "Pula")]
+    read = corpus(tmp_path, *records)
+    assert (len(list(read)), read.dropped) == (1, {"whose conversations differ before the last reply": 1})
+
+
 ROW = {
     "source": "Yes",
     "reference": "ref",
@@ -126,6 +136,8 @@ def test_close_scores_and_other_languages_give_no_pair(tmp_path):
         (ROW, {"metric": "bleu"}, "Set data.preferences.metric to chrf or ter"),
         (ROW | {"scores": {}}, {}, "Generate with metrics"),
         (ROW | {"scores": {"chrf": [1]}}, {}, "does not have a score for each output"),
+        (ROW | {"scores": [5, 9, 7, 2, 0]}, {}, "is no generation run's row"),
+        (ROW | {"outputs": [{"text": "a"}] * 5}, {}, "is no generation run's row"),
         (ROW | {"reference_scores": None}, {"with_reference": True}, "its reference cannot be ranked"),
         (ROW | {"outputs": ["a"], "scores": {"chrf": [1]}, "cut_short": [0]}, {}, "a pair needs two"),
         ({"query": ASK, "chosen": "Dobro jutro", "rejected": "Dobra večer"}, {}, "has no prompt"),
@@ -142,6 +154,19 @@ def test_a_prompts_pairs_are_held_out_together_and_are_no_duplicates(tmp_path):
     found = list(corpus(tmp_path, *records, validation=0.2, deduplicate=True))
     held, trained = ({one.source for one in found if one.held_out is kind} for kind in (True, False))
     assert (len(found), len(held), len(trained)) == (20, 2, 8)
+
+
+def test_a_held_out_reference_is_not_trained_on_as_the_other_directions_source(tmp_path):
+    rows = [
+        ROW
+        | {"source": f"{one} {n}", "reference": f"{other} {n}", "source_lang": one, "target_lang": other}
+        | {"outputs": [f"{other} {n}, take {take}" for take in range(5)]}
+        for n in range(20)
+        for one, other in (("en", "hr"), ("hr", "en"))
+    ]
+    found = list(corpus(tmp_path, *rows, validation=0.2, both_directions=True))
+    references = {one.reference for one in found if one.held_out}
+    assert len(references) == 8 and references.isdisjoint(one.source for one in found if not one.held_out)
 
 
 def test_a_remembered_survey_keeps_the_rejected_replies(tmp_path):
