@@ -67,10 +67,10 @@ def dealing(user: User) -> None:
 
     def deal(rank: int) -> list[Any]:
         share = batching.share_of_step(dataset, step, limit, rank, RANKS)
-        return batching.into_passes(share, limit, batching.count_passes(share, limit))
+        return batching.into_micro_batches(share, limit, batching.count_micro_batches(share, limit))
 
-    for name, size in (("in teams", batching._TEAM_SIZE), ("all ranks as one team", RANKS)):
-        with mock.patch.object(batching, "_TEAM_SIZE", size):
+    for name, size in (("in teams", batching._GROUP_SIZE), ("all ranks as one team", RANKS)):
+        with mock.patch.object(batching, "_GROUP_SIZE", size):
             seconds = statistics.median(timeit.repeat(functools.partial(deal, 0), number=1, repeat=9))
             tokens = [sum(len(one.ids) for batch in deal(rank) for one in batch) for rank in range(RANKS)]
         print(

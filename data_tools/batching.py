@@ -16,7 +16,7 @@ from batchyard.data_tools.tokenizing import Tokenized, TokenizedDataset
 
 # Attention keeps a shared token's keys and values for each example: about this share of a token's memory.
 _KEPT_OF_SHARED = 0.1
-_TEAM_SIZE = 8
+_GROUP_SIZE = 8
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def share_of_step(
 
     The step is first divided by length between groups of ranks, so that each rank reads and balances only its group's.
     """
-    groups = math.ceil(ranks / _TEAM_SIZE)
+    groups = math.ceil(ranks / _GROUP_SIZE)
     if groups > 1:
         # Assign the examples from the longest down, in snake order: ranks 0, 1, 2, 2, 1, 0 and so on.
         turn = np.arange(len(step)) % (2 * ranks)
@@ -67,21 +67,21 @@ def share_of_step(
     return _share([dataset[index] for index in step], limit, members.index(rank), len(members))
 
 
-def count_passes(share: Sequence[Tokenized], limit: MicroBatch) -> int:
+def count_micro_batches(share: Sequence[Tokenized], limit: MicroBatch) -> int:
     return len(_split(share, limit, limit.tokens))
 
 
-def into_passes(share: Sequence[Tokenized], limit: MicroBatch, passes: int) -> list[list[Tokenized]]:
-    """Split a rank's examples evenly into `passes` micro-batches, of which some may be empty.
+def into_micro_batches(share: Sequence[Tokenized], limit: MicroBatch, count: int) -> list[list[Tokenized]]:
+    """Split a rank's examples evenly into `count` micro-batches, of which some may be empty.
 
     All ranks must run as many as the rank that needs the most, since ZeRO communicates in each.
     """
     low, high = 0, limit.tokens or sum(len(example.ids) for example in share) ** 2
-    while passes > 1 and high - low > 1:
+    while count > 1 and high - low > 1:
         middle = (low + high) // 2
-        low, high = (low, middle) if len(_split(share, limit, middle)) <= passes else (middle, high)
+        low, high = (low, middle) if len(_split(share, limit, middle)) <= count else (middle, high)
     batches = _split(share, limit, high)
-    return batches + [[] for _ in range(passes - len(batches))]
+    return batches + [[] for _ in range(count - len(batches))]
 
 
 def _share(examples: Sequence[Tokenized], limit: MicroBatch, rank: int, ranks: int) -> list[Tokenized]:

@@ -92,9 +92,10 @@ class StepTrainer(transformers.Trainer):
     ) -> tuple[list[list[Tokenized]], int]:
         """Give this rank's micro-batches of these examples, and all ranks' learned tokens. They call it together."""
         share = batching.share_of_step(dataset, indices, limit, self.context.rank, self.context.world_size)
-        own = batching.count_passes(share, limit), sum(int(np.count_nonzero(example.learned)) for example in share)
+        in_loss = sum(int(np.count_nonzero(example.learned)) for example in share)
+        own = batching.count_micro_batches(share, limit), in_loss
         passes, learned = zip(*self.context.peers.gather(own), strict=True)
-        return batching.into_passes(share, limit, max(passes)), sum(learned)
+        return batching.into_micro_batches(share, limit, max(passes)), sum(learned)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         # Dropout then depends on the step alone, and a resumed run draws what an unbroken one does.

@@ -61,9 +61,7 @@ def example_of(record: dict[str, Any], task: Task, names: tuple[str, ...], data:
 
 def _generated(record: dict[str, Any], task: Task, data: DataSpec) -> list[Example]:
     if not generations.is_row(record):
-        raise ValueError(
-            "is no generation run's row, with a source, a reference, text outputs and scores by metric"
-        )
+        raise ValueError("is no generation run's row, with a source, a reference, text outputs and scores by metric")
     replies = generations.best_and_worst(record, data)
     if task == "chat":
         prompt = record.get("messages", record["source"])

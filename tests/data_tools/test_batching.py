@@ -24,8 +24,8 @@ class Listed(list):
 def deal(examples, limit, ranks):
     step = np.arange(len(examples))
     shares = [batching.share_of_step(Listed(examples), step, limit, rank, ranks) for rank in range(ranks)]
-    passes = max(batching.count_passes(share, limit) for share in shares)
-    return [batching.into_passes(share, limit, passes) for share in shares]
+    passes = max(batching.count_micro_batches(share, limit) for share in shares)
+    return [batching.into_micro_batches(share, limit, passes) for share in shares]
 
 
 @given(EXAMPLES, st.none() | st.integers(1, 60), st.none() | st.integers(1, 9), st.booleans(), st.integers(1, 20))

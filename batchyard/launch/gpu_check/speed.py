@@ -81,7 +81,7 @@ def _check_estimate(run: Run, workload: Workload, device: torch.device) -> Findi
     """Compare the run's peak memory with the estimate for the micro-batch that it chose."""
     spec, choice = load_spec(run.spec_file), files.read_json(run.dir / "micro_batch.json")["choice"]
     shape, blocks, limit = model_shape(spec), list(_blocks(workload)), batching.MicroBatch(choice["tokens"])
-    passes = batching.into_passes(blocks, limit, batching.count_passes(blocks, limit))
+    passes = batching.into_micro_batches(blocks, limit, batching.count_micro_batches(blocks, limit))
     assert shape
     layout = memory_settings(spec, shape, workload.length, on_gpu=device.type == "cuda")
     layout = dataclasses.replace(layout, micro_batch=max(map(len, passes)), recompute=choice["recompute"])
