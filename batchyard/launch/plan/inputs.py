@@ -17,6 +17,7 @@ from batchyard.launch.plan.environment import side_pythons
 from batchyard.models import locate as model_files
 from batchyard.models.metric_inputs import locate_checkpoints
 from batchyard.models.pinning import pin
+from batchyard.runs.checkpoints import saved_checkpoints
 from batchyard.runs.folder import ENDS_LIKE_A_RUN, Root, Run
 from batchyard.runs.names import runs_named
 from batchyard.spec import keys
@@ -99,7 +100,7 @@ def find_run(name: str, root: Root, key: str = "model.name") -> str | None:
     Only `run:NAME` and names that end like an id's hash count, so that a Hub id is never mistaken for a run.
     """
     if (label := name.removeprefix(data_inputs.RUN_PREFIX)) != name:
-        found = [run.id for run in runs_named(root, label) if run.model_dir.is_dir() or run.checkpoints_dir.is_dir()]
+        found = [run.id for run in runs_named(root, label) if run.model_dir.is_dir() or saved_checkpoints(run)]
         if not (found := found or root.matching(label)):
             raise Refused(Problem(key, name, f"no run of this name has a model in {root.dir}", "See `status`."))
     elif "/" in name or not ENDS_LIKE_A_RUN.search(name):

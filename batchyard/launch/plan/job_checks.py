@@ -8,7 +8,9 @@ from batchyard.hpc_tech.secrets import telltale_values
 from batchyard.hpc_tech.storage import check_disk_space
 from batchyard.launch.job.policy import max_requeues
 from batchyard.launch.plan.jobs import Job, follow_up_depths
+from batchyard.launch.plan.planned import PlannedRun
 from batchyard.launch.snapshot import check_contents
+from batchyard.runs.checkpoints import saved_checkpoints
 from batchyard.slurm import commands, limits
 from batchyard.slurm.executor import test_submission
 from batchyard.spec.durations import to_text
@@ -44,8 +46,7 @@ def is_on_site(spec: PlannedSpec) -> bool:
 
 def check_totals(jobs: Sequence[Job]) -> Iterator[Problem]:
     spec, runs = jobs[0].spec, [run for job in jobs for run in job.runs]
-    sized = [(name, run.spec) for run in runs if (name := run.spec.action.disk) and not why_unusable(name)]
-    yield from check_disk_space(Path(spec.root), [import_function(name)(spec) for name, spec in sized])
+    yield from check_disk_space(Path(spec.root), list(map(_bytes_to_write, runs)))
     if spec.budget and (most := sum(job.cost_with_requeues for job in jobs)) > spec.budget:
         once, unit = sum(job.cost for job in jobs), spec.cluster.billing.unit
         reason = f"this can cost {most:,.6g} {unit} with {max_requeues(spec)} requeues a run, and {once:,.6g} with none"
@@ -57,6 +58,14 @@ def check_totals(jobs: Sequence[Job]) -> Iterator[Problem]:
     for snapshot in {job.snapshot.dir: job.snapshot for job in jobs}.values():
         yield from check_contents(snapshot.contents, snapshot.left_out, secrets)
     yield from _check_chains(jobs)
+
+
+def _bytes_to_write(planned: PlannedRun) -> int:
+    """Return the action's estimate of a run's disk space, less the checkpoints that a resumed run already has."""
+    if not (name := planned.spec.action.disk) or why_unusable(name):
+        return 0
+    saved = (path for folder in saved_checkpoints(planned.run).values() for path in folder.rglob("*") if path.is_file())
+    return max(0, import_function(name)(planned.spec) - sum(path.stat().st_size for path in saved))
 
 
 def _check_chains(jobs: Sequence[Job]) -> Iterator[Problem]:
