@@ -31,13 +31,14 @@ _SETTINGS = (
     "trainer.learning_rate", "trainer.lr_scheduler_type", "trainer.warmup_steps", "trainer.global_batch_size",
     "trainer.optim", "trainer.weight_decay", "trainer.seed", "data.max_length",
 )  # fmt: skip
-_ADAPTER_SETTINGS = ("peft.method", "peft.r", "peft.lora_alpha", "peft.lora_dropout", "peft.target_modules")
+_ADAPTER_SETTINGS = ("peft.r", "peft.lora_alpha", "peft.lora_dropout", "peft.target_modules")
 _RESULTS = ("examples", "tokens", "steps", "eval_loss_before", "eval_loss")
 _LIBRARIES = ("batchyard", "torch", "transformers", "peft")
 
 
 def card_of(subject: Subject, title: str, precision: str, tokenizer: Any) -> str:
     """Return the model card as Markdown, with the Hub's metadata at its top."""
+    stages = zip(subject.chain, [None, *(spec for _, spec in subject.chain[:-1])], strict=True)
     sections = [
         f"---\n{yaml.safe_dump(_metadata(subject), sort_keys=False, allow_unicode=True)}---",
         f"# {_text(title)}",
@@ -46,7 +47,7 @@ def card_of(subject: Subject, title: str, precision: str, tokenizer: Any) -> str
         _fenced("python", snippet_of(subject.last, tokenizer)),
         *_scores(subject),
         "## How it was made",
-        *(part for run, spec in subject.chain for part in _stage(run, spec)),
+        *(part for (run, spec), earlier in stages for part in _stage(run, spec, earlier)),
         "The commands name each file without its folder, and each earlier run by the id that it had.",
     ]
     return "\n\n".join(sections) + "\n"
@@ -160,19 +161,27 @@ def _test_sets(entries: Sequence[Entry], redact: Redactor) -> Iterator[str]:
             yield f"{part.name or '-'.join(part.languages) or 'Test set'}: {', '.join(filter(None, facts))}."
 
 
-def _stage(run: Run, spec: PlannedSpec | None) -> Iterator[str]:
+def _stage(run: Run, spec: PlannedSpec | None, earlier: PlannedSpec | None) -> Iterator[str]:
     """Yield one run's part of "How it was made": a heading, a table of facts, and its command."""
     if spec is None:
         yield from (f"### {_text(run.id)}", "This run's folder is gone.")
         return
     redact = Redactor(run, spec)
     yield f"### {_text(redact(f'{spec.name}: {run.id}' if spec.name else run.id))}"
-    facts = {name: columns.plain(value) for name, value in _facts(run, spec, redact) if value is not None}
+    facts = {name: columns.plain(value) for name, value in _facts(run, spec, earlier, redact) if value is not None}
     yield markdown_grid(Grid("", [Column("", list(facts))], [Column("", list(facts.values()))]))
     yield _fenced("sh", command_of(spec, redact))
 
 
-def _facts(run: Run, spec: PlannedSpec, redact: Redactor) -> Iterator[tuple[str, Any]]:
+def _adapter_keys(spec: PlannedSpec, earlier: PlannedSpec | None) -> tuple[str, ...]:
+    """Return the `peft` keys that had an effect. A run that trained an adapter further did not choose its shape."""
+    if spec.peft.method == "none":
+        return ()
+    took_adapter = "base" in spec.fingerprints or (earlier and earlier.action.trains and earlier.peft.method != "none")
+    return ("peft.method",) if took_adapter else ("peft.method", *_ADAPTER_SETTINGS)
+
+
+def _facts(run: Run, spec: PlannedSpec, earlier: PlannedSpec | None, redact: Redactor) -> Iterator[tuple[str, Any]]:
     """Yield the (label, value) rows of a run's table. The caller leaves out those whose value is None."""
     if spec.action.trains and "data" in spec.action.reads and not spec.data.random_examples:
         parts = Mixture(spec.data).parts.values()
@@ -181,7 +190,7 @@ def _facts(run: Run, spec: PlannedSpec, redact: Redactor) -> Iterator[tuple[str,
         yield "data", "; ".join(f"{name} ({kind})" for name, kind in zip(files, kinds, strict=True))
     metrics, tree = run.metrics(), spec.model_dump(mode="json")
     yield from ((columns.heading(name), columns.cell(name, metrics)) for name in _RESULTS if name in metrics)
-    for key in (*_SETTINGS, *_ADAPTER_SETTINGS * (spec.peft.method != "none")):
+    for key in (*_SETTINGS, *_adapter_keys(spec, earlier)):
         yield key, None if spec.action.ignores(key.partition(".")[0]) or not spec.action.trains else keys.get(tree, key)
     spent, placement = cost.spent(run, spec), spec.placement
     count = placement.nodes * placement.gpus_per_node if had_gpu(run, spec) else placement.ranks

@@ -80,6 +80,16 @@ def test_an_adapter_translates_by_its_card_with_the_root_and_the_base_gone(user,
     assert [translate(row["source"]) for row in rows] == [row["hypothesis"] for row in rows]
 
 
+@pytest.mark.slow
+def test_an_adapter_that_was_trained_further_has_its_own_rank_on_the_card(user, cli, run_here):
+    format_1.copy_project(user)
+    format_1.as_if_never_moved(user)
+    run = run_here(*TUNING, "peft=lora", f"model.name={format_1.FINISHED}")
+    cli("export", run.name, "made")
+    card = (user.cwd / "made/README.md").read_text()
+    assert re.findall(r"\| peft.r \| (\d+)", card) == ["2"] and card.count("| peft.method | lora |") == 2
+
+
 @pytest.mark.slowest
 def test_the_snippet_needs_neither_batchyard_nor_peft(user, cli, run_here, evaluate, tiny_model):
     run = run_here(*TUNING, "peft=lora", f"model.name={tiny_model}")
