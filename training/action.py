@@ -54,7 +54,10 @@ def train(spec: PlannedSpec, context: Context) -> dict[str, Any]:
 def train_with(
     make_trainer: Callable[..., RunTrainer], spec: PlannedSpec, context: Context, device: torch.device
 ) -> dict[str, Any]:
-    """Tokenize, train, validate and save on connected ranks. `make_trainer` takes `RunTrainer`'s arguments."""
+    """Tokenize, train, validate and save, once the ranks are connected.
+
+    `make_trainer` takes the arguments of `RunTrainer`.
+    """
     precision = devices.resolve_precision(spec.model.precision, device)
     source = ModelSource(spec).open()
     data = _random_data(source) if spec.data.random_examples else _tokenized_data(source, context)
@@ -67,7 +70,7 @@ def train_with(
     if checkpoint is None and spec.first_step:
         checkpoint = checkpoints.of_another_run(parent_checkpoint(spec))
     with resharding.readable_here(checkpoint, spec, context) as (resume_dir, universal):
-        # Before the model: under ZeRO-3 the arguments make `from_pretrained` partition the weights as they load.
+        # These come before the model: under ZeRO-3 they make `from_pretrained` partition the weights as they load.
         arguments = training_arguments(
             spec, device, precision, checkpoints.staging_dir, recompute=choice.recompute, universal=universal
         )
@@ -103,7 +106,7 @@ def train_with(
 
 
 def _last_tokens_by_source(spec: PlannedSpec, tokenizer: Any) -> set[int]:
-    """Give the token that each source's replies end with. A sample of the examples may miss a small source."""
+    """Return the token that each source's replies end with. A sample of the examples may miss a small source."""
     encoder = Encoder(tokenizer, spec.prompt, spec.data, format_version=spec.format_version)
     turns = (("user", "a"), ("assistant", "b"))
     names = [name for name, renderer in encoder.renderers.items() if renderer.task != "text"]
@@ -113,7 +116,7 @@ def _last_tokens_by_source(spec: PlannedSpec, tokenizer: Any) -> set[int]:
             for _, one in encoder.encode(Example("a", "b", False, turns, origin=name) for name in names)
         }
     except RunError:
-        # The template wants more than these turns.
+        # The chat template refuses a conversation of only these two turns.
         return set()
 
 
@@ -130,7 +133,7 @@ def _tokenized_data(source: ModelSource, context: Context) -> _Data:
     mean_length = manifest["tokens"] / manifest["examples"]
     trained, held_out = cache.examples()
     scored = {"eval_tokens": int(held_out.lengths(np.arange(len(held_out))).sum())} if held_out else {}
-    # A block of running text ends anywhere.
+    # A block of running text is cut anywhere, so its last token is no end token.
     last = set() if source.spec.data.task == "text" else trained.last_tokens()
     last |= _last_tokens_by_source(source.spec, tokenizer)
     ends = sorted((special_tokens(tokenizer).keys() & last) - {tokenizer.bos_token_id})

@@ -24,7 +24,7 @@ def training_arguments(
     options.setdefault("run_name", spec.name or output_dir.parents[1].name)
     options.setdefault("eval_strategy", "steps" if trainer.eval_steps else "no")
     if trainer.save_strategy == "steps" and trainer.save_steps is None:
-        # Recovery then saves by the clock alone.
+        # `Recovery` then saves only by time.
         options["save_steps"] = sys.maxsize
     options |= {
         "output_dir": str(output_dir),
@@ -51,7 +51,7 @@ def training_arguments(
 def _deepspeed_config(spec: PlannedSpec, device: torch.device, universal: bool) -> dict[str, Any] | None:
     if spec.deepspeed.config is None:
         return None
-    # A config that is silent on these must still follow the spec.
+    # A config that leaves these out must still follow the spec.
     defaults = {
         "train_micro_batch_size_per_gpu": "auto",
         "gradient_accumulation_steps": "auto",
@@ -61,8 +61,8 @@ def _deepspeed_config(spec: PlannedSpec, device: torch.device, universal: bool) 
         # Offloading uses the trainer's optimizer: DeepSpeed's own takes minutes to compile, on every new node type.
         "zero_force_ds_cpu_optimizer": False,
     }
-    # A step's passes are summed in fp32. Not with offloading, where the sums would stay on the GPU, nor under ZeRO-1,
-    # where this would bring another optimizer, with checkpoints of its own.
+    # Accumulate gradients in fp32. Not with offloading, where the sums would stay on the GPU, nor under ZeRO-1, where
+    # DeepSpeed would switch to another optimizer with another checkpoint format.
     if spec.deepspeed.stage >= 2 and not spec.deepspeed.offloads("optimizer"):
         defaults["data_types"] = {"grad_accum_dtype": "fp32"}
     if kind := keys.get(spec.deepspeed.config, "optimizer.type"):

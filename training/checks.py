@@ -1,4 +1,4 @@
-"""What can be known about a training run before it starts."""
+"""Check a training run's spec before it is queued."""
 
 import math
 import re
@@ -23,7 +23,7 @@ from batchyard.training.cooldown import check_cooldown
 from batchyard.training.deepspeed_checks import check_deepspeed
 from batchyard.training.memory_checks import check_memory
 
-# Beyond this many, a budget was probably meant for a larger corpus.
+# Beyond this many epochs, `trainer.max_tokens` was probably meant for a larger corpus.
 _MOST_USEFUL_EPOCHS = 5
 _DECAYS = ("linear", "cosine", "1-sqrt")
 _WSD_KEYS = ("num_decay_steps", "num_stable_steps", "warmup_type", "decay_type", "min_lr_ratio", "num_cycles")

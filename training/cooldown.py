@@ -1,4 +1,4 @@
-"""A cooldown's place in its data, and what can be known of it before the queue. It imports no torch."""
+"""Find where a cooldown continues in its data, and check it before the queue. This module imports no torch."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,11 +14,12 @@ from batchyard.spec import keys
 from batchyard.spec.errors import Problem
 from batchyard.spec.spec import PlannedSpec
 
-# The schedules whose rate is above zero after their last step, as are those that are given a lowest rate.
+# These schedules end with a learning rate above zero. So does any that is given a `min_lr_ratio`.
 _NEVER_ZERO = ("constant", "constant_with_warmup", "inverse_sqrt", "cosine_with_min_lr", "cosine_warmup_with_min_lr")
 
 
 def parent_checkpoint(spec: PlannedSpec) -> Path:
+    """Return the folder of the checkpoint that a cooldown branches from."""
     return Root(Path(spec.root)).run(spec.model.run_name).model_at(spec.model.step)
 
 
@@ -35,7 +36,7 @@ def _parent(spec: PlannedSpec) -> PlannedSpec | None:
 
 
 def _order_of_examples(spec: PlannedSpec) -> tuple[Any, ...]:
-    """Give all that decides which examples make each step."""
+    """Return the settings that decide which examples make each step."""
     trainer, prompt = spec.trainer, spec.prompt.model_dump(exclude={"name", "language", "examples"})
     seed = trainer.seed if trainer.data_seed is None else trainer.data_seed
     data = spec.format_version, spec.fingerprints.get("data"), without_places(spec.data)

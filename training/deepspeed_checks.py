@@ -1,4 +1,4 @@
-"""Refuse DeepSpeed settings that cannot run, or that would overrule the spec in silence."""
+"""Refuse DeepSpeed settings that cannot run, or that would silently override the spec."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,9 +9,9 @@ from batchyard.spec import keys
 from batchyard.spec.errors import Problem
 from batchyard.spec.spec import PlannedSpec
 
-# DeepSpeed's schedulers, by the name of the same shape in Transformers.
+# Each of DeepSpeed's schedulers, and Transformers' name for the same schedule.
 _SCHEDULES = {"WarmupLR": "constant_with_warmup", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
-# These give several ranks the same examples.
+# These settings need several ranks to get the same examples.
 _MODEL_PARALLEL = ("tensor_parallel.autotp_size", "tensor_parallel.tp.tp_size", "sequence_parallel_size")
 
 
@@ -49,7 +49,7 @@ def _check_stage(spec: PlannedSpec) -> Iterator[Problem]:
 
 
 def _check_repeated_values(spec: PlannedSpec) -> Iterator[Problem]:
-    """DeepSpeed's JSON may repeat a value of the spec, and must then agree with it."""
+    """Refuse a value in DeepSpeed's JSON that disagrees with the same setting in the spec."""
     deepspeed, trainer = spec.deepspeed, spec.trainer
     micro = trainer.per_device_train_batch_size or 1
     owned = {
@@ -71,7 +71,7 @@ def _check_repeated_values(spec: PlannedSpec) -> Iterator[Problem]:
 
 
 def _check_scheduler(spec: PlannedSpec) -> Iterator[Problem]:
-    """The JSON's scheduler takes the place of the trainer's, so it must be the one that the spec describes."""
+    """Refuse a scheduler in DeepSpeed's JSON that differs from the trainer's, which it would replace."""
     trainer, kind = spec.trainer, keys.get(spec.deepspeed.config, "scheduler.type")
     without = "Take the scheduler out of the JSON"
     if (same := _SCHEDULES.get(str(kind))) != trainer.lr_scheduler_type or trainer.lr_scheduler_kwargs:

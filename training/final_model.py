@@ -1,4 +1,4 @@
-"""Save a trained model for those who will use it, and make it the run's."""
+"""Save a trained model for inference, and move it to the run's `model/` folder."""
 
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from batchyard.runs.folder import Run
 
 def save_for_use(trainer: Any, folder: Path) -> None:
     """Save the model without what only training needs. All ranks call this together."""
-    # Trainer turns the cache off for training, and would save that for everyone who generates with the model.
+    # Trainer turns the KV cache off for training, and would save that for everyone who generates with the model.
     config: Any = getattr(trainer.model, "config", None)
     if is_off := getattr(config, "use_cache", None) is False:
         config.use_cache = True
@@ -22,7 +22,7 @@ def save_for_use(trainer: Any, folder: Path) -> None:
 
 
 def put_in_place(unfinished: Path, run: Run) -> None:
-    """Move a whole model to `model/`, on one rank."""
+    """Move a completely saved model to `model/`. Only one rank calls this."""
     record_maker(unfinished, run)
     files.remove_folder(run.model_dir)
     unfinished.rename(run.model_dir)

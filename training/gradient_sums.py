@@ -1,4 +1,4 @@
-"""Sum a step's gradients on each rank, so that ZeRO-2 sends them once a step and not after every pass."""
+"""Accumulate gradients on each rank, so that ZeRO-2 reduces them once a step and not after every micro-batch."""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,11 +9,11 @@ import torch
 
 @contextlib.contextmanager
 def summed_locally(engine: Any) -> Iterator[None]:
-    """Sum the gradients of the passes inside in fp32, and then reduce them and take the optimizer's step."""
+    """Sum the gradients of this block's micro-batches in fp32, then reduce them and take the optimizer's step."""
     sums: dict[torch.Tensor, torch.Tensor] = {}
 
     def add(weight: Any) -> None:
-        # Left on the weight, it would be summed in 16 bits.
+        # A gradient that is left on the weight would be summed in 16 bits.
         sums[weight] = sums[weight].add_(weight.grad) if weight in sums else weight.grad.float()
         weight.grad = None
 
@@ -26,7 +26,7 @@ def summed_locally(engine: Any) -> Iterator[None]:
             for weight in list(sums):
                 weight.grad = sums.pop(weight).to(weight.dtype)
         except BaseException:
-            # DeepSpeed reduces what is left on the way out, which no other rank would join.
+            # On exit DeepSpeed reduces any gradients that are left, and would wait for the other ranks forever.
             engine.zero_grad()
             raise
     engine.set_gradient_accumulation_boundary(True)

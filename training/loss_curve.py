@@ -1,4 +1,4 @@
-"""Tell a lasting rise of the loss from noise. It imports no torch.
+"""Distinguish a lasting rise of the loss from noise. This module imports no torch.
 
 Losses are compared with the best level that the run has had, since a running mean would follow a slow rise up.
 That level is the highest loss of the best 20 steps in a row, which allows for the noise of small batches and mixtures.
@@ -10,11 +10,11 @@ from collections import deque
 from dataclasses import dataclass
 
 _WINDOW = 20
-# So few steps say little about the noise, so until then the level is taken to be no lower than a usual one.
+# The first steps say little about the noise, so during them the level is at least that of a usual loss.
 _OPENING_STEPS, _USUAL_LEVEL = 10, 4.0
 _LEAST_LASTING, _MOST_LASTING = 8, 50
 _STEPS_OF_AN_EXPLOSION = 3
-# Each is a factor and a margin. The margin keeps a loss near zero, as DPO's, from doubling by chance.
+# Each threshold is a factor and a margin. The margin is for a loss near zero, such as DPO's, which doubles by chance.
 _HIGH, _DIVERGED, _EXPLODED = (1.25, 0.5), (1.5, 1.0), (10.0, 20.0)
 
 
@@ -25,7 +25,7 @@ class Rise:
     level: float
     first_step: int
     last_step: int
-    # Its latest losses, up to its last high one.
+    # The most recent of its high losses.
     losses: deque[float]
     # The highest that their median has been.
     height: float = -math.inf
@@ -41,7 +41,10 @@ class Rise:
 
 
 class LossCurve:
-    """Takes a run's losses in order. `rise` is the one that is going on, and `reported` the last that has lasted."""
+    """Finds rises in a run's losses, which are added in order.
+
+    `rise` is the one that is going on now, and `reported` is the latest that lasted long enough for a warning.
+    """
 
     def __init__(self, steps: int, last_step: int) -> None:
         """A rise must last for a twentieth of the run's `steps`, within limits, and a divergence twice as long."""
@@ -59,7 +62,7 @@ class LossCurve:
             self._add_high(step, loss)
         elif (rise := self.rise) and (not rise.is_lasting or step - rise.last_step >= self._lasting):
             if len(self._window) < _OPENING_STEPS and not rise.is_lasting:
-                # It was noise, and so the first step was a low one.
+                # The rise was noise, so the first loss was unusually low and made a poor level.
                 self._level = statistics.median_low(rise.losses)
             rise.has_ended, rise.has_diverged, self.rise = True, False, None
         self._window.append(loss)

@@ -13,7 +13,7 @@ from batchyard.training.loss_curve import LossCurve
 
 
 class LossWatch(TrainerCallback):
-    """Follows the rows that the run logs. All ranks log the same losses, and so come to a verdict at the same step."""
+    """Watches the logged losses. All ranks log the same ones, so they reach a verdict at the same step."""
 
     def __init__(self, spec: PlannedSpec, checkpoints: Checkpoints) -> None:
         self._spec, self._checkpoints, self._context = spec, checkpoints, checkpoints.context
@@ -22,14 +22,14 @@ class LossWatch(TrainerCallback):
         self._verdict: tuple[int, bool, bool] | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """Take up the state that the last attempt had, from the losses in `metrics.jsonl`."""
+        """Restore the last attempt's state by replaying the losses in `metrics.jsonl`."""
         self._curve = LossCurve(state.max_steps - self._spec.first_step, state.max_steps)
         if self._context.rank == 0:
             for row in files.JsonLines(self._context.run.metrics_file):
                 self._add(row)
         self._curve = self._context.peers.gather(self._curve)[0]
         self._context.on_log = self._on_row
-        # A rise in steps that are run again may not come back.
+        # The last attempt may have warned about steps that are now run again, where the loss may not rise.
         self._context.withdraw_warning("loss")
         self._publish()
 
@@ -43,7 +43,7 @@ class LossWatch(TrainerCallback):
 
     def _publish(self) -> None:
         rise, reported = self._curve.rise, self._curve.reported
-        # A step's loss is that of the weights which the step before it left.
+        # Step N's loss is computed with the weights of checkpoint N - 1, so the last good one is N - 2.
         self._checkpoints.good_until = rise.first_step - 2 if rise else None
         if reported and str(reported) != self._said:
             good_until = None if reported.has_ended else self._checkpoints.good_until

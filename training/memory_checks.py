@@ -1,4 +1,4 @@
-"""Does a training run fit its devices and its disk?"""
+"""Check that a training run fits in its devices' memory, and estimate the disk space that it needs."""
 
 import bisect
 import dataclasses
@@ -27,7 +27,7 @@ _LENGTH_STEP = 64
 
 
 def memory_settings(spec: PlannedSpec, shape: ModelShape, length: int, *, on_gpu: bool) -> MemorySettings:
-    """What the spec leaves to the worker's choice is taken at its smallest."""
+    """Return the settings that decide a run's memory. Those left to the worker get their most frugal value."""
     trainer, deepspeed, ranks = spec.trainer, spec.deepspeed, spec.placement.ranks
     bucket = deepspeed.zero.get("reduce_bucket_size", DEFAULT_BUCKET_SIZE)
     summed_in = ((deepspeed.config or {}).get("data_types") or {}).get("grad_accum_dtype")
@@ -83,7 +83,10 @@ def check_memory(spec: PlannedSpec, lengths: Lengths) -> Iterator[Problem]:
 def _setting_that_fits(
     shape: ModelShape, settings: MemorySettings, fits: Callable[[MemorySettings], bool], *, on_gpu: bool
 ) -> str:
-    """The first that fits, from those that cost the least speed to those that change what is trained."""
+    """Return advice that names the first overrides with which the run fits.
+
+    Those that cost the least speed are tried first, and those that change what is trained last.
+    """
     lora = {"adapter_parameters": settings.adapter_parameters or adapter_parameters(shape, PeftSpec())}
     offload = {"offload_optimizer": True, "offload_parameters": False}
     on_device = dict.fromkeys(offload, False)
@@ -114,7 +117,7 @@ def _setting_that_fits(
 
 
 def disk_bytes(spec: PlannedSpec) -> int:
-    """The kept checkpoints, one more being written, and the final model."""
+    """Estimate the bytes of the kept checkpoints, one more that is being written, and the final model."""
     shape, trainer = model_shape(spec), spec.trainer
     if shape is None or (spec.learns_noise and trainer.save_strategy == "no"):
         return 0

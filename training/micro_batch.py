@@ -1,4 +1,4 @@
-"""Choose a micro-batch's tokens from the device's memory, and keep that choice from one attempt to the next."""
+"""Choose the micro-batch size from the device's memory, and keep that choice from one attempt to the next."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -15,33 +15,36 @@ from batchyard.runs.out_of_memory import is_out_of_memory
 from batchyard.spec.memo import forget
 from batchyard.training.memory_checks import memory_settings
 
-# Beyond these a pass is no faster a token, and below the second a GPU idles.
+# A larger micro-batch is no faster per token.
 _MOST_TOKENS = {"cpu": 768, "cuda": 16384}
+# With a smaller one, a GPU idles.
 _LEAST_TOKENS_ON_GPU = 1024
-# Sending gradients once a step is worth smaller passes, down to this size.
+# Sending gradients once a step is worth smaller micro-batches, down to this size.
 _LEAST_TOKENS_BESIDE_SUMS = 4096
-# The estimate counts tensors alone. The allocator, CUDA and NCCL need room as well.
+# The estimate counts tensors alone. The allocator, CUDA and NCCL need memory as well.
 _USABLE_SHARE = 0.75
 
 
 @dataclass(frozen=True)
 class Choice:
-    # None where the user counts a micro-batch in examples.
+    """The micro-batch size and the ways of saving memory that a run trains with."""
+    # The most tokens in a micro-batch, or None where the user limits its examples instead.
     tokens: int | None
+    # Whether activation checkpointing is on.
     recompute: bool
-    # Whether ZeRO-2's ranks keep a step's gradients until its last pass.
+    # Whether ZeRO-2's ranks keep a step's gradients until its last micro-batch.
     sums_locally: bool = False
 
 
 def settle_micro_batch(
     source: ModelSource, context: Context, device: torch.device, longest: int, mean: float
 ) -> Choice:
-    """`longest` and `mean` are the examples' lengths."""
+    """Return the same choice on all ranks, for examples whose lengths in tokens are `longest` and `mean`."""
     if device.type == "cuda":
         capacity = torch.cuda.get_device_properties(device).total_memory
     else:
         capacity = psutil.virtual_memory().total // source.spec.placement.ranks_per_node
-    # All ranks must deal alike, also where their devices differ.
+    # All ranks must split a step in the same way, also where their devices differ.
     capacity = min(context.peers.gather(capacity))
     choice = _settle(source, context, device.type, capacity, longest, mean) if context.rank == 0 else None
     return context.peers.gather(choice)[0]
@@ -51,7 +54,7 @@ def _settle(source: ModelSource, context: Context, kind: str, capacity: int, lon
     trainer, path = source.spec.trainer, context.run_dir / "micro_batch.json"
     machine = {"ranks": context.world_size, "memory_gib": round(capacity / 2**30)}
     asked = [trainer.micro_batch_tokens, trainer.per_device_train_batch_size, trainer.activation_checkpointing]
-    # `resume` may change what is asked, and the earlier choice and its fate then say nothing.
+    # `resume` may change these keys. The earlier choice, and whether it ran out of memory, then no longer apply.
     record = files.read_json(path) or {}
     record = record if record.get("asked") == asked else {}
     is_same = record.get("machine") == machine
@@ -71,7 +74,11 @@ def _settle(source: ModelSource, context: Context, kind: str, capacity: int, lon
 
 
 def _smaller(choice: Choice, share: float, longest: int, *, may_recompute: bool) -> Choice:
-    """Half of what a pass really held, which a rank's share of a step may have kept far below the limit."""
+    """Return a choice that needs less memory, after `choice` ran out of it.
+
+    It halves the tokens that a micro-batch really held. A rank's `share` of a step may have kept those far below the
+    limit.
+    """
     tokens = choice.tokens and max(longest, int(min(choice.tokens, share)) // 2)
     return Choice(tokens, choice.recompute or (may_recompute and tokens in (None, longest)))
 

@@ -1,4 +1,4 @@
-"""Make the model that a run trains: which of its weights learn, and in which precision."""
+"""Load the model that a run trains, and set which of its weights learn and in which precision."""
 
 import re
 import warnings
@@ -34,7 +34,7 @@ def trainable_model(source: ModelSource, device: torch.device, precision: str) -
     if is_quantized(model) and not is_adapted:
         # Trainer refuses a quantized model with no adapter. What is not quantized can be trained all the same.
         model.is_quantized = False
-    # They would get no gradients, and DDP would wait for them.
+    # Parts such as a vision tower would get no gradients, and DDP would wait for them.
     for part in parts_beside_text(model).values():
         part.requires_grad_(False)
     for weight in model.parameters():
@@ -44,7 +44,7 @@ def trainable_model(source: ModelSource, device: torch.device, precision: str) -
 
 
 def stop_where_replies_end(model: Any, tokens: Sequence[int]) -> None:
-    """Have the saved model stop at the tokens that it is taught to end with, whoever generates with it."""
+    """Add the tokens that replies end with to the model's end tokens, so that generation stops there in any tool."""
     own = model.generation_config.eos_token_id
     own = own if isinstance(own, list) else [] if own is None else [own]
     if new := [token for token in tokens if token not in own]:
@@ -54,11 +54,11 @@ def stop_where_replies_end(model: Any, tokens: Sequence[int]) -> None:
 def _with_new_adapter(model: Any, spec: PlannedSpec) -> Any:
     import peft
 
-    # Again, because loading draws random numbers under some layouts and not under others.
+    # Seed again, because loading draws random numbers under some layouts and not under others.
     transformers.set_seed(spec.trainer.seed)
     options = spec.peft.model_dump(exclude={"method"}, exclude_none=True)
     if parts := parts_beside_text(model):
-        # PEFT takes a list of names' ends or one pattern for whole names, and only a pattern can hold both.
+        # PEFT takes a list of suffixes or one pattern for whole names, and only a pattern can hold both.
         own = spec.peft.exclude_modules or []
         patterns = [own] if isinstance(own, str) else [rf"(.*\.)?{re.escape(end)}" for end in own]
         options["exclude_modules"] = "|".join([*patterns, *(rf"{re.escape(name)}(\..*)?" for name in parts)])

@@ -1,4 +1,4 @@
-"""The `prepare` action: work that needs no GPU hours."""
+"""The `prepare` action: tokenize data, merge an adapter or quantize a model, without using GPU hours."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -46,7 +46,7 @@ def _save_model(source: ModelSource, context: Context) -> dict[str, Any]:
 
     context.begin("loading the model")
     spec, device = source.spec, devices.connect(source.spec, context)
-    # fp32 for a merge, since 16 bits would round a small update away. That may not fit a GPU.
+    # Merge in fp32, since 16 bits would round a small update away, and on the CPU, since that may not fit a GPU.
     model = load_model(source, torch.device("cpu"), torch.float32 if source.base else "auto", quantization=None)
     if source.base:
         model = merged(model)

@@ -1,4 +1,4 @@
-"""What `action=prepare` makes, and whether a training run has it done first."""
+"""The `prepare` keys: what `action=prepare` makes, and whether a training run tokenizes in a job of its own."""
 
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ _READS_TOKENS = ("batchyard.training.action:train", "batchyard.training.preferen
 
 
 class PrepareSpec(Settings):
-    """With `merge` or `quantize` it saves a model; otherwise it tokenizes."""
+    """With `merge` or `quantize`, `action=prepare` saves a model. Otherwise it tokenizes the data."""
 
     OUTSIDE_ID = ("ahead", "account", "partition", "qos", "cpus", "time")
 
@@ -24,15 +24,15 @@ class PrepareSpec(Settings):
     ahead: bool | None = None
     """Tokenize in a job with no GPU, which the training job waits for. Unset, it is on for over 200 MB of data."""
     account: Text | None = None
-    """That job's, where it differs."""
+    """The account of the tokenizing job, if it is not `cluster.account`."""
     partition: Text | None = None
-    """That job's. Unset, it is the site's partition without GPUs, if its profile has one."""
+    """The partition of the tokenizing job. Unset, it is the site's partition without GPUs, if its profile has one."""
     qos: Text | None = None
-    """That job's."""
+    """The QoS of the tokenizing job."""
     cpus: Count = 4
-    """That job's cores."""
+    """The number of cores of the tokenizing job."""
     time: Duration = "1h"
-    """That job's limit."""
+    """The time limit of the tokenizing job."""
 
     @property
     def saves_model(self) -> bool:
@@ -45,7 +45,10 @@ class PrepareSpec(Settings):
         return self.saves_model
 
     def run_ahead(self, spec: PlannedSpec) -> dict[str, Any] | None:
-        """Give the run that tokenizes. It has only what decides the tokens, so a sweep's points share it."""
+        """Return the config of the run that tokenizes ahead of `spec`, or None if there is to be none.
+
+        It holds only what decides the tokens, so that the runs of a sweep share it.
+        """
         if spec.cluster.scheduler == "local" or spec.rehearse or self in spec.own_sections:
             return None
         if not (_is_worth_a_job(spec) if self.ahead is None else self.ahead):
@@ -63,7 +66,7 @@ class PrepareSpec(Settings):
 
 
 def _is_worth_a_job(spec: PlannedSpec) -> bool:
-    """Whether GPUs would wait while a corpus is tokenized of which the checks saw only a sample."""
+    """Return whether GPUs would sit idle while a large corpus is tokenized."""
     if spec.action.run not in _READS_TOKENS or not spec.placement.gpus_per_node or "data" not in spec.fingerprints:
         return False
     from batchyard.data_tools.sizes import is_large

@@ -1,4 +1,4 @@
-"""Each step's row in `metrics.jsonl`, and the run's speed worked out from those rows."""
+"""Write each step's row to `metrics.jsonl`, and compute the run's speed from those rows."""
 
 import math
 import time
@@ -14,7 +14,7 @@ from batchyard.runs.rates import rates_of, steps_on
 from batchyard.spec.errors import RunError
 from batchyard.training.trainer import StepTrainer
 
-# Reading a value from a GPU waits for all its queued work, so rows wait there at least this long.
+# Reading a value from a GPU waits for all its queued work, so on a GPU rows are written at most this often.
 _GPU_WRITE_SECONDS = 5
 
 
@@ -26,7 +26,7 @@ class Recorder:
         self._parameters = parameter_counts(trainer.model)
 
     def _now(self) -> Any:
-        """On a GPU, the moment at which it gets to this point, which the host need not wait for."""
+        """Return the current time, or on a GPU a CUDA event, which marks the time without making the host wait."""
         if self._device.type != "cuda":
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)
@@ -37,7 +37,7 @@ class Recorder:
         self._step_began = self._now()
 
     def end_step(self, step: int, **values: Any) -> dict[str, Any]:
-        """The row, to which more can be added until it is written."""
+        """Queue the step's row and return it. More values can be added to it until it is written."""
         row = values | {"tokens": self._trainer.step_tokens, "tflop": self._trainer.step_operations / 1e12}
         if step == self._trainer.spec.first_step + 1:
             row["time_to_first_step_s"] = devices.seconds_since_start(self._device)
@@ -65,7 +65,10 @@ class Recorder:
         self._written_at = time.monotonic()
 
     def _tell_trackers(self, step: int, values: dict[str, float]) -> None:
-        """Not through `Trainer.log`, whose history would grow every checkpoint, and which knows only the last step."""
+        """Send a step's values to the trackers.
+
+        `Trainer.log` would add them to a history that every checkpoint stores, and can only log the latest step.
+        """
         trainer = self._trainer
         latest, trainer.state.global_step = trainer.state.global_step, step
         trainer.callback_handler.on_log(trainer.args, trainer.state, trainer.control, values)
@@ -81,7 +84,7 @@ class Recorder:
                 )
 
     def summary(self) -> dict[str, Any]:
-        """Speed leaves out the first step, which warms up, and the time spent on validating and saving."""
+        """Return the run's last loss, size and speed. The speed leaves out the first step, validating and saving."""
         rows = files.read_json_lines(self._context.run.metrics_file) if self._context.rank == 0 else []
         if not rows:
             return {}

@@ -1,4 +1,4 @@
-"""Saving, stopping and going on, for any Transformers trainer: ours, TRL's, or one in a user's script."""
+"""Save, stop and resume any Transformers trainer: ours, TRL's, or one in a user's script."""
 
 import contextlib
 import functools
@@ -17,14 +17,17 @@ from batchyard.spec.spec import PlannedSpec
 from batchyard.training.loss_watch import LossWatch
 from batchyard.training.saving import Saver
 
-# A slow shared file system, assumed until a save has been timed.
+# The speed of a slow shared file system, which is assumed until a save has been timed.
 _ASSUMED_BYTES_PER_SECOND = 300e6
 _CHECKPOINT_BYTES_PER_PARAMETER = 16
 
 
 @contextlib.contextmanager
 def attached(trainer: Any, callback: TrainerCallback, **wrappers: Callable[..., Any]) -> Iterator[None]:
-    """Give a trainer a callback, and wrap its methods of these names. A wrapper gets the method first."""
+    """Add a callback to a trainer and wrap the named methods, for this block.
+
+    Each wrapper gets the original method as its first argument.
+    """
     if missing := [name for name in wrappers if not hasattr(trainer, name)]:
         raise RunError(f"this Transformers has no Trainer.{missing[0]}. Use the version that batchyard installs.")
     own = {name: vars(trainer)[name] for name in wrappers.keys() & vars(trainer).keys()}
@@ -53,7 +56,7 @@ class Recovery(TrainerCallback):
         validation_seconds: Callable[[], float],
         in_background: bool = False,
     ) -> None:
-        """`in_background` is for a trainer that writes its files through `saver`."""
+        """Set `in_background` only for a trainer that writes its files through `saver`."""
         self._trainer, self._spec, self._checkpoints, self._context = trainer, spec, checkpoints, checkpoints.context
         self._before_saving, self._validation_seconds = before_saving, validation_seconds
         self._in_background = in_background
@@ -64,8 +67,8 @@ class Recovery(TrainerCallback):
         self._has_epoch_ended = self._is_stopping = self._had_finished = False
 
     def train(self, resume_from: str | None, **options: Any) -> Any:
-        """Train to the end. Told to stop, it saves and raises `Interrupted`; if the loss diverges, a `RunError`."""
-        # A callback cannot resume or save, so these are all the private methods that recovery rests on.
+        """Train to the end, or save and raise: `Interrupted` if told to stop, `RunError` if the loss diverges."""
+        # A callback cannot resume or save, so these private methods are wrapped. Recovery relies on no others.
         wrappers: dict[str, Callable[..., Any]] = {
             "_run_epoch": self._run_epoch,
             "_maybe_log_save_evaluate": self._end_step,
@@ -95,19 +98,19 @@ class Recovery(TrainerCallback):
         self._has_epoch_ended = True
 
     def _run_epoch(self, run: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        # Resumed from its last step, or from where it stopped early, Trainer would go on.
+        # Trainer would keep training when it is resumed from its last step, or from where it stopped early.
         if self._had_finished:
             self._trainer.control.should_training_stop = True
         else:
             run(*args, **kwargs)
 
     def _end_step(self, log_save_evaluate: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """Trainer calls this after each step, and again at the end of an epoch."""
+        """Log and validate, then save or stop if due. Trainer calls this after each step and again after an epoch."""
         state, control = self._trainer.state, self._trainer.control
         is_last_call, self._has_epoch_ended = self._has_epoch_ended, False
         ends_epoch = control.should_training_stop or control.should_epoch_stop or float(state.epoch).is_integer()
         if ends_epoch and not is_last_call:
-            # A run that resumed from before the epoch's validation would leave that out.
+            # Put off saving until the second call, or a resumed run would skip the epoch's validation.
             is_due, control.should_save = control.should_save, False
             log_save_evaluate(*args, **kwargs)
             control.should_save = is_due
@@ -142,7 +145,7 @@ class Recovery(TrainerCallback):
         if self._checkpoints.stays(self._trainer.state.global_step):
             return True
         overdue = time.monotonic() - self._saved_at >= to_seconds(self._spec.recovery.save_every)
-        # The last step too, so that a kill during what follows the training loses nothing.
+        # The last step is saved too, so that a kill during what follows the training loses nothing.
         is_due = overdue or self._trainer.control.should_training_stop
         return self._trainer.args.save_strategy != "no" and self._context.peers.any(is_due)
 
@@ -158,7 +161,7 @@ class Recovery(TrainerCallback):
         self._saved_step, self._saved_at = step, time.monotonic()
 
     def _point_at_best(self, unfinished: Path) -> None:
-        """Have the state name the best checkpoint by the place that it is about to get."""
+        """If this checkpoint is the best, record its final path in the trainer's state, not its staging path."""
         state = self._trainer.state
         if state.best_global_step == state.global_step:
             state.best_model_checkpoint = str(self._checkpoints.dir / unfinished.name)

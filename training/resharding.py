@@ -20,7 +20,10 @@ from batchyard.spec.spec import PlannedSpec
 def readable_here(
     checkpoint: Checkpoint | None, spec: PlannedSpec, context: Context
 ) -> Iterator[tuple[str | None, bool]]:
-    """The folder to resume from, and whether it is universal. The checkpoint itself is never changed."""
+    """Yield the folder to resume from, and whether it is in DeepSpeed's universal format.
+
+    A ZeRO checkpoint of another number of ranks is converted into a temporary folder, and is itself never changed.
+    """
     if checkpoint is None or checkpoint.world_size == context.world_size or spec.deepspeed.stage == 0:
         yield str(checkpoint.dir) if checkpoint else None, False
         return
@@ -53,7 +56,10 @@ def _convert(source: Path, target: Path) -> None:
 
 
 def repair_optimizer(engine: Any, weight_decays: list[float]) -> None:
-    """ZeRO-3's universal loader gives every parameter group the first one's settings, and its very step tensor."""
+    """Give each parameter group its own weight decay and step counter again.
+
+    ZeRO-3's universal loader gives every group the first one's settings, and makes them share its step tensor.
+    """
     optimizer = getattr(engine.optimizer, "optimizer", engine.optimizer)
     for group, weight_decay in zip(optimizer.param_groups, weight_decays, strict=False):
         group["weight_decay"] = weight_decay

@@ -1,4 +1,4 @@
-"""Our trainer within a run: it records and validates its steps, and writes its checkpoints in the background."""
+"""The trainer of a run, which records and validates its steps and writes its checkpoints in the background."""
 
 import functools
 from pathlib import Path
@@ -23,7 +23,7 @@ from batchyard.training.validation import Validator
 
 
 class RunTrainer(StepTrainer):
-    """Start it with `recovery.train`."""
+    """A `StepTrainer` that records, validates and saves. Start it with `recovery.train`, not with `train`."""
 
     validator_class = Validator
 
@@ -55,14 +55,14 @@ class RunTrainer(StepTrainer):
         return super().set_initial_training_values(args, loader)
 
     def _init_training_state(self, max_steps: int, steps_in_epoch: int, *args: Any) -> tuple[int, int]:
-        """Load the state, and give the place in the data: whole epochs, and steps of the next."""
+        """Load the state, and return the position in the data: the epochs done, and the steps done of the next."""
         super()._init_training_state(max_steps, steps_in_epoch, *args)
         # Trainer would keep the checkpoint's intervals for logging, validating and saving.
         self.state.compute_steps(self.args, max_steps)
         return divmod(self.state.global_step - steps_before_data(self.spec), steps_in_epoch)
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        """Runs once the checkpoint is loaded and ZeRO has taken the weights, before the first step."""
+        """Finish setting up, once the checkpoint is loaded and ZeRO has partitioned the weights."""
         prepared = super()._prepare_for_training(*args, **kwargs)
         self._recorded_step = self.state.global_step
         if self.is_deepspeed_enabled:
@@ -73,14 +73,14 @@ class RunTrainer(StepTrainer):
                 self.model_wrapped.optimizer.optimizer.state.clear()
                 self.model_wrapped.optimizer.refresh_fp32_params()
         if self.spec.first_step and self.state.global_step == self.spec.first_step:
-            # A cooldown begins at the rate that the checkpoint had got to. Its own checkpoints keep this.
+            # A cooldown begins at the learning rate that the checkpoint had reached. Its own checkpoints keep this.
             self.lr_scheduler.base_lrs = list(self.lr_scheduler.get_last_lr())
         self.before_steps()
         devices.forget_peak_memory(self.args.device)
         return prepared
 
     def before_steps(self) -> None:
-        """Do what needs the model ready on its devices, before this attempt's first step."""
+        """Validate the untrained model. This runs before each attempt's first step, with the model on its devices."""
         if self.eval_dataset and self.state.global_step == self.spec.first_step:
             self.validator.record_baseline()
 
@@ -91,7 +91,10 @@ class RunTrainer(StepTrainer):
     def _maybe_log_save_evaluate(
         self, tr_loss: torch.Tensor, grad_norm: Any, model: Any, *args: Any, learning_rate: float | None = None
     ) -> None:
-        """Trainer calls this after each step, and again at the end of an epoch. Saving is left to `recovery`."""
+        """Record the step, and validate if due. Saving is left to `recovery`.
+
+        Trainer calls this after each step, and again at the end of an epoch.
+        """
         step, total, control = self.state.global_step, self.state.max_steps, self.control
         if step == self._recorded_step:
             control.should_evaluate = False
@@ -121,7 +124,7 @@ class RunTrainer(StepTrainer):
         if not self.args.should_save:
             return
         Path(output_dir).mkdir(parents=True, exist_ok=True)
-        # Taken now, since a validation may swap in its own while a thread saves.
+        # Take the generation config now, since a validation may swap in its own while a thread saves.
         save_model, generation_config = super()._save, self.model.generation_config
         keep_published_settings(generation_config)
 
@@ -149,7 +152,7 @@ class RunTrainer(StepTrainer):
                 self.saver.write(torch.save, part.state_dict(), Path(output_dir, name))
 
     def _route_deepspeeds_writes(self) -> None:
-        """Hand its files to the saver, unless the user's config names a checkpoint writer."""
+        """Have the saver write DeepSpeed's files, unless the user's config names a checkpoint writer."""
         engine = self.model_wrapped.checkpoint_engine
         if type(engine).__name__ == "TorchCheckpointEngine":
             save = engine.save
@@ -163,7 +166,7 @@ class RunTrainer(StepTrainer):
             super()._load_from_checkpoint(folder)
 
     def _save_rng_state(self, output_dir: str) -> None:
-        """Every step is seeded anew, so there is none to save."""
+        """Save no random state, since every step is seeded anew."""
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        """See `_save_rng_state`."""
+        """Load no random state, since every step is seeded anew."""

@@ -23,7 +23,7 @@ class Saver:
     """Saves one checkpoint at a time, on a thread of each rank. All ranks make it and call `checkpoint` together."""
 
     def __init__(self, checkpoints: Checkpoints, placement: Placement, on_saved: Callable[[float], None]) -> None:
-        """`on_saved` gets the seconds that each checkpoint took to become whole."""
+        """`on_saved` is called with the seconds that each checkpoint took to be completely written."""
         self._checkpoints, self._placement, self._on_saved = checkpoints, placement, on_saved
         self._peers = checkpoints.context.peers.for_another_thread()
         self._deferred: list[Callable[[], None]] | None = None
@@ -32,7 +32,7 @@ class Saver:
 
     @contextlib.contextmanager
     def checkpoint(self, step: int, *, in_background: bool) -> Iterator[None]:
-        """Commit what is written to the staging folder inside, once the checkpoint before is whole."""
+        """Wait for the previous checkpoint, then commit what this block writes to the staging folder as a new one."""
         self.wait()
         began, writes = time.monotonic(), list[Callable[[], None]]()
         self._deferred = writes if in_background else None
@@ -61,7 +61,7 @@ class Saver:
             self._error = error
 
     def write(self, write: Callable[..., None], *state: Any, unchanging: Iterable[torch.Tensor] = ()) -> None:
-        """Call `write` with the state as it is now: later with a copy, or at once where memory has no room for one."""
+        """Call `write` with the state as it is now: later with a copy, or at once if a copy does not fit in memory."""
         kept = {_identity(tensor) for tensor in unchanging}
         tensors = [leaf for leaf in tree_leaves(state) if isinstance(leaf, torch.Tensor)]
         # Tied weights stay one tensor.
@@ -79,7 +79,7 @@ class Saver:
             raise self._error
 
     def wait(self) -> None:
-        """Return once the last checkpoint is whole, or raise what kept it from becoming so."""
+        """Wait until the last checkpoint is completely written, and raise any error from writing it."""
         if self._thread:
             self._thread.join()
         self.raise_if_failed()

@@ -1,4 +1,4 @@
-"""Scale the time of an earlier training run to the tokens of a planned one."""
+"""Estimate the time of a planned training run from that of an earlier one."""
 
 import math
 
@@ -9,14 +9,17 @@ from batchyard.runs.folder import Run
 from batchyard.spec.spec import PlannedSpec
 from batchyard.spec.trainer import TrainerSpec
 
-# Validating a token is a forward pass alone.
+# A validation token needs no backward pass, so it costs this share of a training token.
 _VALIDATION_SHARE = 1 / 3
-# Beyond this ratio of the examples' mean lengths, the earlier speed in tokens says too little.
+# If the examples' mean lengths differ by more than this factor, the earlier tokens per second do not carry over.
 _MOST_LENGTH_RATIO = 1.5
 
 
 def scale(spec: PlannedSpec, earlier: Run, seconds: float) -> float | None:
-    """Return the seconds that `spec` will take: the earlier run's start and end, and its own tokens at that speed."""
+    """Return the seconds that `spec` will take, or None if the earlier run, which took `seconds`, cannot tell.
+
+    That is the earlier run's time to start and end, plus this run's tokens at the earlier run's speed.
+    """
     result, trainer = earlier.metrics(), spec.trainer
     if not (speed := result.get("tokens_per_second")) or not (sizes := _sizes(spec)):
         return None
@@ -30,7 +33,7 @@ def scale(spec: PlannedSpec, earlier: Run, seconds: float) -> float | None:
     validations = _validations(trainer, steps, an_epoch) * bool(held_out)
     earlier_validations = 2 + sum("eval_loss" in row for row in rows[:-1])
     if trainer.eval_translations and (validations != earlier_validations or held_out < trainer.eval_translations):
-        # The time of translating is not recorded apart.
+        # The time spent on translating is not recorded separately, so it cannot be scaled.
         return None
     earlier_work = result["tokens"] + _VALIDATION_SHARE * earlier_validations * result.get("eval_tokens", 0)
     work = steps * a_step + _VALIDATION_SHARE * validations * held_out * length

@@ -1,4 +1,4 @@
-"""A Transformers trainer whose step is the same examples on any layout."""
+"""A Transformers trainer whose steps hold the same examples with any number of ranks and any micro-batch size."""
 
 import contextlib
 import math
@@ -44,33 +44,33 @@ class StepLoader:
 
 @dataclass(frozen=True)
 class _Examples:
-    """Keeps Trainer from looking inside for tensors to move."""
+    """A micro-batch's examples, wrapped so that Trainer does not search them for tensors to move."""
 
     members: list[Tokenized]
 
 
 class StepTrainer(transformers.Trainer):
-    """A step's loss is the mean over all its learned tokens, however they fall into ranks and micro-batches."""
+    """A trainer whose loss is the mean over all of a step's learned tokens, however the step is split up."""
 
     def __init__(self, spec: PlannedSpec, context: Context, *, choice: Choice, packed: bool, **options: Any) -> None:
         super().__init__(**options)
         self.spec, self.context, self._sums_locally = spec, context, choice.sums_locally
         self.loss_is_scaled_for_ga = True
-        # Autocast would hold a 16-bit copy of every weight until a pass ends, which undoes part of recomputing.
+        # Autocast would hold a 16-bit copy of every weight until a forward pass ends, which costs memory.
         self.accelerator.autocast_handler = accelerate.AutocastKwargs(cache_enabled=False)
         self.remove_callback(transformers.PrinterCallback)
         self.likelihood, self._work = Likelihood(self.model, self.args.device, packed=packed), Work.of(self.model)
         head_share = self._work.per_learned_token / max(self._work.per_token, 1) if packed else 0
         examples = spec.trainer.per_device_train_batch_size
         self.micro_batch = batching.MicroBatch(choice.tokens, examples, packed, head_share)
-        # Of the last step: its real tokens on all ranks, and this rank's floating-point operations.
+        # The last step's real tokens on all ranks, and its floating-point operations on this rank.
         self.step_tokens, self.step_operations = 0, 0.0
         # What a subclass wants recorded of the last step, beside its loss.
         self.step_figures: dict[str, float] = {}
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         prepared = super()._prepare_for_training(*args, **kwargs)
-        # Accelerate's wrapper for autocast would also copy the logits, a pass's largest tensor, to fp32.
+        # Accelerate's wrapper for autocast would also copy the logits, the largest tensor, to fp32.
         self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
         return prepared
 
@@ -90,7 +90,10 @@ class StepTrainer(transformers.Trainer):
     def micro_batches(
         self, dataset: TokenizedDataset, indices: np.ndarray, limit: batching.MicroBatch
     ) -> tuple[list[list[Tokenized]], int]:
-        """Give this rank's micro-batches of these examples, and all ranks' learned tokens. They call it together."""
+        """Return this rank's micro-batches of these examples, and the number of learned tokens on all ranks.
+
+        All ranks call this together, and get equally many micro-batches.
+        """
         share = batching.share_of_step(dataset, indices, limit, self.context.rank, self.context.world_size)
         in_loss = sum(int(np.count_nonzero(example.learned)) for example in share)
         own = batching.count_micro_batches(share, limit), in_loss
@@ -123,5 +126,5 @@ class StepTrainer(transformers.Trainer):
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> torch.Tensor:
         losses = self.likelihood.losses(model, inputs["examples"].members, self.args.label_smoothing_factor)
-        # Times the ranks, because their gradients are averaged.
+        # Multiply by the number of ranks, because their gradients are averaged.
         return losses.sum() * (self.context.world_size / num_items_in_batch)

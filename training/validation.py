@@ -1,4 +1,4 @@
-"""Scores on the held-out examples during a run, and the choice of the model that it keeps."""
+"""Score the held-out examples during a run, and choose the model that the run keeps."""
 
 import contextlib
 import dataclasses
@@ -28,7 +28,7 @@ _SELECTION = "selection.json"
 
 
 class Validator:
-    """All ranks call every method together."""
+    """Validates a trainer's model and keeps the best one. All ranks call every method together."""
 
     def __init__(self, trainer: StepTrainer) -> None:
         self._trainer, self._context, self._spec = trainer, trainer.context, trainer.spec
@@ -41,13 +41,13 @@ class Validator:
 
     @property
     def micro_batch(self) -> MicroBatch:
-        """The most that one pass without gradients takes."""
+        """The size limit of a micro-batch that needs no gradients."""
         limit, size = self._trainer.micro_batch, self._spec.trainer.per_device_eval_batch_size
         return dataclasses.replace(limit, examples=size) if size else limit
 
     @contextlib.contextmanager
     def without_gradients(self) -> Iterator[Any]:
-        """Give the model to call for passes that train nothing."""
+        """Yield the model in evaluation mode, with gradients off and autocast on."""
         trainer = self._trainer
         model = trainer.model_wrapped if trainer.is_deepspeed_enabled else trainer.model
         model.eval()
@@ -68,10 +68,11 @@ class Validator:
         return self._latest[1]
 
     def closing_scores(self) -> dict[str, float]:
+        """Return the validation scores from before and after training."""
         return (files.read_json(self._baseline_file) or {}) | self.validate() if self._trainer.eval_dataset else {}
 
     def keep_model(self) -> dict[str, Any]:
-        """Put the last or the best model in place. For the best, gives its step and scores."""
+        """Save the last or the best model as `model/`. If it is the best, return its step and scores."""
         unfinished, best = self._context.run_dir / ".model", self._best()
         if best is None:
             save_for_use(self._trainer, unfinished)
@@ -96,7 +97,10 @@ class Validator:
         return -metric_of(name).sign * scores[name]
 
     def _save_if_best(self, step: int, scores: dict[str, float]) -> None:
-        """A folder counts once it has its record, so that a kill leaves the one before it."""
+        """Save the model if its score is the best so far.
+
+        Its folder counts only once it has its `selection.json`, so a kill while saving leaves the previous best.
+        """
         best, folder = self._best(), self._context.run.checkpoints_dir / f"best-{step}-{self._context.attempt.number}"
         if best and self._badness(best[1]) <= self._badness(scores):
             return
@@ -116,7 +120,7 @@ class Validator:
         return scores
 
     def losses(self, model: Any) -> dict[str, float]:
-        """Give the mean loss of the held-out tokens. That of `Trainer.evaluate` would depend on the batch size."""
+        """Return the mean loss of the held-out tokens. That of `Trainer.evaluate` would depend on the batch size."""
         sets = self.by_source or {"": np.arange(len(self._trainer.eval_dataset))}
         sums = {name: self._summed_loss(model, indices) for name, indices in sets.items()}
         loss, tokens = map(sum, zip(*sums.values(), strict=True))
@@ -165,7 +169,7 @@ class Validator:
         return pairs + backward * self._spec.data.both_directions
 
     def _first_pairs(self) -> list[Example]:
-        """Take the sources' held-out pairs in turn."""
+        """Return the held-out pairs to translate, taking one from each source in turn."""
         mixture, by_origin = Mixture(self._spec.data), dict[str, list[Example]]()
         # Rows of format 1 name no source, and all of its sources are alike.
         unnamed = "" if self._spec.data.validation_inputs else next(iter(mixture.parts))
@@ -180,7 +184,10 @@ class Validator:
 
     @contextlib.contextmanager
     def _in_lockstep(self) -> Iterator[None]:
-        """ZeRO-3 gathers weights in every pass, so a rank that is done runs empty ones until all are."""
+        """Keep ZeRO-3's ranks in step while they generate.
+
+        Every forward pass gathers weights from all ranks, so a rank that is done runs dummy passes until all are.
+        """
         if self._spec.deepspeed.stage != 3:
             yield
             return

@@ -1,6 +1,6 @@
-"""Transformers' `TrainingArguments` as a table, because importing the class takes seconds.
+"""The `trainer` keys. They restate Transformers' `TrainingArguments`, because importing that class takes seconds.
 
-Every argument is either a field here or in `REFUSED`; a test holds both to the library.
+Each of its arguments is either a field here or in `REFUSED`, and a test compares both with the library.
 """
 
 from typing import Annotated, Any, Literal
@@ -23,23 +23,26 @@ Optimizer = Literal[
 
 
 class TrainerSpec(Section):
-    """Keys with no meaning given are those of Transformers' `TrainingArguments`; unset, they keep its default."""
+    """How a model is trained. A key with no description is that of Transformers' `TrainingArguments`.
+
+    Left unset, such a key keeps Transformers' default.
+    """
 
     global_batch_size: Count = 32
-    """Examples in a step, over all ranks."""
+    """The number of examples in one optimizer step, over all ranks."""
     per_device_train_batch_size: Count | None = None
-    """The most examples in one pass."""
+    """The most examples in one micro-batch."""
     micro_batch_tokens: Count | None = None
-    """The most tokens in one pass. With neither, the device's memory decides."""
+    """The most tokens in one micro-batch. If neither limit is set, the device's memory decides."""
     per_device_eval_batch_size: Count | None = None
     gradient_accumulation_steps: Count | None = None
     num_train_epochs: Positive = 1
     max_steps: Count | Literal[-1] = -1
     max_tokens: Count | None = None
-    """A budget such as `2e9`, in place of steps or epochs. The run ends with the step that reaches it."""
+    """Train on this many tokens, such as `2e9`, instead of steps or epochs. The step that reaches it is the last."""
     cooldown_steps: Positive | None = None
-    """Go on from `model.name=RUN@STEP` with its optimizer state, and lower the rate to zero in so many steps. A value
-    below 1 is a share of all steps."""
+    """Continue from `model.name=RUN@STEP` with its optimizer state, and lower the learning rate to zero over this many
+    steps. A value below 1 is a share of all steps."""
     seed: Seed = 42
     data_seed: Seed | None = None
 
@@ -65,22 +68,22 @@ class TrainerSpec(Section):
     """How many held-out pairs are translated and scored at each validation."""
     load_best_model_at_end: bool | None = None
     metric_for_best_model: Text | None = None
-    """`loss`, or one of `metrics`."""
+    """The score that decides which model is the best: `loss`, or one of `metrics`."""
     save_strategy: Strategy = "steps"
     save_steps: Positive | None = None
-    """Unset, checkpoints go by `recovery.save_every` alone."""
+    """Save a checkpoint every this many steps. Unset, checkpoints are saved only by time (`recovery.save_every`)."""
     save_total_limit: Count | None = 2
     keep_steps: list[Count] | Count | None = None
-    """Steps whose checkpoints are saved and stay, for `RUN@STEP`: a list, or one number for its multiples."""
+    """The steps whose checkpoints are saved and kept, for use as `RUN@STEP`: a list, or N for every Nth step."""
     report_to: list[str] | str | None = None
-    """Any of `tensorboard`, `mlflow` and `wandb`."""
+    """The trackers to log to: any of `tensorboard`, `mlflow` and `wandb`."""
     run_name: str | None = None
     project: str | None = None
     log_level: LogLevel | None = None
     log_level_replica: LogLevel | None = None
 
     activation_checkpointing: bool | None = None
-    """Unset, it is on only if memory needs it."""
+    """Recompute activations in the backward pass to save memory. Unset, it is on only if memory is short."""
     activation_checkpointing_kwargs: dict[str, Any] | None = None
     tf32: bool | None = None
     torch_compile: bool | None = None
@@ -92,9 +95,10 @@ class TrainerSpec(Section):
     ddp_bucket_cap_mb: Whole | None = None
     ddp_broadcast_buffers: bool | None = None
     peak_tflops: Positive | None = None
-    """One device's, for the MFU of a device that batchyard does not know."""
+    """The peak TFLOPS of one device. Set it to get the MFU on a device that batchyard does not know."""
 
     def keeps(self, step: int) -> bool:
+        """Return whether `keep_steps` names this step."""
         kept = self.keep_steps
         return step > 0 and step % kept == 0 if isinstance(kept, int) else step in (kept or ())
 
@@ -109,6 +113,7 @@ class TrainerSpec(Section):
 
     @property
     def deciding_score(self) -> str:
+        """The name of the validation score that picks the best model, such as `eval_loss`."""
         return "eval_" + (self.metric_for_best_model or "loss").removeprefix("eval_")
 
 

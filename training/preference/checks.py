@@ -1,4 +1,4 @@
-"""What can be known about a preference run before it starts, besides all that is checked for training."""
+"""Check a preference run's spec before it is queued. The checks of training apply as well."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from batchyard.spec.errors import Problem, nearest
 from batchyard.spec.spec import PlannedSpec
 from batchyard.training.preference.settings import OWN_KEYS, PreferenceSpec
 
-# As tables, because importing TRL takes seconds. A test holds them to it.
+# These restate TRL's losses, because importing TRL takes seconds. A test compares them with it.
 WITH_ANY_DIVERGENCE = ("sigmoid", "sigmoid_norm", "hinge", "ipo", "exo_pair", "robust", "discopop", "sft", "udpo")
 LOSS_TYPES = {
     "dpo": (*WITH_ANY_DIVERGENCE, "nca_pair", "bco_pair", "sppo_hard", "apo_zero", "apo_down"),
@@ -86,7 +86,7 @@ def _check_references(spec: PlannedSpec) -> Iterator[Problem]:
 
 
 def _check_awaited(spec: PlannedSpec, earlier: PlannedSpec) -> Iterator[Problem]:
-    """Refuse a run in the pipeline whose output will give no pairs."""
+    """Refuse an earlier run of the pipeline as the data if its output will give no pairs."""
     asked, name = spec.data.preferences, earlier.name or "the run before"
     if not earlier.action.data_file and not earlier.data.preferences:
         yield Problem("data.path", spec.data.path, f"{name} leaves no preference pairs", "Name a generation run.")

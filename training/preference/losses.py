@@ -1,6 +1,6 @@
 """Have TRL's trainers compute the loss of a micro-batch from its tokens' log-probabilities.
 
-Such a trainer holds a placeholder for a model and runs no step, so that batches, padding-free rows and checkpoints are
+Such a trainer holds a placeholder for a model and runs no step, so that steps, micro-batches and checkpoints are
 those of any training run. Only its public methods are used.
 """
 
@@ -21,7 +21,7 @@ import trl
 
 from batchyard.training.preference.settings import PreferenceSpec
 
-# TRL's name of each figure that is recorded, and ours. Each is a mean over pairs.
+# TRL's name for each metric that is recorded, and ours. Each is a mean over pairs.
 FIGURES = {
     "rewards/accuracies": "reward_accuracy",
     "rewards/margins": "reward_margin",
@@ -33,7 +33,10 @@ FIGURES = {
 
 
 class Replies(NamedTuple):
-    """A row for each reply, padded with zeros: first the chosen ones, then the rejected ones in the same order."""
+    """The log-probabilities of the replies' tokens, with one zero-padded row for each reply.
+
+    The chosen replies come first, then the rejected ones in the same order.
+    """
 
     log_probs: torch.Tensor
     mask: torch.Tensor
@@ -44,7 +47,7 @@ class Loss(abc.ABC):
     def __call__(
         self, replies: Replies, reference: torch.Tensor | None, token_weight: float
     ) -> tuple[torch.Tensor, dict[str, Any]]:
-        """Give the mean loss of these pairs, and TRL's figures of them.
+        """Return the mean loss of these pairs, and TRL's metrics for them.
 
         The chosen replies' own loss is a mean over tokens and not pairs. `token_weight` scales it, so that
         micro-batches add up to what the whole step would give in one.
@@ -58,7 +61,7 @@ class Dpo(Loss):
         self._weights = list(zip(self._trainer.loss_types, self._trainer.loss_weights, strict=True))
 
     def reference_of(self, replies: Replies) -> torch.Tensor:
-        """Give a row for each pair, with the chosen and the rejected reply's log-probability."""
+        """Return a row for each pair, with the log-probabilities of the chosen and the rejected reply."""
         return torch.stack(self._trainer.compute_ref_log_probs(*self._model_and_inputs(replies)), 1)
 
     def __call__(
@@ -69,7 +72,7 @@ class Dpo(Loss):
         trainer.loss_weights = [weight * (token_weight if name == "sft" else 1) for name, weight in self._weights]
         inputs |= {"ref_chosen_logps": reference[:, 0], "ref_rejected_logps": reference[:, 1]}
         loss, figures = trainer.compute_loss(model, inputs), dict[str, Any]()
-        # It adds its figures to the dictionary that it is given.
+        # `log` adds TRL's metrics to the dictionary that it is given.
         trainer.log(figures)
         trainer.state.log_history.clear()
         return loss, {name.removeprefix("eval_"): value for name, value in figures.items()}
@@ -98,7 +101,7 @@ class Cpo(Loss):
         return self._trainer.get_batch_loss_metrics(None, replies)
 
     def _forward(self, model: None, replies: Replies) -> tuple[torch.Tensor, ...]:
-        """Give what TRL's forward pass would: each side's log-probabilities and logits, and the chosen tokens' loss."""
+        """Return what TRL's forward pass would: each side's log-probabilities and logits, and the chosen NLL."""
         sums, counts = replies.log_probs.sum(1), replies.mask.sum(1)
         by_reply = sums / counts if self._trainer.loss_type in ("ipo", "simpo") else sums
         unused = torch.zeros(())
@@ -106,7 +109,11 @@ class Cpo(Loss):
 
 
 def loss_of(settings: PreferenceSpec, device: torch.device) -> Loss:
-    """Make it on all ranks together, before the run's own `TrainingArguments`: each such object resets Accelerate."""
+    """Build the loss that the settings name.
+
+    Call it on all ranks together, and before the run's `TrainingArguments` are made: each such object resets
+    Accelerate.
+    """
     # Each of TRL's trainers would report its use to the Hub.
     huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
     datasets.disable_progress_bars()
@@ -138,7 +145,7 @@ def _without_model(kind: Any, config: Any, settings: PreferenceSpec, device: tor
     plain = {"bf16": False, "activation_checkpointing": False, "remove_unused_columns": False, "disable_tqdm": True}
     with tempfile.TemporaryDirectory() as folder:
         arguments = config(folder, use_cpu=device.type == "cpu", report_to="none", **plain, **settings.for_trl())
-        # It refuses a lone rank that sees several GPUs.
+        # TRL refuses a lone rank that sees several GPUs.
         arguments._n_gpu = min(arguments._n_gpu, 1)
         trainer = kind(
             _placeholder(),

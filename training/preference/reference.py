@@ -1,4 +1,4 @@
-"""The reference model's log-probabilities for DPO, computed once and kept in the run's folder.
+"""Compute the reference model's log-probabilities for DPO once, and keep them in the run's folder.
 
 The reference is the model that the run starts from. So it is scored before the first step, and no second model is held.
 """
@@ -58,7 +58,7 @@ class Reference:
         return rows
 
     def _needed(self) -> dict[str, tuple[TokenizedDataset, np.ndarray]]:
-        """Give the held-out pairs, and the training pairs that the run's steps reach."""
+        """Return the pairs to score: the training pairs that the run's steps reach, and the held-out pairs."""
         trainer = self._trainer
         steps = zip(trainer.get_train_dataloader(), range(trainer.state.max_steps), strict=False)
         needed = {"train": (trainer.train_dataset, np.concatenate([inputs["step"] for inputs, _ in steps]))}

@@ -12,14 +12,14 @@ from batchyard.training.preference.losses import Replies
 
 
 def in_row_order(pairs: Sequence[Tokenized]) -> list[Tokenized]:
-    """List both sides of each pair, next to each other so that a padding-free row has their prompt once."""
+    """List both sides of each pair next to each other, so that a padding-free batch holds their prompt once."""
     return [side for pair in pairs for side in pair.sides()]
 
 
 def score(likelihood: Likelihood, model: Any, pairs: Sequence[Tokenized]) -> Replies:
-    """Give the log-probability of each token of these pairs' replies.
+    """Return the log-probability of each token of these pairs' replies.
 
-    They come on the CPU, as TRL reads a dozen figures of them and would wait for a GPU at each.
+    The result is on the CPU, since TRL reads a dozen metrics from it and would wait for a GPU at each.
     """
     sides = in_row_order(pairs)
     counts = torch.tensor([np.count_nonzero(side.learned) for side in sides], dtype=torch.int64)

@@ -1,4 +1,4 @@
-"""Which preference loss is trained with. The keys are TRL's own."""
+"""The `preference` keys, which choose the preference loss."""
 
 from typing import Annotated, Any, Literal
 
@@ -15,27 +15,27 @@ OWN_KEYS = {
 
 
 class PreferenceSpec(Settings):
-    """All but `method` are those of TRL's `DPOConfig` or `CPOConfig`; unset, they keep its default."""
+    """All keys but `method` are those of TRL's `DPOConfig` or `CPOConfig`. Unset, they keep TRL's default."""
 
     method: Literal["dpo", "cpo"] = "dpo"
-    """DPO compares with the run's starting model. CPO has no reference, and also learns the chosen reply."""
+    """DPO compares the model with the one that it started as. CPO needs no reference, and also learns the chosen reply."""
     beta: Positive = 0.1
-    """The higher, the less the model moves."""
+    """The scale of the rewards. The higher it is, the less the model changes."""
     loss_type: Text | Annotated[list[Text], Field(min_length=1)] = "sigmoid"
-    """One of [TRL's](preference.md#methods-and-losses). DPO also takes a list, and sums them."""
+    """One of [TRL's losses](preference.md#methods-and-losses). DPO also takes a list of them, and sums them."""
     label_smoothing: Annotated[NonNegative, Field(lt=0.5)] | None = None
-    """The share of pairs that are taken to be the wrong way round."""
+    """The share of pairs that are assumed to be labelled the wrong way round."""
     disable_dropout: bool = True
     """Turn off the model's dropout, and the adapter's."""
 
     loss_weights: list[NonNegative] | None = None
-    """DPO: one for each `loss_type`."""
+    """DPO: the weight of each loss in `loss_type`."""
     ld_alpha: Annotated[NonNegative, Field(le=1)] | None = None
     """DPO: the weight of the tokens by which one reply is longer than the other."""
     f_divergence_type: Literal["reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"] | None = None
     """DPO: how the distance from the reference model is measured."""
     f_alpha_divergence_coef: Positive | None = None
-    """DPO: for `alpha_divergence`."""
+    """DPO: the alpha of `f_divergence_type=alpha_divergence`."""
     discopop_tau: Positive | None = None
     """DPO: the temperature of `discopop`."""
 
@@ -51,6 +51,6 @@ class PreferenceSpec(Settings):
         return [self.loss_type] if isinstance(self.loss_type, str) else self.loss_type
 
     def for_trl(self) -> dict[str, Any]:
-        """Give the arguments of the method's config in TRL."""
+        """Return the arguments for TRL's `DPOConfig` or `CPOConfig`."""
         given = self.model_dump(include={"beta", "label_smoothing", *OWN_KEYS[self.method]}, exclude_none=True)
         return given | {"loss_type": self.loss_types if self.method == "dpo" else self.loss_types[0]}

@@ -1,4 +1,4 @@
-"""The run's trainer, with a preference loss in place of the tokens' own."""
+"""The trainer of a preference run, which uses a preference loss in place of the next-token loss."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ class _Mean:
         self._figures = defaultdict[str, float](float)
 
     def share_of(self, model: Any, pairs: Sequence[Tokenized]) -> torch.Tensor:
-        """Run one micro-batch, and give its part of the loss."""
+        """Run one micro-batch, and return its part of the loss."""
         trainer = self._trainer
         replies = score(trainer.likelihood, model, pairs)
         if not pairs:
@@ -62,7 +62,7 @@ class _PairValidator(Validator):
 
 
 class PreferenceTrainer(RunTrainer):
-    """Each of its examples is a preference pair."""
+    """A `RunTrainer` whose examples are preference pairs."""
 
     validator_class = _PairValidator
 
@@ -88,7 +88,7 @@ class PreferenceTrainer(RunTrainer):
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> torch.Tensor:
-        # Times the ranks, because their gradients are averaged.
+        # Multiply by the number of ranks, because their gradients are averaged.
         return self._mean.share_of(model, inputs["examples"].members).to(self.args.device) * self.context.world_size
 
     def operations_of(self, batch: list[Tokenized]) -> float:

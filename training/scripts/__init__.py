@@ -1,1 +1,1 @@
-"""`batchyard.train`: what our own training has, for the trainer in a user's script."""
+"""`batchyard.train`, which gives the trainer in a user's script a run's logging, checkpoints and recovery."""

@@ -1,4 +1,4 @@
-"""The one line that a user's script changes."""
+"""`batchyard.train`, which a user's script calls in place of `trainer.train()`."""
 
 from typing import Any
 
@@ -7,14 +7,14 @@ from batchyard.runs.scripts import Starter
 
 
 def train(trainer: Any, resume_from_checkpoint: str | bool | None = None, **options: Any) -> Any:
-    """Call this in place of `trainer.train()`, and the run logs, saves, stops and goes on as batchyard's own do.
+    """Train as `trainer.train()` does, but log, save, stop and resume as batchyard's own runs do.
 
     A checkpoint of the run wins over `resume_from_checkpoint`. Outside a run this only trains.
     """
     context, starter = CURRENT.get(), Starter.of_this_process()
     if context is None and starter is None:
         return trainer.train(resume_from_checkpoint=resume_from_checkpoint, **options)
-    # Only here, so that looking at the name needs no torch.
+    # Imported here, so that importing `batchyard.train` needs no torch.
     from batchyard.training.scripts.process import as_rank_of_run
     from batchyard.training.scripts.training import train_in_run
 

@@ -1,4 +1,4 @@
-"""A row in `metrics.jsonl` for each step of a user's trainer, however seldom that logs."""
+"""Write a row to `metrics.jsonl` for each step of a user's trainer, however seldom the trainer logs."""
 
 import contextlib
 import math
@@ -16,7 +16,7 @@ from batchyard.training.recovery import attached
 
 # The trainer's loss is a mean since it last logged or was resumed, and the rest are sums of one attempt.
 _LEFT_OUT = ("loss", "train_loss", "train_runtime", "train_samples_per_second", "train_steps_per_second", "total_flos")
-# A batch with nothing to learn has no loss either, and does no harm.
+# One NaN loss may only mean a batch with no token to learn, which does no harm.
 _MOST_STEPS_WITHOUT_LOSS = 3
 
 
@@ -81,7 +81,7 @@ class StepLog(TrainerCallback):
             self._row = {}
 
     def summary(self) -> dict[str, Any]:
-        """Give the latest of each figure, the kept model's validation, and the speed after the first step."""
+        """Return the latest value of each metric, the kept model's validation, and the speed after the first step."""
         rows, state = files.read_json_lines(self._context.run.metrics_file), self._trainer.state
         latest = {name: value for row in rows for name, value in row.items() if name != "loss" or row is rows[-1]}
         if self._trainer.args.load_best_model_at_end and state.best_model_checkpoint:

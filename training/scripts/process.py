@@ -1,4 +1,4 @@
-"""Make a script's process a rank of the run while it trains: it heeds signals, and writes down how it ended."""
+"""Make a script's process a rank of the run while it trains: it handles signals, and records how it ended."""
 
 import contextlib
 import dataclasses
@@ -33,7 +33,10 @@ _MEMORY_FIX = "Try a smaller per_device_train_batch_size with more gradient_accu
 
 @contextlib.contextmanager
 def as_rank_of_run(arguments: Any, starter: Starter) -> Iterator[Context]:
-    """Give the process's context. A stop ends the process, since what follows the training must wait for its end."""
+    """Yield the context of this process as a rank of the run.
+
+    If the run is stopped, the process exits, since the rest of the script must not run before training has finished.
+    """
     attempt = Attempt(Path(os.environ[ATTEMPT_VARIABLE]))
     context = Context(attempt, arguments.process_index, arguments.world_size, arguments.local_process_index)
     secrets = secret_values(load_spec(attempt.run.spec_file).cluster.secrets)
@@ -76,12 +79,12 @@ def _noting_signals(context: Context, log: Path, *, has_secrets: bool) -> Iterat
     def note(number: int, frame: object) -> None:
         if number in ORDERS_TO_END:
             context.stop_signal = number
-            # The order has ended a `tee` behind this process too, and printing to that would break off the save.
+            # The signal has also ended any `tee` that this process prints to, and a broken pipe would abort the save.
             _print_to(Path(os.devnull) if has_secrets else log)
         context.stop_signal = context.stop_signal or number
 
     before = {number: signal.signal(number, note) for number in (signal.SIGUSR2, *ORDERS_TO_END)}
-    # In the rank's log they would be mixed up with that rank's own, which are written at the same moment.
+    # In the rank's log, these stack dumps would be mixed up with that rank's own, which are written at the same moment.
     with log.with_name(f"stacks-{context.rank}.log").open("ab") as stacks:
         faulthandler.register(signal.SIGUSR1, stacks, chain=callable(signal.getsignal(signal.SIGUSR1)))
         try:
@@ -89,7 +92,7 @@ def _noting_signals(context: Context, log: Path, *, has_secrets: bool) -> Iterat
         finally:
             faulthandler.unregister(signal.SIGUSR1)
             for number, handler in before.items():
-                # A signal that is still on its way must not kill a script that is leaving, nor a warning any script.
+                # A late signal must not kill a script that is exiting, and a time limit's warning must kill none.
                 is_late = number == signal.SIGUSR2 or context.stop_signal in ORDERS_TO_END
                 signal.signal(number, signal.SIG_IGN if is_late and not callable(handler) else handler)
 
@@ -118,7 +121,7 @@ def _shield_forks() -> None:
 
 
 def _parents_up_to(starter: Starter) -> list[psutil.Process]:
-    """List this process's parents, with the rank that started it last. There are none in a container of the line's."""
+    """List this process's parents, up to the rank that started it. The list is empty inside a script's own container."""
     with contextlib.suppress(psutil.Error, ValueError):
         parents = psutil.Process().parents()
         return parents[: [parent.pid for parent in parents].index(starter.pid) + 1]
@@ -126,7 +129,10 @@ def _parents_up_to(starter: Starter) -> list[psutil.Process]:
 
 
 def _end_with(starter: Starter) -> None:
-    """torchrun gives its processes sessions of their own, in which they would outlive a rank that is killed."""
+    """Exit once the rank that started this process is gone.
+
+    torchrun gives its processes sessions of their own, in which they would outlive a rank that is killed.
+    """
     with contextlib.suppress(ProcessLookupError):
         while True:
             time.sleep(0.5)

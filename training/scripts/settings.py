@@ -1,4 +1,4 @@
-"""Refuse a trainer whose run could not go on as if unbroken."""
+"""Refuse a trainer's settings with which a resumed run would differ from an uninterrupted one."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""Train with a user's trainer in a run: from its last whole checkpoint, to a model in `model/`."""
+"""Run a user's trainer inside a run: resume from the last complete checkpoint, and save the model to `model/`."""
 
 import contextlib
 from collections.abc import Iterator
@@ -23,12 +23,16 @@ from batchyard.training.scripts.settings import objections
 
 
 def train_in_run(trainer: Any, context: Context, started_by: int, start: str | None, options: dict[str, Any]) -> Any:
-    """`started_by` is the run's rank that this process belongs to. `start` is used while the run has no checkpoint."""
+    """Train with the run's logging and recovery, and return what `trainer.train` returns.
+
+    `started_by` is the rank of the run that started this process. `start` is the checkpoint to resume from while the
+    run has none of its own.
+    """
     spec, arguments = load_spec(context.run.spec_file), trainer.args
     context.peers = peers_of_this_world(spec)
     _refuse_unsuited(trainer, spec, context, started_by)
     context.begin("starting")
-    # At least one to fall back on.
+    # Keep at least two checkpoints, so that there is one to fall back on.
     keep = arguments.save_total_limit and max(arguments.save_total_limit, 2)
     checkpoints = Checkpoints(context, keep, stays=lambda step: step == trainer.state.best_global_step)
     checkpoint = checkpoints.latest_whole()
@@ -43,7 +47,7 @@ def train_in_run(trainer: Any, context: Context, started_by: int, start: str | N
         trainer, spec, checkpoints, before_saving=log.write, validation_seconds=lambda: log.validation_seconds
     )
     checkpoints.dir.mkdir(exist_ok=True)
-    # Without the second, early stopping would forget how long it has waited.
+    # Without its restored state, early stopping would forget how long it has waited.
     with _set(arguments, output_dir=str(checkpoints.dir), restore_callback_states_from_checkpoint=True), log.attached():
         output = recovery.train(str(checkpoint.dir) if checkpoint else start, **options)
     log.write()
@@ -81,7 +85,7 @@ def _set(arguments: Any, **values: Any) -> Iterator[None]:
 def _keep_model(trainer: Any, context: Context) -> None:
     unfinished = context.run_dir / ".model"
     if trainer.is_fsdp_enabled:
-        # With a sharded one, Trainer saves nothing.
+        # With a sharded state dict, Trainer saves nothing.
         trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
     save_for_use(trainer, unfinished)
     if context.rank == 0:
@@ -92,7 +96,7 @@ def _keep_model(trainer: Any, context: Context) -> None:
 
 
 def _add_tokenizer(origin: str, folder: Path) -> None:
-    """A trainer that is given tokens has no tokenizer to save, and later runs need one."""
+    """Save the starting model's tokenizer, if it is on disk. Later runs need one, and the trainer had none."""
     with contextlib.suppress(OSError, ValueError):
         transformers.AutoTokenizer.from_pretrained(origin, local_files_only=True).save_pretrained(folder)
         print(f"The trainer has no processing_class, so the model is saved with the tokenizer of {origin}.")
