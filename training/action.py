@@ -81,7 +81,7 @@ def train_with(
             fuse(model, device, devices.DTYPES[precision], partitioned=spec.deepspeed.stage == 3)
         unsuited = "NEFTune's noise depends on a row's length" if arguments.neftune_noise_alpha else why_unsuited(model)
         if unsuited and context.rank == 0:
-            print(f"Examples are padded, not packed: {unsuited}.")
+            print(f"Batches are padded, not padding-free: {unsuited}.")
         trainer = make_trainer(
             spec,
             context,

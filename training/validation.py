@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 import re
 import shutil
 import time
@@ -94,7 +95,8 @@ class Validator:
 
     def _badness(self, scores: dict[str, Any]) -> float:
         name = self._spec.trainer.deciding_score
-        return -metric_of(name).sign * scores[name]
+        # NaN compares as false with everything, and would otherwise replace the best model.
+        return math.inf if math.isnan(scores[name]) else -metric_of(name).sign * scores[name]
 
     def _save_if_best(self, step: int, scores: dict[str, float]) -> None:
         """Save the model if its score is the best so far.

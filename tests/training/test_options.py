@@ -36,6 +36,14 @@ def test_the_best_model_is_kept_with_translation_scores_under_zero3(user, job):
 
 
 @slow
+def test_a_validation_loss_of_nan_does_not_replace_the_best_model(run_here, job, monkeypatch):
+    scores = iter([5.0, float("nan"), 3.0, float("nan"), 4.0])
+    monkeypatch.setattr("batchyard.training.validation.Validator.losses", lambda *_: {"eval_loss": next(scores)})
+    run = run_here(*job, "trainer.max_steps=4", "trainer.eval_steps=1", "trainer.load_best_model_at_end=true")
+    assert (result(run)["best_step"], result(run)["eval_loss"]) == (2, 3.0)
+
+
+@slow
 def test_trackers_and_speed_figures(user, cli, job):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -175,7 +183,7 @@ def test_an_unsuited_architecture_is_padded_and_says_so(cli, user, job, tiny_mod
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     tiny("mamba").save_pretrained(folder)
     words = ("trainer.learning_rate=1e-2", "trainer.eval_translations=2", "generation.max_new_tokens=3")
-    assert "padded, not packed: the mamba" in cli(*job, f"model.name={folder}", *words).stdout
+    assert "padded, not padding-free: the mamba" in cli(*job, f"model.name={folder}", *words).stdout
     (run,) = (user.root / "runs").iterdir()
     assert result(run)["eval_loss"] < result(run)["eval_loss_before"]
 
