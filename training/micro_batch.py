@@ -1,6 +1,7 @@
 """Choose the micro-batch size from the device's memory, and keep that choice from one attempt to the next."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 
 import psutil
@@ -28,6 +29,7 @@ _USABLE_SHARE = 0.75
 @dataclass(frozen=True)
 class Choice:
     """The micro-batch size and the ways of saving memory that a run trains with."""
+
     # The most tokens in a micro-batch, or None where the user limits its examples instead.
     tokens: int | None
     # Whether activation checkpointing is on.
@@ -92,11 +94,11 @@ def _choose(source: ModelSource, kind: str, capacity: int, longest: int) -> Choi
     def fits(tokens: float, recompute: bool, sums_locally: bool = False) -> bool:
         if shape is None:
             return tokens <= max(longest, _LEAST_TOKENS_ON_GPU) and not sums_locally
-        layout = memory_settings(spec, shape, longest, on_gpu=kind == "cuda")
-        layout = dataclasses.replace(layout, micro_batch=tokens / longest, recompute=recompute)
-        return pass_bytes(shape, dataclasses.replace(layout, sums_locally=sums_locally)) <= _USABLE_SHARE * capacity
+        base = memory_settings(spec, shape, longest, on_gpu=kind == "cuda")
+        trial = dataclasses.replace(base, micro_batch=tokens / longest, recompute=recompute, sums_locally=sums_locally)
+        return pass_bytes(shape, trial) <= _USABLE_SHARE * capacity
 
-    step_tokens = -(-trainer.global_batch_size // spec.placement.ranks) * longest
+    step_tokens = math.ceil(trainer.global_batch_size / spec.placement.ranks) * longest
     given = trainer.micro_batch_tokens or (examples and examples * longest)
     least = max(longest, min(step_tokens, given or (_LEAST_TOKENS_ON_GPU if kind == "cuda" else 0)))
     recompute = trainer.activation_checkpointing

@@ -141,7 +141,7 @@ def _placeholder() -> Any:
 
 
 def _without_model(kind: Any, config: Any, settings: PreferenceSpec, device: torch.device, **more: Any) -> Any:
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
+    vocabulary = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
     plain = {"bf16": False, "activation_checkpointing": False, "remove_unused_columns": False, "disable_tqdm": True}
     with tempfile.TemporaryDirectory() as folder:
         arguments = config(folder, use_cpu=device.type == "cpu", report_to="none", **plain, **settings.for_trl())
@@ -151,7 +151,7 @@ def _without_model(kind: Any, config: Any, settings: PreferenceSpec, device: tor
             _placeholder(),
             args=arguments,
             train_dataset=datasets.Dataset.from_list([{"prompt": "a", "chosen": "a", "rejected": "a"}]),
-            processing_class=transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="a"),
+            processing_class=transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="a"),
             **more,
         )
     trainer.accelerator = _OneProcess()

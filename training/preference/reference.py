@@ -14,10 +14,8 @@ from batchyard.data_tools.tokenizing import Tokenized, TokenizedDataset
 from batchyard.runs import files
 from batchyard.spec.errors import RunError
 from batchyard.training.preference.losses import Dpo
-from batchyard.training.preference.scoring import score
+from batchyard.training.preference.scoring import PAIRS_PER_RANK_AT_ONCE, score
 from batchyard.training.run_trainer import RunTrainer
-
-_PAIRS_PER_RANK_AT_ONCE = 128
 
 
 class Reference:
@@ -41,7 +39,7 @@ class Reference:
                     f"{self._file} is gone or incomplete, and the model is no longer the reference. "
                     "Put it back, or start anew with fresh=true."
                 )
-            at_once = _PAIRS_PER_RANK_AT_ONCE * context.world_size
+            at_once = PAIRS_PER_RANK_AT_ONCE * context.world_size
             for start in range(done.get(part, 0), len(indices), at_once):
                 context.stop_if_asked()
                 context.begin("scoring the reference model")

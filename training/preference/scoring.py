@@ -10,6 +10,8 @@ from batchyard.data_tools.tokenizing import Tokenized
 from batchyard.models.likelihood import Likelihood
 from batchyard.training.preference.losses import Replies
 
+PAIRS_PER_RANK_AT_ONCE = 128
+
 
 def in_row_order(pairs: Sequence[Tokenized]) -> list[Tokenized]:
     """List both sides of each pair next to each other, so that a padding-free batch holds their prompt once."""

@@ -18,7 +18,7 @@ class PreferenceSpec(Settings):
     """All keys but `method` are those of TRL's `DPOConfig` or `CPOConfig`. Unset, they keep TRL's default."""
 
     method: Literal["dpo", "cpo"] = "dpo"
-    """DPO compares the model with the one that it started as. CPO needs no reference, and also learns the chosen reply."""
+    """DPO uses the starting model as a reference. CPO has no reference, and also learns the chosen reply."""
     beta: Positive = 0.1
     """The scale of the rewards. The higher it is, the less the model changes."""
     loss_type: Text | Annotated[list[Text], Field(min_length=1)] = "sigmoid"

@@ -12,12 +12,10 @@ from batchyard.data_tools.tokenizing import Tokenized
 from batchyard.models.likelihood import Likelihood
 from batchyard.training.preference.losses import FIGURES, Dpo, Loss
 from batchyard.training.preference.reference import Reference
-from batchyard.training.preference.scoring import in_row_order, score
+from batchyard.training.preference.scoring import PAIRS_PER_RANK_AT_ONCE, in_row_order, score
 from batchyard.training.preference.settings import PreferenceSpec
 from batchyard.training.run_trainer import RunTrainer
 from batchyard.training.validation import Validator
-
-_PAIRS_PER_RANK_AT_ONCE = 128
 
 
 class _Mean:
@@ -33,10 +31,12 @@ class _Mean:
         replies = score(trainer.likelihood, model, pairs)
         if not pairs:
             return replies.log_probs.sum()
-        share, reference = len(pairs) / self._pairs, trainer.reference and trainer.reference.of(pairs)
-        loss, figures = trainer.loss(replies, reference, _chosen_tokens(pairs) / self._tokens / share)
-        for name, value in ({ours: figures[name] for name, ours in FIGURES.items()} | {"loss": loss.item()}).items():
-            self._figures[name] += share * value
+        share, token_share = len(pairs) / self._pairs, _chosen_tokens(pairs) / self._tokens
+        reference = trainer.reference.of(pairs) if trainer.reference else None
+        loss, figures = trainer.loss(replies, reference, token_share / share)
+        self._figures["loss"] += share * loss.item()
+        for trl_name, name in FIGURES.items():
+            self._figures[name] += share * figures[trl_name]
         return share * loss
 
     def of_all_ranks(self) -> dict[str, float]:
@@ -53,9 +53,10 @@ class _PairValidator(Validator):
 
     def losses(self, model: Any) -> dict[str, float]:
         trainer, held_out = self._trainer, self._trainer.eval_dataset
-        mean, at_once = _Mean(trainer, held_out), _PAIRS_PER_RANK_AT_ONCE * self._context.world_size
+        mean, at_once = _Mean(trainer, held_out), PAIRS_PER_RANK_AT_ONCE * self._context.world_size
         with trainer.likelihood.active():
-            for indices in np.split(np.arange(len(held_out)), range(at_once, len(held_out), at_once)):
+            for start in range(0, len(held_out), at_once):
+                indices = np.arange(start, min(start + at_once, len(held_out)))
                 for pairs in trainer.micro_batches(held_out, indices, self.micro_batch)[0]:
                     mean.share_of(model, pairs)
         return {f"eval_{name}": value for name, value in mean.of_all_ranks().items()}

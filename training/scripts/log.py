@@ -41,8 +41,8 @@ class StepLog(TrainerCallback):
         self._loss, self._began = 0.0, time.perf_counter()
         return get_batches(*args, **kwargs)
 
-    def _add_loss(self, take_pass: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
-        loss = take_pass(*args, **kwargs)
+    def _add_loss(self, train_on_batch: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+        loss = train_on_batch(*args, **kwargs)
         self._loss = self._loss + loss.detach().float().mean()
         return loss
 

@@ -121,7 +121,7 @@ def _shield_forks() -> None:
 
 
 def _parents_up_to(starter: Starter) -> list[psutil.Process]:
-    """List this process's parents, up to the rank that started it. The list is empty inside a script's own container."""
+    """List this process's parents, up to the rank that started it. In a script's own container, there are none."""
     with contextlib.suppress(psutil.Error, ValueError):
         parents = psutil.Process().parents()
         return parents[: [parent.pid for parent in parents].index(starter.pid) + 1]
