@@ -22,6 +22,7 @@ from batchyard.spec.spec import PlannedSpec
 from batchyard.training.cooldown import check_cooldown
 from batchyard.training.deepspeed_checks import check_deepspeed
 from batchyard.training.memory_checks import check_memory
+from batchyard.training.steps import last_step
 
 # Beyond this many epochs, `trainer.max_tokens` was probably meant for a larger corpus.
 _MOST_USEFUL_EPOCHS = 5
@@ -53,7 +54,7 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
     yield from _check_batch(spec)
     yield from _check_schedule(spec)
     yield from _check_budget(spec, lengths)
-    yield from _check_kept_steps(spec, lengths, summary)
+    yield from _check_kept_steps(spec, lengths)
     yield from check_cooldown(spec)
     yield from _check_validation(spec, summary)
     yield from check_deepspeed(spec)
@@ -66,22 +67,14 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
 def _describe_steps(spec: PlannedSpec, lengths: Lengths) -> Iterator[Problem]:
     if spec.dry_run and (counts := lengths.counts) and counts.examples:
         trainer, about = spec.trainer, "" if counts.is_exact else "about "
-        an_epoch = math.ceil(counts.examples / trainer.global_batch_size)
-        steps = trainer.max_steps if trainer.max_steps > 0 else math.ceil(trainer.num_train_epochs * an_epoch)
-        length = about * (trainer.max_steps < 0) + counted(steps - spec.first_step, "step")
-        if in_budget := _steps_in_budget(spec, lengths):
-            length = f"{trainer.max_tokens:,} tokens, in about {counted(in_budget, 'step')}"
+        length = counted((last_step(spec) or 0) - spec.first_step, "step")
+        if trainer.max_tokens:
+            length = f"{trainer.max_tokens:,} tokens, in about {length}"
+        elif trainer.max_steps < 0:
+            length = about + length
+        an_epoch = trainer.steps_per_epoch(counts.examples)
         reason = f"It trains for {length} of {trainer.global_batch_size:,} examples; an epoch has {about}{an_epoch:,}"
         yield Problem("", None, reason, level="note")
-
-
-def _steps_in_budget(spec: PlannedSpec, lengths: Lengths) -> int | None:
-    """Estimate the steps that `trainer.max_tokens` comes to, where the data's tokens can be counted."""
-    tokens, size = spec.trainer.max_tokens, spec.trainer.global_batch_size
-    if tokens and (counts := lengths.counts) and counts.examples:
-        epochs, share = divmod(tokens / counts.tokens, 1)
-        return int(epochs) * math.ceil(counts.examples / size) + math.ceil(share * counts.examples / size)
-    return math.ceil(tokens / (size * spec.data.block_length)) if tokens and lengths.is_blocks else None
 
 
 def _check_budget(spec: PlannedSpec, lengths: Lengths) -> Iterator[Problem]:
@@ -90,7 +83,7 @@ def _check_budget(spec: PlannedSpec, lengths: Lengths) -> Iterator[Problem]:
         reason = f"and trainer.max_steps={trainer.max_steps} both say when the run ends"
         yield Problem("trainer.max_tokens", tokens, reason, "Leave one out, or set trainer.max_steps=-1.")
     elif tokens and (counts := lengths.counts) and 0 < counts.tokens < tokens / _MOST_USEFUL_EPOCHS:
-        reason = f"takes {tokens / counts.tokens:,.0f} passes over the data, which has {counts.tokens:,} tokens"
+        reason = f"takes {tokens / counts.tokens:,.0f} epochs of the data, which has {counts.tokens:,} tokens"
         yield Problem("trainer.max_tokens", tokens, reason, "Lower it, or add data.", "repeats", "warning")
 
 
@@ -154,15 +147,13 @@ def _check_decay(options: dict[str, Any]) -> Iterator[Problem]:
             yield Problem(f"{key}.{name}", value, "must be a whole number of steps")
 
 
-def _check_kept_steps(spec: PlannedSpec, lengths: Lengths, summary: Summary | None) -> Iterator[Problem]:
-    trainer, kept = spec.trainer, spec.trainer.keep_steps
-    last = trainer.max_steps
-    if kept and trainer.max_tokens:
-        # With room for the estimate's error.
-        last = math.ceil(1.05 * (_steps_in_budget(spec, lengths) or 0))
-    elif last < 0 and summary and not lengths.has_blocks:
-        last = math.ceil(trainer.num_train_epochs * math.ceil(summary.examples / trainer.global_batch_size))
-    if kept and 0 < last < (step := kept if isinstance(kept, int) else max(kept)):
+def _check_kept_steps(spec: PlannedSpec, lengths: Lengths) -> Iterator[Problem]:
+    if not (kept := spec.trainer.keep_steps) or not (last := last_step(spec)):
+        return
+    if spec.trainer.max_steps < 0 and (spec.trainer.max_tokens or (lengths.counts and not lengths.counts.is_exact)):
+        # Allow for the estimate's error.
+        last = math.ceil(1.05 * last)
+    if last < (step := kept if isinstance(kept, int) else max(kept)):
         reason = f"step {step:,} is never reached, as the run ends by step {last:,}"
         yield Problem("trainer.keep_steps", kept, reason, "Lower it, or train for longer.")
 
@@ -204,7 +195,7 @@ def _check_adapter(spec: PlannedSpec) -> Iterator[Problem]:
     if changed and (peft.method == "none" or source.base):
         reason, fix = "has no effect without LoRA", "Add peft=lora or action=finetuning."
         if peft.method != "none":
-            reason = "has no effect, as the model's own adapter is trained on"
+            reason = "has no effect, as the run continues to train the model's own adapter"
             fix = "For a new one, merge it first with action=prepare prepare.merge=true."
         yield Problem(f"peft.{changed[0]}", getattr(peft, changed[0]), reason, fix, "peft")
     elif folder and peft.target_modules != "all-linear":

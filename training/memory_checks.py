@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,6 +23,7 @@ from batchyard.models.source import ModelSource
 from batchyard.spec.errors import Problem
 from batchyard.spec.model import PeftSpec
 from batchyard.spec.spec import PlannedSpec
+from batchyard.training.steps import last_step
 
 _LENGTH_STEP = 64
 
@@ -34,7 +36,7 @@ def memory_settings(spec: PlannedSpec, shape: ModelShape, length: int, *, on_gpu
     examples = trainer.per_device_train_batch_size or max(1, (trainer.micro_batch_tokens or 0) // length)
     return MemorySettings(
         ranks=ranks,
-        micro_batch=min(examples, -(-trainer.global_batch_size // ranks)),
+        micro_batch=min(examples, math.ceil(trainer.global_batch_size / ranks)),
         length=length,
         half_precision=in_half_precision(spec, on_gpu=on_gpu),
         zero_stage=None if deepspeed.config is None else deepspeed.stage,
@@ -56,10 +58,8 @@ def check_memory(spec: PlannedSpec, lengths: Lengths) -> Iterator[Problem]:
     if shape is None or memory is None:
         yield fit_unknown(shape)
         return
-    host, settings_at = (
-        DeviceMemory.of_host(spec),
-        functools.partial(memory_settings, spec, shape, on_gpu=memory.on_gpu),
-    )
+    host = DeviceMemory.of_host(spec)
+    settings_at = functools.partial(memory_settings, spec, shape, on_gpu=memory.on_gpu)
 
     def on_host(settings: MemorySettings) -> float:
         return offloaded_bytes(shape, settings) * spec.placement.ranks_per_node
@@ -124,7 +124,8 @@ def disk_bytes(spec: PlannedSpec) -> int:
     trained = shape.parameters if spec.peft.method == "none" else adapter_parameters(shape, spec.peft)
     per_checkpoint = 12 if spec.deepspeed.config is None else 16
     kept = 1 if trainer.save_strategy == "no" else (trainer.save_total_limit or 2) + 1
-    steps = trainer.keep_steps
-    # How many multiples a run of whole epochs reaches is not known here.
-    kept += max(1, trainer.max_steps // steps) if isinstance(steps, int) else len(steps or ())
+    if isinstance(steps := trainer.keep_steps, int):
+        kept += max(1, (last_step(spec) or 0) // steps - spec.first_step // steps)
+    else:
+        kept += len(steps or ())
     return trained * (4 + kept * per_checkpoint)

@@ -3,6 +3,7 @@
 Each of its arguments is either a field here or in `REFUSED`, and a test compares both with the library.
 """
 
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -96,6 +97,9 @@ class TrainerSpec(Section):
     ddp_broadcast_buffers: bool | None = None
     peak_tflops: Positive | None = None
     """The peak TFLOPS of one device. Set it to get the MFU on a device that batchyard does not know."""
+
+    def steps_per_epoch(self, examples: int) -> int:
+        return math.ceil(examples / self.global_batch_size)
 
     def keeps(self, step: int) -> bool:
         """Return whether `keep_steps` names this step."""

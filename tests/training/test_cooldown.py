@@ -84,7 +84,15 @@ def test_a_run_with_a_budget_fits_its_schedule_to_it(cli, run_here, job):
     assert f"2,000 tokens, in about {steps} steps" in shown.stdout + shown.stderr
     assert "both say when the run ends" in cli(*words, "trainer.max_steps=5", status=2).stderr
     assert "step 50 is never reached" in cli(*words, "trainer.keep_steps=50", status=2).stderr
-    assert "passes over the data" in cli(*job, "trainer.max_tokens=2e9", "dry_run=true").stderr
+    assert "epochs of the data" in cli(*job, "trainer.max_tokens=2e9", "dry_run=true").stderr
+
+
+@pytest.mark.parametrize("length", ["max_steps=1000000000", "max_tokens=1e12", "num_train_epochs=1e7"])
+def test_the_disk_check_counts_every_kept_checkpoint(cli, tiny_model, length):
+    blocks = ("data.random_examples=1000", "data.max_length=100", "trainer.global_batch_size=10")
+    overrides = ("action=training", f"model.name={tiny_model}", *blocks, "trainer.keep_steps=1", "dry_run=true")
+    cli(*overrides, "trainer.max_steps=2")
+    assert "checkpoints and models need about" in cli(*overrides, f"trainer.{length}", status=2).stderr
 
 
 @slow
