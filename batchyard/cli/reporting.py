@@ -1,22 +1,36 @@
 """Make reports of runs. The states come from `launch/`, which `report/` may not import."""
 
+import contextlib
 import importlib.util
 from collections.abc import Sequence
 from typing import Any
 
 from batchyard.console.tables import terminal_width
+from batchyard.launch.choice import winner
 from batchyard.launch.status import Status
 from batchyard.report.entries import Entry, read_run
 from batchyard.report.tables import Table, tabulate
 from batchyard.report.text import as_text
+from batchyard.runs import files
+from batchyard.runs.folder import Run
+from batchyard.spec.errors import Refused
 from batchyard.spec.metrics import METRICS
 
 
 def entries_of(found: Sequence[Status], skip: int | None = None) -> list[Entry]:
     entries = [read_run(status.run, status.state, status.reason, skip) for status in found]
     for entry, status in zip(entries, found, strict=True):
-        entry.notes = [*status.warnings, *entry.notes]
+        entry.notes = [*status.warnings, *_choice_note(status.run), *entry.notes]
     return entries
+
+
+def _choice_note(run: Run) -> list[str]:
+    """Say which run a pipeline's `best:` chose for this one, once that is known."""
+    with contextlib.suppress(Refused):
+        stored = files.read_json(run.dir / "choice.json")
+        if stored and (best := winner(run.root, stored["candidates"], stored["metric"])):
+            return [f"it takes {best}, the best of {len(stored['candidates']):,} by {stored['metric']}"]
+    return []
 
 
 def resample(

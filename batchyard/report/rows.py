@@ -30,7 +30,8 @@ def _row(entry: Entry, keys: Sequence[str]) -> Row:
 
 def _with_keys(tables: Sequence[Table]) -> list[tuple[Entry, list[str]]]:
     action = ["action"] if len(tables) > 1 else []
-    return [(entry, action + table.keys) for table in tables for entry in table.entries]
+    name = ["name"] if any("name" in entry.settings for table in tables for entry in table.entries) else []
+    return [(entry, name + action + table.keys) for table in tables for entry in table.entries]
 
 
 def as_json(tables: Sequence[Table]) -> str:

@@ -141,6 +141,15 @@ def test_a_table_leaves_out_an_empty_column_and_aligns_numbers(capsys):
     assert capsys.readouterr().out == "ID        SIZE  WHY\na       9.5 MB  x\nb   1,000.0 MB  y\n"
 
 
+def test_report_gives_a_lone_runs_name_and_what_best_chose(user, cli, planned):
+    (spec,) = planned(*ECHO)
+    a, b, test = (write_run(user, name, spec, {"eval_loss": loss}) for name, loss in (("a", 2), ("b", 1), ("test", 0)))
+    user.write(test.dir / "choice.json", json.dumps({"metric": "eval_loss", "candidates": {a.id: {}, b.id: {}}}))
+    test.rename("final-hr")
+    (row,) = json.loads(cli("report", "final-hr", "--json").stdout)
+    assert (row["name"], row["notes"]) == ("final-hr", [f"it takes {b.id}, the best of 2 by eval_loss"])
+
+
 def test_a_trackers_run_name_labels_the_run_and_leaves_its_id(dry_run, tiny_model):
     words = ("experiment=mt-train", f"model.name={tiny_model}")
     (plain,), (named,) = dry_run(*words), dry_run(*words, "trainer.run_name=lr-test")

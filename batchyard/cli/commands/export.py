@@ -59,7 +59,8 @@ def _one_run(root: Root, name: str) -> Run:
     with contextlib.suppress(Refused):
         runs = [run for run in runs if load_spec(run.spec_file).leaves_model and weight_folders(run)] or runs
     if len(runs) > 1:
-        raise Refused(Problem(name, None, f"holds {len(runs)} runs", "Name one; `report` sets them side by side."))
+        reason = f"holds {len(runs)} runs to choose from, such as {runs[-1].id}"
+        raise Refused(Problem(name, None, reason, "Name one; `report` sets them side by side."))
     return runs[0]
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from batchyard.cli.arguments import add_shared, overrides_of
-from batchyard.console.messages import print_or_refuse
+from batchyard.console.messages import as_text, print_or_refuse
 from batchyard.spec.errors import Problem, Refused, RunError, has_error
 
 # What Transformers takes for "not learned".
@@ -64,7 +64,10 @@ def _checked_spec(overrides: list[str]) -> Any:
     plan = Planner().plan(overrides if has_action else ["action=training", *overrides])
     problems = plan.problems
     if plan.runs and not has_error(problems):
-        spec = plan.runs[0].spec
+        first, spec = plan.runs[0], plan.runs[0].spec
+        if len(plan.runs) > 1:
+            label = as_text(first.entry or first.point or first.id)
+            print(f"The first of {len(plan.runs):,} runs: {label}.", file=sys.stderr)
         spec = spec.model_copy(update={"cluster": spec.cluster.model_copy(update={"internet": True})})
         if "data" not in spec.action.reads or spec.data.random_examples:
             raise Refused(Problem("action", spec.action.name, "reads no text here, so there is nothing to preview"))
