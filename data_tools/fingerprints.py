@@ -3,11 +3,10 @@
 import hashlib
 from pathlib import Path
 
-from batchyard.data_tools import findings, inputs, waiting
+from batchyard.data_tools import findings, inputs
 from batchyard.data_tools.readers import arrow, format_of, selection, shards
 from batchyard.spec.data import DataSpec, SourceSpec
 from batchyard.spec.errors import RunError
-from batchyard.spec.memo import remembered
 
 _WORTH_REMEMBERING_BYTES = 10_000_000
 
@@ -25,8 +24,10 @@ def _hash_input(name: str, subset: str | None, root: str, remember: bool) -> str
     if name.startswith(inputs.RUN_PREFIX):
         return name
     try:
-        files = _files_of(name, subset, root)
-        return ",".join(_hash_file(path, _stamp(path), root, remember) + role for path, role in files)
+        return ",".join(
+            findings.file_digest(path, "sha256", ("sha256", str(path)), root, remember, _WORTH_REMEMBERING_BYTES) + role
+            for path, role in _files_of(name, subset, root)
+        )
     except (OSError, RunError):
         return f"unreadable {name}"
 
@@ -46,23 +47,3 @@ def _files_of(name: str, subset: str | None, root: str) -> list[tuple[Path, str]
     if not (files := [file for file in shards.on_disk(path) if not shards.is_note(file)]):
         raise FileNotFoundError(path)
     return [(file, shards.kind_of(file) + selection.split_of(file, path)) for file in files]
-
-
-def _stamp(path: Path) -> tuple[int, ...]:
-    """Return a file's size and times. The change time shows an edit even if the modification time was put back."""
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-@remembered
-def _hash_file(path: Path, stamp: tuple[int, ...], root: str, remember: bool) -> str:
-    key, is_large = ["sha256", str(path), stamp], (size := stamp[0]) >= _WORTH_REMEMBERING_BYTES
-    if is_large and (known := findings.recall(key, root)):
-        return str(known)
-    if not path.is_file():
-        raise OSError("a pipe could be read only once")
-    with path.open("rb") as file, waiting.shown(f"Fingerprinting {path.name}", lambda: file.tell() / (size or 1)):
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    if is_large and remember:
-        findings.remember(key, root, digest)
-    return digest

@@ -1,6 +1,5 @@
 """Fingerprint every byte of a model or of other large files, whatever their path."""
 
-import hashlib
 import json
 import os
 from collections.abc import Iterable
@@ -8,11 +7,10 @@ from pathlib import Path
 
 import xxhash
 
-from batchyard.data_tools import findings, waiting
+from batchyard.data_tools import findings
 from batchyard.models import format_1, locate
 from batchyard.runs import files
 from batchyard.runs.folder import Run
-from batchyard.spec.memo import remembered
 
 # What loading may read. A note or a log that is left beside the weights must not make them another model.
 _TOKENIZER_FILES = (
@@ -76,20 +74,7 @@ def _of_file(path: Path, root: str, remember: bool) -> str:
         if path.name in _REWRITTEN and isinstance(settings := files.read_json(path), dict):
             # Where an adapter's base lies changes no result.
             return json.dumps(settings | {"base_model_name_or_path": None}, sort_keys=True)
-        status = path.stat()
-        # The change time shows an edit also where the modification time was put back.
-        return _hash_file(path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns), root, remember)
+        key = ("xxh3_128", str(path.resolve()))
+        return findings.file_digest(path, xxhash.xxh3_128, key, root, remember, _WORTH_REMEMBERING_BYTES)
     except OSError:
         return "unreadable"
-
-
-@remembered
-def _hash_file(path: Path, stamp: tuple[int, ...], root: str, remember: bool) -> str:
-    key, is_large = ["xxh3_128", str(path.resolve()), stamp], (size := stamp[0]) >= _WORTH_REMEMBERING_BYTES
-    if is_large and (known := findings.recall(key, root)):
-        return str(known)
-    with path.open("rb") as file, waiting.shown(f"Fingerprinting {path.name}", lambda: file.tell() / (size or 1)):
-        digest = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-    if is_large and remember:
-        findings.remember(key, root, digest)
-    return digest
