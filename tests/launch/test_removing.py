@@ -89,6 +89,7 @@ def test_keep_best_ranks_models_by_their_evaluations(cli, trained, planned, user
         test.rename("sweep")
     assert "no chrf" not in cli("remove", "sweep", "--keep-best=chrf", "--yes").stdout
     assert with_weights(*runs) == [False, True]
+    assert planned("experiment=mt-train", "model.name=run:sweep")[0]["model"]["name"] == runs[1].id
     assert "is there already" in cli("export", "sweep", "outputs", status=2).stderr
 
 
