@@ -150,7 +150,7 @@ def test_an_adapter_goes_only_on_the_base_that_it_was_trained_on(user, model, cl
         ModelSource(queued).open()
 
     # As `fetch` does, which takes the staged folder that holds the right model.
-    fetch._name_base_here(Site(None, Root(Path("/site"))), Root(user.root).run(run.name), model, [model, kept])
+    fetch._point_at_local_base(Site(None, Root(Path("/site"))), Root(user.root).run(run.name), model, [model, kept])
     assert read_json(run / "model/adapter_config.json")["base_model_name_or_path"] == str(kept)
     assert id_of(f"model.name={run.name}") == follow_up
 
