@@ -88,7 +88,8 @@ def describe_sources(spec: PlannedSpec, summary: Summary | None) -> Iterator[Pro
             languages = f" from {part.source_lang} to {part.target_lang}" * (part.task == "translation")
             sides = (_short(side) for side in (first.source, first.target) if side)
             where = " and ".join(Path(one).name for one in part.inputs)
-            reason = f"{where} is read as {part.task}{languages}: {' → '.join(map(repr, sides))}"
+            verb = "are" if len(part.inputs) > 1 else "is"
+            reason = f"{where} {verb} read as {part.task}{languages}: {' → '.join(map(repr, sides))}"
             reason += f", preferred to {_short(first.rejected.target)!r}" if first.rejected else ""
             yield Problem("", None, reason, level="note")
 
