@@ -8,6 +8,7 @@ from typing import Any
 
 from batchyard.console.messages import counted
 from batchyard.data_tools.checks import Summary, check_data, describe_sources
+from batchyard.models.ancestry import ancestry
 from batchyard.models.checks import check_installed, check_model, model_folder
 from batchyard.models.lengths import Lengths
 from batchyard.models.memory import matches_target
@@ -16,6 +17,7 @@ from batchyard.models.positions import check_positions
 from batchyard.models.shape import read_tensors
 from batchyard.models.source import ModelSource
 from batchyard.models.trial import check_tokenizer
+from batchyard.runs.folder import Root
 from batchyard.spec.errors import Problem, nearest
 from batchyard.spec.memo import remembered
 from batchyard.spec.spec import PlannedSpec
@@ -192,6 +194,10 @@ def _check_adapter(spec: PlannedSpec) -> Iterator[Problem]:
     if spec.first_step:
         # A cooldown has the settings that its adapter was made with.
         return
+    if changed and source.base and peft.method != "none":
+        # A key that a pipeline's runs share repeats what the adapter was made with.
+        _, earlier = next(ancestry(spec.model.name, Root(Path(spec.root)), spec.awaited), (None, None))
+        changed = [key for key in changed if not earlier or getattr(earlier.peft, key) != getattr(peft, key)]
     if changed and (peft.method == "none" or source.base):
         reason, fix = "has no effect without LoRA", "Add peft=lora or action=finetuning."
         if peft.method != "none":

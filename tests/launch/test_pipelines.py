@@ -40,6 +40,12 @@ def test_a_sweep_repeats_its_run_and_what_follows(news, dry_run):
     assert [(row["after"], row["point"]) for row in runs["test"]] == [([it["id"]], it["point"]) for it in runs["tune"]]
 
 
+def test_runs_that_train_one_adapter_can_share_its_settings_and_not_change_them(news, dry_run, cli):
+    assert len(dry_run(*news, "peft=lora", "peft.r=4")) == 3
+    said = cli(*news, "peft=lora", "peft.r=4", "pipeline.tune.peft.r=8", "dry_run=true", status=2).stderr
+    assert "pipeline.tune.peft.r=8: has no effect" in said
+
+
 def test_what_follows_the_best_runs_once_and_its_id_covers_the_candidates(news, dry_run):
     runs = by_name(dry_run(*news, RATES, BEST))
     assert [row["after"] for row in runs["test"]] == [[row["id"] for row in runs["tune"]]]
