@@ -111,10 +111,8 @@ def _last_tokens_by_source(spec: PlannedSpec, tokenizer: Any) -> set[int]:
     turns = (("user", "a"), ("assistant", "b"))
     names = [name for name, renderer in encoder.renderers.items() if renderer.task != "text"]
     try:
-        return {
-            int(one.ids[-1])
-            for _, one in encoder.encode(Example("a", "b", False, turns, origin=name) for name in names)
-        }
+        encoded = encoder.encode(Example("a", "b", False, turns, origin=name) for name in names)
+        return {int(one.ids[-1]) for _, one in encoded}
     except RunError:
         # The chat template refuses a conversation of only these two turns.
         return set()
@@ -137,16 +135,8 @@ def _tokenized_data(source: ModelSource, context: Context) -> _Data:
     last = set() if source.spec.data.task == "text" else trained.last_tokens()
     last |= _last_tokens_by_source(source.spec, tokenizer)
     ends = sorted((special_tokens(tokenizer).keys() & last) - {tokenizer.bos_token_id})
-    return _Data(
-        trained,
-        held_out,
-        manifest["longest"],
-        mean_length,
-        counts(manifest) | scored,
-        tokenizer,
-        ends,
-        cache.held_out_by_source(),
-    )
+    totals, by_source = counts(manifest) | scored, cache.held_out_by_source()
+    return _Data(trained, held_out, manifest["longest"], mean_length, totals, tokenizer, ends, by_source)
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -43,9 +43,8 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
         yield Problem("data.preferences", None, reason, "Use action=preference, or leave it out.")
     summary, problems = check_data(spec, split=True)
     lengths = Lengths(spec, summary, split=True)
-    yield from check_positions(
-        spec, "data.max_length", spec.data.block_length if lengths.has_blocks else spec.data.max_length
-    )
+    max_length = spec.data.block_length if lengths.has_blocks else spec.data.max_length
+    yield from check_positions(spec, "data.max_length", max_length)
     yield from problems
     yield from lengths.check()
     yield from check_tokenizer(spec, summary)
@@ -60,10 +59,8 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
     yield from check_cooldown(spec)
     yield from _check_validation(spec, summary)
     yield from check_deepspeed(spec)
-    adapter_problems = list(_check_adapter(spec))
-    yield from adapter_problems
-    if not adapter_problems:
-        yield from check_memory(spec, lengths)
+    # Memory cannot be estimated for an adapter that is refused.
+    yield from list(_check_adapter(spec)) or check_memory(spec, lengths)
 
 
 def _describe_steps(spec: PlannedSpec, lengths: Lengths) -> Iterator[Problem]:

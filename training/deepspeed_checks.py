@@ -41,9 +41,8 @@ def _check_stage(spec: PlannedSpec) -> Iterator[Problem]:
         key, value = ("peft", "qlora") if spec.peft.method == "qlora" else ("model.quantization", bits)
         reason = f"ZeRO-3 cannot partition {bits[0]}-bit weights"
         yield Problem(key, value, reason, "Use deepspeed=zero2, or peft=lora unquantized.", "qlora-zero3")
-    if deepspeed.stage and (
-        trainer.optim == "adafactor" or ("bit" in trainer.optim and deepspeed.offloads("optimizer"))
-    ):
+    offloads_8bit = "bit" in trainer.optim and deepspeed.offloads("optimizer")
+    if deepspeed.stage and (trainer.optim == "adafactor" or offloads_8bit):
         reason = "this optimizer cannot work on ZeRO's flat or offloaded partitions"
         yield Problem("trainer.optim", trainer.optim, reason, "Use adamw_torch_fused.", "zero")
 

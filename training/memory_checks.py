@@ -107,12 +107,12 @@ def _setting_that_fits(
             for micro_batch in range(int(settings.micro_batch), 0, -1):
                 trial = dataclasses.replace(settings, **changes, recompute=recompute, micro_batch=micro_batch)
                 if fits(trial):
-                    needed = [
-                        strategy,
-                        "trainer.activation_checkpointing=true" * (recompute != settings.recompute),
-                        f"trainer.per_device_train_batch_size={micro_batch}" * (micro_batch != settings.micro_batch),
-                    ]
-                    return f"With {' '.join(filter(None, needed))} it needs about {peak_bytes(shape, trial) / GIB:.0f}."
+                    overrides = strategy.split()
+                    if recompute != settings.recompute:
+                        overrides.append("trainer.activation_checkpointing=true")
+                    if micro_batch != settings.micro_batch:
+                        overrides.append(f"trainer.per_device_train_batch_size={micro_batch}")
+                    return f"With {' '.join(overrides)} it needs about {peak_bytes(shape, trial) / GIB:.0f}."
     return "No setting fits at this length: use more GPUs under deepspeed=zero3, or a smaller model."
 
 

@@ -23,9 +23,8 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
     yield from check_installed("preference", "trl", "datasets")
     yield from list(_check_loss_types(settings)) or _check_loss_keys(settings)
     if spec.data.random_examples or not spec.data.preferences:
-        yield Problem(
-            "data", None, "has no preference pairs", "Give a preference file or a generation run as data.path."
-        )
+        fix = "Give a preference file or a generation run as data.path."
+        yield Problem("data", None, "has no preference pairs", fix)
     if steps := spec.trainer.cooldown_steps:
         fix = "Leave it out, and give the run a schedule that decays."
         yield Problem("trainer.cooldown_steps", steps, "a preference run cannot branch from a checkpoint", fix)

@@ -8,7 +8,6 @@ import abc
 import contextlib
 import tempfile
 import warnings
-from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -120,21 +119,6 @@ def loss_of(settings: PreferenceSpec, device: torch.device) -> Loss:
     return (Dpo if settings.method == "dpo" else Cpo)(settings, device)
 
 
-class _OneProcess:
-    """Takes the place of TRL's accelerator, which would gather from all ranks, and hang where their pairs differ."""
-
-    device = torch.device("cpu")
-
-    def gather(self, values: torch.Tensor) -> torch.Tensor:
-        return values
-
-    gather_for_metrics = gather
-
-    @contextlib.contextmanager
-    def autocast(self) -> Iterator[None]:
-        yield
-
-
 def _placeholder() -> Any:
     sizes = {"vocab_size": 4, "hidden_size": 2, "num_hidden_layers": 0, "num_attention_heads": 1}
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
@@ -154,6 +138,8 @@ def _without_model(kind: Any, config: Any, settings: PreferenceSpec, device: tor
             processing_class=transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="a"),
             **more,
         )
-    trainer.accelerator = _OneProcess()
+    # TRL's own accelerator would gather from all ranks, and hang where their pairs differ.
+    no_gather = dict.fromkeys(("gather", "gather_for_metrics"), lambda values: values)
+    trainer.accelerator = SimpleNamespace(device=torch.device("cpu"), autocast=contextlib.nullcontext, **no_gather)
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
