@@ -216,16 +216,17 @@ def test_story(site, slurm, wheel, tiny_model, laptop_env, tmp_path):
         assert dict(spent) == {"adapt": "1", "tune": "2", "test": "1", "total": "4"}
         table = reader.type_next("report")
         reported = laptop.json("report", "two-pairs", f"cluster={site}")
-        _, *tuned, tested = reported
+        adapted, *tuned, tested = reported
         best = reader.names["BEST"] = min(tuned, key=lambda row: row["eval_loss"])["id"]
         assert set(re.findall(r"(\S+) +completed ", reader.type_next("fetch"))) == {row["id"] for row in reported}
         for name, metric, brought in [("two-pairs", "chrf", [tested["id"], best]), ("tune", "eval_loss", [best])]:
             rows = laptop.json("fetch", name, f"cluster={site}", "--best", metric, "--to", metric)
-            assert [row["id"] for row in rows] == brought
+            assert [row["id"] for row in rows] == [*brought, adapted["id"]]
+            assert [path.parent.name for path in laptop.cwd.glob(f"{metric}/runs/*/model")] == [best]
         assert sshd.log.count("Accepted publickey") == 2
 
     assert [row["trainer.learning_rate"] for row in tuned] == [3e-4, 3e-3]
-    assert tuned[0]["eval_loss"] != tuned[1]["eval_loss"] and best in table
+    assert tuned[0]["eval_loss"] != tuned[1]["eval_loss"] and f"it takes {best}, the best of 2" in table
     latex, page = ((laptop.cwd / name).read_text() for name in ("scores.tex", "report.html"))
     assert all(row["id"] in page for row in reported)
     assert [scores["name"] for scores in tested["sets"]] == ["en-hr", "en-de"] and "chrF gain" in table

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from batchyard.cli.arguments import add_shared
 from batchyard.console.tables import print_table
-from batchyard.runs.folder import Root
+from batchyard.runs.folder import RUN_ID, Root
 from batchyard.spec.errors import Problem, Refused, nearest
 from batchyard.spec.metrics import CAVEATS, METRICS, is_function
 
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--best",
         metavar="METRIC",
-        help="only the run with the best chrf, eval_loss, ..., and the run that it evaluated",
+        help="only the run with the best chrf, eval_loss, ..., and the runs that its model came from",
     )
     parser.add_argument("--root", metavar="DIR", help="where the runs are on the site (default: as last used)")
     parser.add_argument("--to", metavar="DIR", help="the root here (default: $BATCHYARD_ROOT, else ./outputs)")
@@ -37,12 +37,12 @@ def run(options: argparse.Namespace) -> int:
     link, here = require_link(options.overrides), Root.locate(options.to)
     site, where = link.open(), ["--root", options.root] if options.root else []
 
-    def bring(name: str) -> list[dict[str, str]]:
+    def bring(name: str, *, with_model: bool = True) -> list[dict[str, str]]:
         rows = link.ask(site, ["status", name, *where])
         for row in rows:
             print(f"Fetching {row['id']}", file=sys.stderr)
             run = here.run(row["id"])
-            fetch.bring(site, Path(row["dir"]), run, with_model=not options.no_model, staged=link.staged)
+            fetch.bring(site, Path(row["dir"]), run, with_model=with_model and not options.no_model, staged=link.staged)
         return rows
 
     if options.best:
@@ -50,8 +50,12 @@ def run(options: argparse.Namespace) -> int:
         counts = "".join(f", {CAVEATS[name]}: {count}" for name, count in caveats(best).items())
         print(f"The best {options.best} is {best[options.best]:.4g}, of {best['id']}{counts}.", file=sys.stderr)
         rows, spec = bring(best["id"]), load_spec(here.run(best["id"]).spec_file)
-        if spec.action.scores and (name := str(spec.model.name)) == Path(name).name:
-            rows += [] if site.missing([Path(rows[0]["dir"]).with_name(name)]) else bring(name)
+        # The model card and the search for seen test sentences need the earlier runs' records, but not their weights.
+        while RUN_ID.fullmatch(name := spec.model.run_name) and name not in (row["id"] for row in rows):
+            if site.missing([Path(rows[0]["dir"]).with_name(name)]):
+                break
+            rows += bring(name, with_model=spec.action.scores and spec.model.name == name)
+            spec = load_spec(here.run(name).spec_file)
     else:
         rows = bring(options.run)
     rows = [row | {"dir": str(here.run(row["id"]).dir)} for row in rows]
