@@ -1,4 +1,4 @@
-"""What holds a step up: saving a checkpoint, and dealing a step's examples to many ranks.
+"""What holds a step up: saving a checkpoint, and sharding a step's examples to many ranks.
 
 PYTHONPATH=tests .venv/bin/python benchmarks/stalls.py [--model ID]
 
@@ -69,7 +69,7 @@ def dealing(user: User) -> None:
         share = batching.share_of_step(dataset, step, limit, rank, RANKS)
         return batching.into_micro_batches(share, limit, batching.count_micro_batches(share, limit))
 
-    for name, size in (("in teams", batching._GROUP_SIZE), ("all ranks as one team", RANKS)):
+    for name, size in (("in groups", batching._GROUP_SIZE), ("all ranks as one team", RANKS)):
         with mock.patch.object(batching, "_GROUP_SIZE", size):
             seconds = statistics.median(timeit.repeat(functools.partial(deal, 0), number=1, repeat=9))
             tokens = [sum(len(one.ids) for batch in deal(rank) for one in batch) for rank in range(RANKS)]
