@@ -65,7 +65,9 @@ def print_row(name: str, estimate: float, measured: float) -> None:
 
 
 def published() -> None:
-    """Length 350, micro-batch 1. Their peaks are read as GiB; the fine-tuning rows are taken to be on 3 GPUs too."""
+    """Compare the estimate with the published peaks, at length 350 and a micro-batch of 1.
+
+    Those peaks are read as GiB; the fine-tuning rows are taken to be on 3 GPUs too."""
     shape = read_shape(SAMPLES["sample:llama-2-7b"])
     assert shape is not None
     lora: dict[str, Any] = {"adapter_parameters": adapter_parameters(shape, PeftSpec(r=64))}

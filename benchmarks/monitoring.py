@@ -29,7 +29,7 @@ def cpu_seconds() -> float:
 
 
 def run(spec: PlannedSpec, context: Context) -> dict[str, Any]:
-    """The action. Its own monitoring is off, and this one is timed."""
+    """An action: sleep beside a monitor whose CPU time is measured. The run's own monitoring is off."""
     watched = spec.model_copy(update={"monitoring": spec.monitoring.model_copy(update={"enabled": True})})
     before = cpu_seconds()
     with monitored(context.attempt, watched, Rank()):

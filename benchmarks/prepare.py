@@ -23,7 +23,7 @@ def write_corpus(folder: Path, pairs: int) -> None:
 
 
 def timed(user: User, *words: str) -> tuple[float, float]:
-    """Seconds, and the process's peak GB."""
+    """Prepare the corpus, and return the seconds and the process's peak GB."""
     began = time.monotonic()
     process = user.start("action=prepare", "data.source=en", "data.target=hr", *words)
     _, status, usage = os.wait4(process.pid, 0)

@@ -22,7 +22,7 @@ from support.user import User, read_rows
 
 
 def measure(user: User, *words: str) -> tuple[float, float]:
-    """Give a command's CPU seconds and peak megabytes."""
+    """Return a command's CPU seconds and peak megabytes."""
     process = user.start(*words, stdout=subprocess.DEVNULL, stderr=None)
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0

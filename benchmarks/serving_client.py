@@ -35,7 +35,7 @@ PROMPTS = read_prompts(ServingSpec()) * 2
 
 
 class Clients:
-    """Each gives output tokens a second, and they share no code."""
+    """Our client and OpenAI's, each of which measures output tokens a second. They share no code."""
 
     def __init__(self, url: str, model: str) -> None:
         self.model, self.client = model, Client(url, Protocol(model, NEW_TOKENS, chat=True), 300)

@@ -117,7 +117,7 @@ def time_ranks(spec: Any, context: Any) -> dict[str, Any]:
 
 
 def matrix_rate() -> float:
-    """TFLOP/s of one large product, at its best."""
+    """Return the best TFLOP/s of one large matrix product."""
     import torch
     from torch.utils.benchmark import Timer
 
@@ -140,7 +140,7 @@ class Bench:
         return [*work.words.split(), *common.split(), f"trainer.global_batch_size={work.batch * self.options.scale}"]
 
     def examples(self, work: Work) -> tuple[list[str], list[dict[str, Any]]]:
-        """The words that choose the first so many examples, and their tokens."""
+        """Return the overrides that choose the first so many examples, and those examples' tokens."""
         words, wanted = self.words(work), work.examples * self.options.scale
         rows = self.user.json("preview", *words, "--limit", wanted + 5)[:wanted]
         if "data.task=text" in words:

@@ -1,4 +1,4 @@
-"""What holds a step up: saving a checkpoint, and sharding a step's examples to many ranks.
+"""What holds a step up: saving a checkpoint, and sharding a step's examples over many ranks.
 
 PYTHONPATH=tests .venv/bin/python benchmarks/stalls.py [--model ID]
 
@@ -60,8 +60,8 @@ def saving(user: User, model: str) -> None:
     print(f"the median pause is {statistics.median(pauses[False]) / statistics.median(pauses[True]):.0%} as long")
 
 
-def dealing(user: User) -> None:
-    """From the token files to one rank's micro-batches, without the ranks' exchange of two numbers."""
+def sharding(user: User) -> None:
+    """Time the way from the token files to one rank's micro-batches, without the ranks' exchange of two numbers."""
     dataset = StoredExamples(next(user.root.rglob("train.ends")).parent, "train")
     step, limit = np.random.default_rng(0).integers(len(dataset), size=EXAMPLES), batching.MicroBatch(4096)
 
@@ -69,7 +69,7 @@ def dealing(user: User) -> None:
         share = batching.share_of_step(dataset, step, limit, rank, RANKS)
         return batching.into_micro_batches(share, limit, batching.count_micro_batches(share, limit))
 
-    for name, size in (("in groups", batching._GROUP_SIZE), ("all ranks as one team", RANKS)):
+    for name, size in (("in groups", batching._GROUP_SIZE), ("all ranks as one group", RANKS)):
         with mock.patch.object(batching, "_GROUP_SIZE", size):
             seconds = statistics.median(timeit.repeat(functools.partial(deal, 0), number=1, repeat=9))
             tokens = [sum(len(one.ids) for batch in deal(rank) for one in batch) for rank in range(RANKS)]
@@ -86,4 +86,4 @@ if __name__ == "__main__":
         user.env["PYTHONPATH"] = str(Path(__file__).parents[1] / "tests")
         del user.env["CUDA_VISIBLE_DEVICES"]
         saving(user, parser.parse_args().model)
-        dealing(user)
+        sharding(user)

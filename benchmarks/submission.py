@@ -25,7 +25,7 @@ OURS = ("experiment=mt-train", "cluster=slurm", "resources.gpus_per_node=1")
 
 
 def run_to_exit(user: User, *words: str, status: int = 0) -> tuple[float, float]:
-    """Seconds, and peak megabytes."""
+    """Run a command, and return its seconds and peak megabytes."""
     began = time.perf_counter()
     process = user.start(*words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, wait_status, usage = os.wait4(process.pid, 0)
