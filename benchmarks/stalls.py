@@ -65,14 +65,14 @@ def sharding(user: User) -> None:
     dataset = StoredExamples(next(user.root.rglob("train.ends")).parent, "train")
     step, limit = np.random.default_rng(0).integers(len(dataset), size=EXAMPLES), batching.MicroBatch(4096)
 
-    def deal(rank: int) -> list[Any]:
+    def shard(rank: int) -> list[Any]:
         share = batching.share_of_step(dataset, step, limit, rank, RANKS)
         return batching.into_micro_batches(share, limit, batching.count_micro_batches(share, limit))
 
     for name, size in (("in groups", batching._GROUP_SIZE), ("all ranks as one group", RANKS)):
         with mock.patch.object(batching, "_GROUP_SIZE", size):
-            seconds = statistics.median(timeit.repeat(functools.partial(deal, 0), number=1, repeat=9))
-            tokens = [sum(len(one.ids) for batch in deal(rank) for one in batch) for rank in range(RANKS)]
+            seconds = statistics.median(timeit.repeat(functools.partial(shard, 0), number=1, repeat=9))
+            tokens = [sum(len(one.ids) for batch in shard(rank) for one in batch) for rank in range(RANKS)]
         print(
             f"{name}: {1000 * seconds:.0f} ms; the busiest rank has {max(tokens) / np.mean(tokens) - 1:.1%} more tokens"
         )
