@@ -49,6 +49,9 @@ def _check_known_part(spec: PlannedSpec, split: bool) -> tuple[Problem, ...]:
             if summary and not summary.held_out:
                 fix = "Give that run data.validation, or this one a test set of its own."
                 problems += (Problem("data", None, f"would find no held-out pairs in {earlier.name or run_id}", fix),)
+            elif summary and summary.lacks_references:
+                reason = f"the preference pairs of {earlier.name or run_id} have no references to score against"
+                problems += (Problem("data", None, reason, "Give this run a test set of its own."),)
     return problems
 
 

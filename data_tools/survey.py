@@ -56,6 +56,12 @@ class Summary(NamedTuple):
     # What is known only from a sample.
     estimated: Literal["", "split", "all"] = ""
 
+    @property
+    def lacks_references(self) -> bool:
+        """Whether the held-out examples are preference pairs with no reference to score a translation against."""
+        drawn = [example for part in self.parts if part.held_out for example in part.drawn]
+        return bool(drawn) and all(example.rejected and not example.reference for example in drawn)
+
     def as_json(self) -> dict[str, Any]:
         parts = [list(vars(part).values()) for part in self.parts]
         return self._asdict() | {"parts": parts}

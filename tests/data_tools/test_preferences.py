@@ -187,6 +187,7 @@ def test_a_remembered_survey_keeps_the_rejected_replies(tmp_path):
         ("peft=lora peft.lora_dropout=0.1", "preference.disable_dropout=false"),
         ("data.path=sample:en-hr", "needs text under prompt and chosen and rejected"),
         ("trainer.eval_translations=2", "needs references"),
+        ("then=mt-eval", "have no references to score against"),
         ("trainer.cooldown_steps=2", "cooldown_steps"),
         ("data.max_length=20", "leaves none to train on"),
         ("action=training data.path=sample:en-hr-preferences data.preferences.min_margin=1", "Use action=preference"),

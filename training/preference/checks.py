@@ -78,8 +78,7 @@ def _check_loss_keys(settings: PreferenceSpec) -> Iterator[Problem]:
 
 def _check_references(spec: PlannedSpec) -> Iterator[Problem]:
     summary = check_data(spec, split=True)[0]
-    held_out = [pair for part in (summary.parts if summary else ()) if part.held_out for pair in part.drawn]
-    if held_out and not any(pair.reference for pair in held_out):
+    if summary and summary.lacks_references:
         reason, fix = "needs references, and the held-out pairs have none", "Leave it out, or add them to the data."
         yield Problem("trainer.eval_translations", spec.trainer.eval_translations, reason, fix)
 
