@@ -140,7 +140,7 @@ def test_a_scaling_study_goes_into_a_proposal(user, planned, table, compiled):
     text = compiled(r"\input{table}")
     hours = 15e9 / 64e3 / 3600
     assert "for 15B tokens" in text and re.search(
-        rf"8 +32 +ZeRO-3 .* {hours:.2f} +{32 * hours:,.0f} +{256 * hours:,.0f}", text
+        rf"8 +32 +ZeRO-3 .* {hours:.1f} +{32 * hours:,.0f} +{256 * hours:,.0f}", text
     )
 
 
