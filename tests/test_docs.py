@@ -61,7 +61,8 @@ def test_refusal(cli):
 def test_links_lead_somewhere():
     for page in (REPO / name for name in PAGES):
         for file, anchor in re.findall(r"\]\(([\w/.-]*)(?:#([\w-]+))?\)", page.read_text()):
-            headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.M)
+            text = (page.parent / (file or page.name)).read_bytes().decode(errors="replace")
+            headings = re.findall(r"^#+ (.*)", text, re.M)
             anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
             assert not anchor or anchor in anchors, f"{page.name}: {file}#{anchor}"
 

@@ -4,10 +4,11 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from batchyard.console.messages import counted
 from batchyard.data_tools.checks import Summary, check_data, describe_sources
+from batchyard.data_tools.inputs import SAMPLE_PREFIX, all_inputs
 from batchyard.models.ancestry import ancestry
 from batchyard.models.checks import check_installed, check_model, model_folder
 from batchyard.models.lengths import Lengths
@@ -27,6 +28,8 @@ from batchyard.training.memory_checks import check_memory
 from batchyard.training.steps import last_step
 
 # Beyond this many epochs, `trainer.max_tokens` was probably meant for a larger corpus.
+# Hundreds of epochs of any shipped sample.
+_MOST_SAMPLE_TOKENS = 10_000_000
 _MOST_USEFUL_EPOCHS = 5
 _DECAYS = ("linear", "cosine", "1-sqrt")
 _WSD_KEYS = ("num_decay_steps", "num_stable_steps", "warmup_type", "decay_type", "min_lr_ratio", "num_cycles")
@@ -81,9 +84,19 @@ def _check_budget(spec: PlannedSpec, lengths: Lengths) -> Iterator[Problem]:
     if tokens and trainer.max_steps > 0:
         reason = f"and trainer.max_steps={trainer.max_steps} both say when the run ends"
         yield Problem("trainer.max_tokens", tokens, reason, "Leave one out, or set trainer.max_steps=-1.")
+    elif tokens and tokens > _MOST_SAMPLE_TOKENS and _has_only_samples(spec):
+        # A dry run may still show what the recipe would cost.
+        reason = "would be spent on a shipped sample" + ", so a submission will be refused" * spec.dry_run
+        level: Literal["warning", "error"] = "warning" if spec.dry_run else "error"
+        yield Problem("trainer.max_tokens", tokens, reason, "Name your own data.", "repeats", level)
     elif tokens and (counts := lengths.counts) and 0 < counts.tokens < tokens / _MOST_USEFUL_EPOCHS:
         reason = f"takes {tokens / counts.tokens:,.0f} epochs of the data, which has {counts.tokens:,} tokens"
         yield Problem("trainer.max_tokens", tokens, reason, "Lower it, or add data.", "repeats", "warning")
+
+
+def _has_only_samples(spec: PlannedSpec) -> bool:
+    names = all_inputs(spec.data)
+    return bool(names) and not spec.data.random_examples and all(name.startswith(SAMPLE_PREFIX) for name in names)
 
 
 def _check_batch(spec: PlannedSpec) -> Iterator[Problem]:

@@ -1,5 +1,7 @@
 """The shipped pipeline from a base model to a tested one."""
 
+import re
+
 import pytest
 import yaml
 
@@ -39,3 +41,9 @@ def test_the_8b_recipe_passes_a_dry_run_for_leonardo_with_its_cost(dry_run, user
     assert {plan["name"] for plan in plans} == set(STAGES)
     # A node has 32 cores, and one of its four GPUs costs a quarter of that.
     assert sum(plan["cost"]["amount"] for plan in plans) == 32 * (8 * 12 + 2 * 4 + 4 + 4 + 3 / 4) == 3608
+
+
+@pytest.mark.slow
+def test_the_8b_recipe_is_not_submitted_on_the_samples(cli, user):
+    said = cli("experiment=mt-recipe-8b", "cluster.account=my_project", f"root={user.root}", status=2).stderr
+    assert re.search(r"error: pipeline.pretrain.trainer.max_tokens=.* would be spent on a shipped sample", said)
