@@ -197,7 +197,7 @@ def test_an_unknown_device_is_asked_for_and_declining_still_gives_the_command(us
     terminal.answer("Choose one", "mi355x")
     for question, answer in (("Run which?", "1"), ("View which?", ""), ("Edit a copy", ""), ("Choose one", "local")):
         terminal.answer(question, answer)
-    terminal.answer("next", "training.steps=6", "", "")
+    terminal.answer("next", "training.steps=6", "name=short", "", "")
     terminal.answer("Hugging Face token", "")
     terminal.answer("Start?", "no")
     assert shlex.split(terminal.end(status=0).splitlines()[-1])[2:] == [
@@ -206,5 +206,6 @@ def test_an_unknown_device_is_asked_for_and_declining_still_gives_the_command(us
         "primus.backend=torchtitan",
         "primus.config=examples/torchtitan/configs/MI355X/tiny.yaml",
         "primus.options.training.steps=6",
+        "name=short",
     ]
     assert not user.root.exists()

@@ -20,7 +20,7 @@ _BACKENDS = ("Megatron (Primus)", "TorchTitan (Primus)", "batchyard (its experim
 # In a Primus run, any other key is an option of Primus.
 _OWN_KEYS = (
     "primus", "cluster", "resources", "env", "recovery", "monitoring", "sweep", "root", "budget", "skip_checks",
-    "dry_run", "wait", "fresh", "rehearse",
+    "dry_run", "wait", "fresh", "rehearse", "name", "then",
 )  # fmt: skip
 
 
