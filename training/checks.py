@@ -27,9 +27,9 @@ from batchyard.training.deepspeed_checks import check_deepspeed
 from batchyard.training.memory_checks import check_memory
 from batchyard.training.steps import last_step
 
-# Beyond this many epochs, `trainer.max_tokens` was probably meant for a larger corpus.
 # Hundreds of epochs of any shipped sample.
 _MOST_SAMPLE_TOKENS = 10_000_000
+# Beyond this many epochs, `trainer.max_tokens` was probably meant for a larger corpus.
 _MOST_USEFUL_EPOCHS = 5
 _DECAYS = ("linear", "cosine", "1-sqrt")
 _WSD_KEYS = ("num_decay_steps", "num_stable_steps", "warmup_type", "decay_type", "min_lr_ratio", "num_cycles")
@@ -121,8 +121,8 @@ def _check_schedule(spec: PlannedSpec) -> Iterator[Problem]:
     for name in ("logging_steps", "eval_steps", "save_steps", "warmup_steps", "cooldown_steps"):
         if (value := getattr(trainer, name) or 0) > 1 and value != int(value):
             yield Problem(f"trainer.{name}", value, "must be a whole number of steps, or a share below 1")
-    if 0 < trainer.max_steps < trainer.warmup_steps:
-        reason = f"exceeds trainer.max_steps={trainer.max_steps}, so the learning rate is never reached"
+    if trainer.warmup_steps > 1 and 0 < (last := last_step(spec) or 0) < trainer.warmup_steps:
+        reason = f"exceeds the run's {counted(last, 'step')}, so the learning rate is never reached"
         yield Problem("trainer.warmup_steps", int(trainer.warmup_steps), reason, "Lower it.", "warmup", "warning")
     needs_floor = trainer.lr_scheduler_type.endswith("with_min_lr")
     if needs_floor and not {"min_lr", "min_lr_rate"} & set(trainer.lr_scheduler_kwargs or {}):

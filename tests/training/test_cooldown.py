@@ -80,7 +80,8 @@ def test_a_run_with_a_budget_fits_its_schedule_to_it(cli, run_here, job):
     tokens, steps = column(run, "tokens"), result(run)["steps"]
     assert sum(tokens[:-1]) < 2000 <= result(run)["tokens"] and steps > 4
     assert column(run, "learning_rate")[-1] == pytest.approx(3e-3 / (steps - 2))
-    shown = cli(*words, "fresh=true", "dry_run=true")
+    shown = cli(*words, "trainer.warmup_steps=500", "dry_run=true")
+    assert f"exceeds the run's {steps} steps" in shown.stderr
     assert f"2,000 tokens, in about {steps} steps" in shown.stdout + shown.stderr
     assert "both say when the run ends" in cli(*words, "trainer.max_steps=5", status=2).stderr
     assert "step 50 is never reached" in cli(*words, "trainer.keep_steps=50", status=2).stderr
