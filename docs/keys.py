@@ -1,5 +1,6 @@
 """Prints keys.md from the spec's classes: `make docs`."""
 
+import inspect
 import itertools
 import json
 import typing
@@ -58,7 +59,7 @@ def tables(key: str, section: type[Section], seen: dict[type[Section], str]) -> 
     """One for this section, and then one for each section inside it. N stands for a place in a list."""
     yield f"\n## `{key}`\n" if key else "\n## Top level\n"
     if key and section.__doc__:
-        yield f"{section.__doc__}\n"
+        yield f"{inspect.cleandoc(section.__doc__)}\n"
     yield "| Key | Takes | Default | Meaning |\n|---|---|---|---|"
     inner = {}
     # Actions' own sections follow the top level's.
