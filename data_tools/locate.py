@@ -6,6 +6,7 @@ from batchyard.data_tools import inputs
 from batchyard.data_tools.mixture import Mixture
 from batchyard.data_tools.readers import task_of
 from batchyard.runs.folder import Root
+from batchyard.runs.names import ids_meant
 from batchyard.spec import keys
 from batchyard.spec.data import INPUT_KEYS, DataSpec, Input, SourceSpec
 from batchyard.spec.errors import Problem, Refused
@@ -24,7 +25,7 @@ def locate_data(spec: Spec, root: Root, awaited: Mapping[str, PlannedSpec]) -> D
     def located(name: str) -> str:
         if name.startswith(inputs.RUN_PREFIX):
             run = split_step(name.removeprefix(inputs.RUN_PREFIX))[0]
-            fitting = [] if run in awaited else root.matching(run)
+            fitting = [] if run in awaited else ids_meant(root, run)
             return inputs.RUN_PREFIX + (fitting[0] if len(fitting) == 1 else run)
         return str(absolute(name)) if inputs.is_path(name) else name
 

@@ -13,7 +13,7 @@ from batchyard.runs.processes import ProcessId
 from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.paths import absolute
 
-RUN_ID = re.compile(r".+-[0-9a-f]{10}(-\d+)?")
+RUN_ID = re.compile(r".+-(?P<hash>[0-9a-f]{10}(-\d+)?)")
 # Also matches an id whose hash is cut short.
 ENDS_LIKE_A_RUN = re.compile(r"(^|-)[0-9a-f]{4,10}(-\d+)?$")
 
@@ -342,5 +342,5 @@ class Root:
         ids = self.run_ids() if prefix else []
         if prefix in ids:
             return [prefix]
-        by_hash = [name for name in ids if len(prefix) >= 4 and f"-{prefix}" in name]
+        by_hash = [name for name in ids if len(prefix) >= 4 and RUN_ID.sub(r"\g<hash>", name).startswith(prefix)]
         return [name for name in ids if name.startswith(prefix)] or by_hash

@@ -1,6 +1,6 @@
 """Find runs by the names that their user gave them."""
 
-from batchyard.runs.folder import Root, Run
+from batchyard.runs.folder import RUN_ID, Root, Run
 
 
 def runs_named(root: Root, name: str) -> list[Run]:
@@ -18,3 +18,9 @@ def runs_named(root: Root, name: str) -> list[Run]:
         if found := [run for run in submitted if run in named]:
             return list(dict.fromkeys(found + own))
     return list(named)
+
+
+def ids_meant(root: Root, name: str) -> list[str]:
+    """Return the ids of the runs that have a name, or if none has it, the ids that it abbreviates."""
+    named = [] if RUN_ID.fullmatch(name) else runs_named(root, name)
+    return [run.id for run in named] or root.matching(name)

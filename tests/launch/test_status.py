@@ -165,6 +165,19 @@ def test_model_name_takes_a_runs_name_only_after_run(user, cli, planned, tiny_mo
     assert "no run of this name" in cli("experiment=mt-train", "model.name=run:gpt3", status=2).stderr
 
 
+def test_a_name_never_means_another_run_whose_id_has_that_word(user, cli, planned, tiny_model):
+    (spec,) = planned("experiment=mt-train", f"model.name={tiny_model}")
+    older, named = write_run(user, "wiki-pretrain", spec), write_run(user, "other", spec)
+    older.model_dir.symlink_to(tiny_model)
+    assert "No run, sweep or job is called" in cli("remove", "pretrain", "--yes", status=2).stderr
+    named.rename("wiki")
+    assert "no run of this name" in cli("experiment=mt-train", "model.name=run:wiki", status=2).stderr
+    for run in (older, named):
+        user.write(run.validation_file, '{"en": "A red door.", "hr": "Crvena vrata."}\n')
+    (test,) = planned("experiment=mt-eval", f"model.name={tiny_model}", "data.path=run:wiki")
+    assert test["data"]["path"] == f"run:{named.id}"
+
+
 @pytest.mark.slow
 def test_a_pipeline_and_its_steps_are_found_by_name(user):
     user.run(toys.write_pipeline(user, tune={}, test={"takes": "from:tune"}))

@@ -8,6 +8,7 @@ from batchyard.data_tools.rendering import language_names
 from batchyard.launch.compose.composer import Point
 from batchyard.launch.plan.inputs import find_run, root_of
 from batchyard.models.locate import as_trained, model_maker
+from batchyard.runs.names import ids_meant
 from batchyard.spec.data import DataSpec, PromptSpec, SourceSpec
 from batchyard.spec.model import split_step
 from batchyard.spec.spec import PlannedSpec, Spec
@@ -22,8 +23,10 @@ def inherit(spec: Spec, point: Point, earlier: Mapping[str, PlannedSpec], *, has
     root, name, path = root_of(spec), spec.model.run_name, spec.data.path or ""
     if name and (run_id := name if name in earlier else find_run(name, root)):
         return _inherit_from(spec, point, run_id, earlier.get(run_id) or load_spec(root.run(run_id).spec_file))
-    name = split_step(path.removeprefix(RUN_PREFIX))[0] if path.startswith(RUN_PREFIX) else ""
-    found = [name] if name in earlier else root.matching(name)
+    if not path.startswith(RUN_PREFIX):
+        return spec
+    name = split_step(path.removeprefix(RUN_PREFIX))[0]
+    found = [name] if name in earlier else ids_meant(root, name)
     if len(found) != 1:
         return spec
     trained = earlier.get(found[0]) or load_spec(root.run(found[0]).spec_file)

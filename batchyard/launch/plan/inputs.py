@@ -100,8 +100,9 @@ def find_run(name: str, root: Root, key: str = "model.name") -> str | None:
     Only `run:NAME` and names that end like an id's hash count, so that a Hub id is never mistaken for a run.
     """
     if (label := name.removeprefix(data_inputs.RUN_PREFIX)) != name:
-        found = [run.id for run in runs_named(root, label) if run.model_dir.is_dir() or saved_checkpoints(run)]
-        if not (found := found or root.matching(label)):
+        named = runs_named(root, label)
+        found = [run.id for run in named if run.model_dir.is_dir() or saved_checkpoints(run)]
+        if not (found := found if named else root.matching(label)):
             raise Refused(Problem(key, name, f"no run of this name has a model in {root.dir}", "See `status`."))
     elif "/" in name or not ENDS_LIKE_A_RUN.search(name):
         return None
