@@ -75,6 +75,8 @@ class RunTrainer(StepTrainer):
         if self.spec.first_step and self.state.global_step == self.spec.first_step:
             # A cooldown begins at the learning rate that the checkpoint had reached. Its own checkpoints keep this.
             self.lr_scheduler.base_lrs = list(self.lr_scheduler.get_last_lr())
+            # The schedule's count lags by the steps that fp16's loss scaling skipped, which would delay the decay.
+            self.lr_scheduler.last_epoch = self.spec.first_step
         self.before_steps()
         devices.forget_peak_memory(self.args.device)
         return prepared

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zlib
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 from batchyard.data_tools.batching import steps_for_tokens, steps_of_epoch
 
-from support.user import losses, read_rows, result
+from support.user import losses, read_json, read_rows, result
 
 slow = pytest.mark.slow
 HELD = ("trainer.lr_scheduler_type=constant_with_warmup", "trainer.max_steps=6", "trainer.keep_steps=[3]")
@@ -117,6 +118,35 @@ def test_a_cooldown_on_other_data_sees_each_example_once_in_an_epoch(cli, run_he
     examples = json.loads(cli("preview", *words, "--limit", "0", "--json").stdout)
     assert column(run, "step") == [4, 5] and column(run, "epoch") == [0.5, 1]
     assert result(run)["tokens"] == sum(len(row["input_ids"]) for row in examples)
+
+
+@slow
+def test_a_cooldown_decays_on_time_although_fp16_skipped_steps_before_it(run_here, job, parent, branch, tmp_path):
+    import torch
+
+    folder = shutil.copytree(parent, tmp_path / "copy/runs" / parent.name) / "checkpoints/checkpoint-3"
+    schedule, manifest = folder / "scheduler.pt", read_json(folder / "manifest.json")
+    torch.save(torch.load(schedule) | {"last_epoch": 1}, schedule)
+    manifest["files"][schedule.name] = [schedule.stat().st_size, zlib.crc32(schedule.read_bytes())]
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    cooled = run_here(*branch[:2], f"root={tmp_path}/copy", COOL)
+    assert column(cooled, "learning_rate") == pytest.approx([3e-3, 2.25e-3, 1.5e-3, 0.75e-3])
+
+
+@slow
+def test_a_pipelines_test_set_is_excluded_from_a_cooldown_beside_what_the_earlier_run_excluded(user, planned, job):
+    pairs = [f"The house is {'very ' * n}big.\tKuća je {'vrlo ' * n}velika.\n" for n in range(40)]
+    better, first, second = (
+        user.write(f"{name}.tsv", "".join(["en\thr\n", *rows]))
+        for name, rows in (("better", pairs), ("first", pairs[:4]), ("second", pairs[4:8]))
+    )
+    entries = {
+        "long": (*job, *HELD, f"data.exclude=[{first}]"),
+        "cool": ("action=training", "model.name=from:long@3", COOL, f"data.path={better}"),
+        "test": ("experiment=mt-eval", "model.name=from:cool", f"data.path={second}"),
+    }
+    _, cool, _ = planned(*(f"pipeline.{name}.{one}" for name, overrides in entries.items() for one in overrides))
+    assert cool["data"]["exclude"] == [str(first), str(second)]
 
 
 @pytest.mark.slowest

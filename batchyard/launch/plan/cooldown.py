@@ -112,4 +112,9 @@ def _data(own: DataSpec, theirs: DataSpec, point: Point) -> DataSpec:
         return _with_overrides("data", theirs, own, point)
     keys = (*_FOR_ANY_DATA, *(_FOR_SAME_TASK if own.task in ("auto", theirs.task) else ()))
     unset = (key for key in keys if getattr(own, key) == getattr(DataSpec(), key) and f"data.{key}" not in point)
-    return own.model_copy(update={key: getattr(theirs, key) for key in unset})
+    inherited = {key: getattr(theirs, key) for key in unset}
+    if own.exclude and "data.exclude" not in point:
+        # A pipeline adds its test sets here, and they must not displace the earlier run's.
+        sources = (*theirs.excluded_sources, *own.excluded_sources)
+        inherited["exclude"] = list(dict.fromkeys(source.path for source in sources))
+    return own.model_copy(update=inherited)
