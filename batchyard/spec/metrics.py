@@ -25,6 +25,8 @@ class Metric:
     checkpoint: str | None = None
     # How many decimals are shown.
     digits: int = 2
+    # For a score that runs from 0 to a known value, that value.
+    highest: int | None = None
 
     @property
     def sign(self) -> int:
@@ -34,16 +36,16 @@ class Metric:
 
 METRICS = {
     "eval_loss": Metric("validation loss", "model", lower_is_better=True, tokens="eval_tokens"),
-    "bleu": Metric("BLEU", "references"),
-    "chrf": Metric("chrF", "references"),
-    "chrf++": Metric("chrF++", "references"),
+    "bleu": Metric("BLEU", "references", highest=100),
+    "chrf": Metric("chrF", "references", highest=100),
+    "chrf++": Metric("chrF++", "references", highest=100),
     "ter": Metric("TER", "references", lower_is_better=True),
-    "gleu": Metric("GLEU", "references", package="nltk"),
+    "gleu": Metric("GLEU", "references", package="nltk", highest=100),
     "nist": Metric("NIST", "references", package="nltk"),
-    "ribes": Metric("RIBES", "references", package="nltk"),
-    "comet": Metric("COMET", "references", checkpoint="Unbabel/wmt22-comet-da", digits=4),
-    "cometkiwi": Metric("CometKiwi", "sources", checkpoint="Unbabel/wmt22-cometkiwi-da", digits=4),
-    "xcomet": Metric("XCOMET", "sources", checkpoint="Unbabel/XCOMET-XL", digits=4),
+    "ribes": Metric("RIBES", "references", package="nltk", highest=100),
+    "comet": Metric("COMET", "references", checkpoint="Unbabel/wmt22-comet-da", digits=4, highest=1),
+    "cometkiwi": Metric("CometKiwi", "sources", checkpoint="Unbabel/wmt22-cometkiwi-da", digits=4, highest=1),
+    "xcomet": Metric("XCOMET", "sources", checkpoint="Unbabel/XCOMET-XL", digits=4, highest=1),
     "wrong_language": Metric("wrong language %", "translations", lower_is_better=True, package="py3langid"),
     "perplexity": Metric("perplexity", "model", lower_is_better=True, tokens="tokens"),
     "bits_per_byte": Metric("bits/byte", "model", lower_is_better=True),

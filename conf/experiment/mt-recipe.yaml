@@ -28,6 +28,7 @@ pipeline:
     model: {name: "from:tune"}
     data:
       path: "from:generate"
+      # The margin is in points of chrF. Another metric needs its own.
       preferences: {with_reference: true, min_margin: 1}
     preference: {method: cpo}
     trainer: {global_batch_size: 8, learning_rate: 2e-5}

@@ -7,8 +7,11 @@ import pytest
 from batchyard.data_tools.survey import Summary, survey
 from batchyard.data_tools.token_files import _as_record
 from batchyard.spec.errors import RunError
+from batchyard.spec.spec import PlannedSpec
+from batchyard.training.preference.checks import _check_awaited
 
 from support.reading import corpus_of, write
+from support.toys import by_name
 
 ASK, GOOD, BAD = "Say yes.", "Da.", "Ne."
 
@@ -202,3 +205,34 @@ def test_mistakes_are_refused_before_the_queue(cli, tiny_model, words, said):
 def test_preview_shows_both_replies(cli, tiny_model):
     shown = cli("preview", "action=preference", f"model.name={tiny_model}", "--limit", 1).stdout
     assert "prefers ' Dobro jutro, kako si spavao?</s>'" in shown and "rejects ' Dobra večer" in shown
+
+
+CHAIN = """
+pipeline:
+  tune: {experiment: mt-train}
+  generate:
+    action: generation
+    model: {name: "from:tune"}
+    metrics: [chrf]
+    generation: {do_sample: true, num_return_sequences: 2}
+  prefer: {action: preference, model: {name: "from:tune"}, data: {path: "from:generate"}}
+"""
+
+
+@pytest.fixture
+def chain(user, tiny_model):
+    user.write("conf/experiment/chain.yaml", CHAIN)
+    return "experiment=chain", f"model.name={tiny_model}"
+
+
+@pytest.mark.parametrize("recipe", ["mt-recipe", "mt-recipe-8b"])
+def test_a_margin_beyond_the_metrics_range_is_refused(planned, tiny_model, recipe):
+    def problems(*words, metric):
+        specs = planned(f"experiment={recipe}", f"model.name={tiny_model}", "cluster.account=a", *words)
+        generate, prefer = (PlannedSpec.model_validate(by_name(specs)[name][0]) for name in ("generate", "prefer"))
+        assert prefer.data.preferences.with_reference
+        return [one.reason for one in _check_awaited(prefer, generate.model_copy(update={"metrics": [metric]}))]
+
+    assert problems(metric="chrf") == []
+    assert problems(metric="cometkiwi") == ["would leave no pairs, as cometkiwi scores from 0 to 1"]
+    assert problems("pipeline.prefer.data.preferences.min_margin=0.01", metric="cometkiwi") == []

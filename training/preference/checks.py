@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from batchyard.data_tools.checks import check_data
 from batchyard.models.checks import check_installed
 from batchyard.spec.errors import Problem, nearest
+from batchyard.spec.metrics import metric_of
 from batchyard.spec.spec import PlannedSpec
 from batchyard.training.preference.settings import OWN_KEYS, PreferenceSpec
 
@@ -95,6 +96,10 @@ def _check_awaited(spec: PlannedSpec, earlier: PlannedSpec) -> Iterator[Problem]
     elif asked.metric and asked.metric not in earlier.metrics:
         reason = f"is not among the metrics of {name}"
         yield Problem("data.preferences.metric", asked.metric, reason, nearest(asked.metric, earlier.metrics))
+    elif (highest := metric_of(metric := asked.metric or earlier.metrics[0]).highest) and asked.min_margin >= highest:
+        reason = f"would leave no pairs, as {metric} scores from 0 to {highest}"
+        fix = f"Lower it, to {highest / 100:g} for example."
+        yield Problem("data.preferences.min_margin", f"{asked.min_margin:g}", reason, fix, "metrics")
     if earlier.generation.num_return_sequences < 2 and not asked.with_reference:
         fix = "Give it generation.num_return_sequences=4, or set data.preferences.with_reference=true."
         yield Problem("data.path", spec.data.path, f"{name} writes one output for a source, and a pair needs two", fix)
