@@ -53,6 +53,8 @@ class Entry:
     cost_per_hour: float = 0.0
     # Gives a digest of what it was scored on. That reads the whole test set, and most reports do not ask.
     test_set: Callable[[], str | None] = lambda: None
+    # The values that define its loss, where that is the action's own.
+    loss_settings: dict[str, Any] = field(default_factory=dict)
     run: Run | None = None
     # Whether the keys `deepspeed` and `peft` say how it ran.
     has_strategy: bool = False
@@ -113,6 +115,7 @@ def read_run(run: Run, state: str, reason: str | None = None, skip: int | None =
         devices=placement.nodes * (placement.gpus_per_node or placement.ranks_per_node),
         content=json.dumps([spec.fingerprints, read_in], sort_keys=True),
         test_set=lambda: scored_on(run, spec),
+        loss_settings=spec.loss_settings,
         run=run,
         has_strategy=not spec.action.ignores("deepspeed") and "model" in spec.action.reads,
     )

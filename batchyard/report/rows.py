@@ -36,7 +36,9 @@ def _with_keys(tables: Sequence[Table]) -> list[tuple[Entry, list[str]]]:
 
 def as_json(tables: Sequence[Table]) -> str:
     rows = [
-        _row(entry, keys) | ({"test_set": digest} if (digest := entry.test_set()) else {})
+        _row(entry, keys)
+        | ({"test_set": digest} if (digest := entry.test_set()) else {})
+        | ({"loss_settings": entry.loss_settings} if entry.loss_settings else {})
         for entry, keys in _with_keys(tables)
     ]
     return json.dumps(files.without_nan(rows))

@@ -1,7 +1,7 @@
 """The metrics that runs are ranked by. Each has one line here."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -76,6 +76,13 @@ def metric_of(figure: str) -> Metric:
         return Metric(figure.partition(":")[2], "translations", lower_is_better=is_bad, digits=4)
     own = Metric(figure, "model", lower_is_better=figure.endswith("loss"))
     return METRICS.get(figure) or METRICS.get(figure.removeprefix("eval_"), own)
+
+
+def why_losses_differ(settings: Sequence[Mapping[str, object]]) -> str | None:
+    """Say why runs with these `loss_settings` cannot be ranked by their loss, or return None if they can."""
+    names = (name for own in settings for name in own)
+    key = next((name for name in names if any(own.get(name) != settings[0].get(name) for own in settings)), None)
+    return key and f"differ in {key}, so their losses cannot be compared"
 
 
 def functions_among(figures: Mapping[str, object]) -> list[str]:

@@ -44,6 +44,10 @@ class Settings(Section):
         """Return the figure that `best:` chooses by, as `max:NAME` or `min:NAME`, where `trainer` names none."""
         return None
 
+    def loss_settings(self, spec: Any) -> dict[str, Any]:
+        """Return the values that define this planned spec's loss, by key. Losses compare only where they agree."""
+        return {}
+
     def needed_environments(self) -> set[str]:
         """Name the side environments that `stage` builds for it. On this machine, its check calls `make_ready`."""
         return set()

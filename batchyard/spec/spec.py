@@ -152,6 +152,11 @@ class Spec(Section):
         return next(filter(None, (section.shell_line() for section in self.own_sections)), None)
 
     @property
+    def loss_settings(self) -> dict[str, Any]:
+        """The values that define an action's own loss, by key. The usual loss over tokens has none."""
+        return {key: value for section in self.own_sections for key, value in section.loss_settings(self).items()}
+
+    @property
     def first_step(self) -> int:
         """The step that training starts from, which is 0 except in a cooldown."""
         return (self.model.step or 0) if self.trainer.cooldown_steps else 0

@@ -236,3 +236,18 @@ def test_a_margin_beyond_the_metrics_range_is_refused(planned, tiny_model, recip
     assert problems(metric="chrf") == []
     assert problems(metric="cometkiwi") == ["would leave no pairs, as cometkiwi scores from 0 to 1"]
     assert problems("pipeline.prefer.data.preferences.min_margin=0.01", metric="cometkiwi") == []
+
+
+@pytest.mark.parametrize(
+    ("swept", "key"),
+    [
+        ("prefer.preference.beta=0.1,0.5", "preference.beta"),
+        ("prefer.preference.method=dpo,cpo", "preference.method"),
+        ("tune.trainer.seed=1,2", "model.name"),
+        ("prefer.trainer.seed=1,2", None),
+    ],
+)
+def test_best_does_not_choose_between_different_losses(cli, chain, swept, key):
+    last = ("pipeline.last.experiment=mt-train", "pipeline.last.model.name=best:prefer")
+    said = cli(*chain, *last, f"pipeline.{swept}", "--cfg", "job", status=2 if key else 0).stderr
+    assert not key or (f"differ in {key}, so their losses" in said and "chrf" in said)

@@ -3,7 +3,9 @@ import shutil
 
 import pytest
 
+from batchyard.launch.control.ranking import best_of
 from batchyard.runs import files, processes
+from batchyard.spec.errors import Refused
 
 from support.records import write_run
 
@@ -77,6 +79,17 @@ def test_keep_best_refuses_runs_that_were_scored_on_other_data(cli, trained, use
     user.write(runs[1].validation_file, '{"source": "c", "target": "d"}\n')
     assert "same test set" in cli("remove", "sweep", "--keep-best=eval_loss", "--yes", status=2).stderr
     assert with_weights(*runs) == [True, True]
+
+
+def test_runs_are_not_ranked_by_losses_that_are_defined_differently(cli, planned, user, tiny_model):
+    for number, spec in enumerate(planned("action=preference", f"model.name={tiny_model}", "preference.beta=0.1,0.5")):
+        run = write_run(user, f"beta{number}", spec, {"eval_loss": 1 + number, "eval_tokens": 9})
+        shutil.copytree(tiny_model, run.model_dir)
+        user.write(run.validation_file, '{"source": "a", "target": "b"}\n')
+        run.rename("sweep")
+    assert "differ in preference.beta" in cli("remove", "sweep", "--keep-best=eval_loss", status=2).stderr
+    with pytest.raises(Refused, match=r"differ in preference\.beta"):
+        best_of(json.loads(cli("report", "--json").stdout), "eval_loss")
 
 
 def test_keep_best_ranks_models_by_their_evaluations(cli, trained, planned, user):

@@ -50,6 +50,13 @@ class PreferenceSpec(Settings):
     def loss_types(self) -> list[str]:
         return [self.loss_type] if isinstance(self.loss_type, str) else self.loss_type
 
+    def loss_settings(self, spec: Any) -> dict[str, Any]:
+        # Validation has no dropout anyway.
+        own = self.model_dump(exclude={"disable_dropout"}, exclude_none=True) | {"loss_type": self.loss_types}
+        # DPO's loss is measured from the model that the run starts from.
+        reference = {"model.name": spec.fingerprints.get("model") or spec.model.name} if self.method == "dpo" else {}
+        return {f"preference.{key}": value for key, value in own.items()} | reference
+
     def for_trl(self) -> dict[str, Any]:
         """Return the arguments for TRL's `DPOConfig` or `CPOConfig`."""
         given = self.model_dump(include={"beta", "label_smoothing", *OWN_KEYS[self.method]}, exclude_none=True)

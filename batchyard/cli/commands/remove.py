@@ -73,7 +73,7 @@ def _losers(found: Sequence[Status], metric: str) -> tuple[list[Run], list[str]]
         scored = source_run(str(entry.settings.get("model.name")), status.run.root) if entry.scored else status.run
         if scored in step_of and entry.state == "completed" and finite(entry.metrics.get(metric)) is not None:
             row = entry.settings | entry.metrics | {"id": scored.id, "state": entry.state, "test_set": entry.test_set()}
-            steps[step_of[scored]].append(row)
+            steps[step_of[scored]].append(row | {"loss_settings": entry.loss_settings})
     if not steps:
         fix = "`report` shows their figures."
         raise Refused(Problem("--keep-best", metric, "no completed run of these has it", fix))

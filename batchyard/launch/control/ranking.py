@@ -6,7 +6,7 @@ from typing import Any
 
 from batchyard.console.messages import counted, warn
 from batchyard.spec.errors import Problem, Refused
-from batchyard.spec.metrics import METRICS, metric_of
+from batchyard.spec.metrics import METRICS, metric_of, why_losses_differ
 
 
 def best_of(rows: Sequence[dict[str, Any]], metric: str, option: str = "--best") -> dict[str, Any]:
@@ -29,6 +29,8 @@ def best_of(rows: Sequence[dict[str, Any]], metric: str, option: str = "--best")
         reason = f"{one} and {other} were not scored on the same test set, so their {metric} does not rank them"
         fix = "Evaluate the models with one data.path and rank that sweep, or name a run by its id."
         raise Refused(Problem(option, metric, reason, fix))
+    if metric == "eval_loss" and (why := why_losses_differ([row.get("loss_settings", {}) for row in ranked])):
+        raise Refused(Problem(option, metric, f"these runs {why}", "Evaluate them, and rank them by chrf."))
     if count := metric_of(metric).tokens:
         _refuse_other_tokenizers(ranked, metric, count, option)
     return max(ranked, key=lambda row: metric_of(metric).sign * row[metric])

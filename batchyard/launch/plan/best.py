@@ -10,7 +10,7 @@ from batchyard.models.fingerprints import of_files
 from batchyard.models.source import tokenizer_files
 from batchyard.spec.data import DataSpec
 from batchyard.spec.errors import Problem, Refused, RunError
-from batchyard.spec.metrics import METRICS
+from batchyard.spec.metrics import METRICS, why_losses_differ
 from batchyard.spec.spec import PlannedSpec
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -38,6 +38,9 @@ def deciding_metric(reference: Reference, candidates: Sequence[PlannedSpec]) -> 
             raise refusal(f"the runs of {name} differ in trainer.metric_for_best_model")
     if "best" in candidates[0].skip_checks:
         return metric
+    if metric == "eval_loss" and (why := why_losses_differ([spec.loss_settings for spec in candidates])):
+        fix = "Choose by their translations, with trainer.metric_for_best_model=chrf."
+        raise refusal(f"the runs of {name} {why}", fix, check="best")
     by_data = {spec.data.model_dump_json(exclude={"max_length"}): spec for spec in candidates}
     if len(by_data) > 1 and len(set(map(_validated_on, by_data.values())) - {None}) > 1:
         reason = f"the runs of {name} validate on different examples, so their figures cannot be compared"
