@@ -124,7 +124,18 @@ def _rows_with_quotes(body: Iterator[str], first: int, path: Path, header: Heade
         yield from enumerate((line.split(header.delimiter) for line in body), first)
         return
     csv.field_size_limit(MAX_CHARACTERS)
-    parsed = csv.reader((line + "\n" for line in body), delimiter=header.delimiter, strict=True, skipinitialspace=True)
+    quoted_cell = re.compile(rf'(?:^|(?<=[{header.delimiter}])) *("(?:[^"]++|"")*+"?)')
+
+    def tightened() -> Iterator[str]:
+        """Yield the lines without the spaces before a cell's opening quote. Any other spaces are a cell's own."""
+        for at, line in enumerate(body, first):
+            # A row's later lines begin inside a quoted cell.
+            opened = '"' * (at > number)
+            yield (quoted_cell.sub(r"\1", opened + line)[len(opened) :] if ' "' in line else line) + "\n"
+
+    # A run of format 1 goes on with the examples that it began with.
+    skips_spaces = reading.format_version == 1
+    parsed = csv.reader(tightened(), delimiter=header.delimiter, strict=True, skipinitialspace=skips_spaces)
     try:
         for row in parsed:
             yield number, row

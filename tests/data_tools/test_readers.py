@@ -216,6 +216,15 @@ def test_the_file_decides_the_task(file, name):
     assert (corpus.data.task, [(one.source, one.target, one.messages) for one in corpus]) == (task, examples)
 
 
+def test_a_cell_keeps_its_leading_space_wherever_the_quotes_are(file):
+    rows = ["a, blue.", '"b, c", green.', "d, red.", 'e, "f, ""g"""', '"h, ""i""\nj, ""k""", " l"', 'm, 5 "n"']
+    data = DataSpec(path=file("a.csv", "\n".join(["prompt,completion", *rows])))
+    found, earlier = ([example[:2] for example in Corpus(data, "", False, version)] for version in (2, 1))
+    assert [source for source, _ in found] == ["a", "b, c", "d", "e", 'h, "i"\nj, "k"', "m"]
+    assert [target for _, target in found] == [" blue.", " green.", " red.", 'f, "g"', " l", ' 5 "n"']
+    assert [target for _, target in earlier] == [" blue.", "green.", "red.", 'f, "g"', " l", '5 "n"']
+
+
 def test_macocus_best_pairs_are_kept_in_file_order(file):
     scores = [("0.6", "0.6"), ("1", "0.3"), ("0.9", "0.9"), ("", "1"), ("0.6", "0.6"), ("0", "0")]
     path = file("a.txt", corpora.macocu([(f"e{n}", f"h{n}") for n in range(6)], scores))
