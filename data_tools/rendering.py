@@ -12,6 +12,8 @@ from batchyard.spec.data import DataSpec, PromptSpec
 from batchyard.spec.spec import FORMAT_VERSION
 
 _PLACEHOLDER = re.compile(r"\{(input|source_language|target_language)\}")
+# The space that joins a completion to its prompt, which a turn does not need. Several spaces are indentation.
+_JOINING_SPACE = re.compile(r"\A (?=\S)")
 
 
 def special_tokens(tokenizer: Any) -> dict[int, str]:
@@ -43,8 +45,10 @@ class Renderer:
             return self._as_chat([self._as_turn(one) for one in example.conversation()[0]], example)
         if self._data.task == "completion":
             # These are ready-made, so a special token in them is meant.
-            turns = exchange(example.source, example.target)
-            return self._as_chat(turns, example) if self._prompt.chat_template else (example.source, example.target)
+            if not self._prompt.chat_template:
+                return example.source, example.target
+            reply = example.target if self._is_format_1 else _JOINING_SPACE.sub("", example.target)
+            return self._as_chat(exchange(example.source, reply), example)
 
         before, _, after = self._template(example).partition("{output}")
         shots = [pair[::-1] if example.backward else pair for pair in self._prompt.shot_pairs or ()]

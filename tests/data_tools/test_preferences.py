@@ -251,3 +251,29 @@ def test_best_does_not_choose_between_different_losses(cli, chain, swept, key):
     last = ("pipeline.last.experiment=mt-train", "pipeline.last.model.name=best:prefer")
     said = cli(*chain, *last, f"pipeline.{swept}", "--cfg", "job", status=2 if key else 0).stderr
     assert not key or (f"differ in {key}, so their losses" in said and "chrf" in said)
+
+
+PROMPTS = {"prompt": ASK, "completion": GOOD}
+TALK = {"messages": [user_turn(), reply(GOOD)]}
+
+
+@pytest.mark.parametrize(
+    ("record", "words", "expected"),
+    [
+        (PROMPTS, "generate.prompt.chat_template=true generate.prompt.system=Hi", (True, "Hi")),
+        (PROMPTS, "tune.prompt.chat_template=true", (True, None)),
+        (
+            PROMPTS,
+            "tune.prompt.chat_template=true tune.prompt.system=Hi prefer.prompt.chat_template=false",
+            (False, None),
+        ),
+        (PROMPTS, "", (False, None)),
+        (TALK, "generate.prompt.system=Hi", (False, "Hi")),
+        (TALK, "tune.prompt.system=Hi", (False, "Hi")),
+    ],
+)
+def test_pairs_are_learned_in_the_turns_that_they_were_written_in(user, planned, chain, record, words, expected):
+    path = user.write("a.jsonl", json.dumps(record))
+    data = ("tune.data.task=auto", f"tune.data.path={path}", f"generate.data.path={path}")
+    (prefer,) = by_name(planned(*chain, *(f"pipeline.{word}" for word in (*data, *words.split()))))["prefer"]
+    assert (prefer["prompt"]["chat_template"], prefer["prompt"]["system"]) == expected

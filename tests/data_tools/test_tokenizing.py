@@ -158,3 +158,13 @@ def test_preview(cli, user, tiny_model):
     assert "only 3 pairs" in cli(*words, "prompt.shots=3", status=2).stderr
     assert "no chat template" in cli(*words, "prompt.chat_template=true", status=2).stderr
     assert not user.root.exists()
+
+
+def test_the_space_that_joins_a_completion_is_no_part_of_a_turn(tokenizer):
+    tokenizer.chat_template = CHAT.replace(" | trim", "")
+
+    def learned(target, version=2):
+        encoder = Encoder(tokenizer, PromptSpec(chat_template=True), DataSpec(task="completion"), None, version)
+        return encoder.renderers[""].render(Example("The sky is", target))[1]
+
+    assert [learned(" blue"), learned("  blue"), learned(" blue", 1)] == ["blue</s>", "  blue</s>", " blue</s>"]

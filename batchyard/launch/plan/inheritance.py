@@ -6,8 +6,9 @@ from batchyard.data_tools.inputs import RUN_PREFIX, SAMPLE_PREFIX
 from batchyard.data_tools.mixture import Mixture
 from batchyard.data_tools.rendering import language_names
 from batchyard.launch.compose.composer import Point
-from batchyard.launch.plan.inputs import find_run, root_of
+from batchyard.launch.plan.inputs import find_run, root_of, task_of
 from batchyard.models.locate import as_trained, model_maker
+from batchyard.runs.folder import Root
 from batchyard.runs.names import ids_meant
 from batchyard.spec.data import DataSpec, PromptSpec, SourceSpec
 from batchyard.spec.model import split_step
@@ -20,29 +21,58 @@ _DATA_KEYS = ("source_lang", "target_lang", "both_directions", "max_length")
 
 def inherit(spec: Spec, point: Point, earlier: Mapping[str, PlannedSpec], *, has_default_model: bool) -> Spec:
     """Fill in a spec from the run that `model.name` names, or else from the run whose held-out pairs it tests on."""
-    root, name, path = root_of(spec), spec.model.run_name, spec.data.path or ""
+    root, name = root_of(spec), spec.model.run_name
     if name and (run_id := name if name in earlier else find_run(name, root)):
-        return _inherit_from(spec, point, run_id, earlier.get(run_id) or load_spec(root.run(run_id).spec_file))
-    if not path.startswith(RUN_PREFIX):
-        return spec
-    name = split_step(path.removeprefix(RUN_PREFIX))[0]
-    found = [name] if name in earlier else ids_meant(root, name)
-    if len(found) != 1:
-        return spec
-    trained = earlier.get(found[0]) or load_spec(root.run(found[0]).spec_file)
-    if has_default_model:
-        # This is the run's baseline, so it is the model that the run started from.
-        base = {name: getattr(trained.model, name) for name in _MODEL_KEYS if f"model.{name}" not in point}
-        spec = spec.model_copy(update={"model": spec.model.model_copy(update=base)})
-    return _inherit_from(spec, point, found[0], trained)
-
-
-def _inherit_from(spec: Spec, point: Point, run_id: str, trained: PlannedSpec) -> Spec:
-    """Copy a training run's data and prompt settings. Overrides win, and so does any test set but a sample."""
-    run_id, trained = as_trained(run_id, trained, root := root_of(spec))
+        trained = earlier.get(run_id) or load_spec(root.run(run_id).spec_file)
+    elif found := _run_of(spec.data.path, root, earlier):
+        run_id, trained = found
+        if has_default_model:
+            # This is the run's baseline, so it is the model that the run started from.
+            base = {name: getattr(trained.model, name) for name in _MODEL_KEYS if f"model.{name}" not in point}
+            spec = spec.model_copy(update={"model": spec.model.model_copy(update=base)})
+    else:
+        return _with_turns_of_outputs(spec, point, earlier)
+    run_id, trained = as_trained(run_id, trained, root)
     # A script's prompt is not known, so that of the run whose model it took stands for it.
     while trained.shell_line and "model" in trained.action.reads and (maker := model_maker(trained, root)):
         run_id, trained = as_trained(str(trained.model.name), maker, root)
+    spec = _with_turns_of_outputs(_inherit_from(spec, point, run_id, trained), point, earlier)
+    return spec if trained.data.task == "translation" else _with_turns(spec, point, trained.prompt, earlier)
+
+
+def _run_of(path: str | None, root: Root, earlier: Mapping[str, PlannedSpec]) -> tuple[str, PlannedSpec] | None:
+    """Return the id and spec of the run that a `data.path` names, if it names exactly one."""
+    if not (path and path.startswith(RUN_PREFIX)):
+        return None
+    name = split_step(path.removeprefix(RUN_PREFIX))[0]
+    found = [name] if name in earlier else ids_meant(root, name)
+    return (found[0], earlier.get(found[0]) or load_spec(root.run(found[0]).spec_file)) if len(found) == 1 else None
+
+
+def _with_turns_of_outputs(spec: Spec, point: Point, earlier: Mapping[str, PlannedSpec]) -> Spec:
+    """Give preference pairs the chat template and system turn that their outputs were written under."""
+    for source in spec.data.all_sources if spec.data.preferences else ():
+        _, writer = _run_of(source.path, root_of(spec), earlier) or ("", None)
+        # A model that was taught to translate keeps its own prompt, whichever model wrote the outputs.
+        if writer and writer.action.data_file and not (spec.prompt.templates and writer.data.task == "translation"):
+            spec = _with_turns(spec, point, writer.prompt, earlier)
+    return spec
+
+
+def _with_turns(spec: Spec, point: Point, other: PromptSpec, earlier: Mapping[str, PlannedSpec]) -> Spec:
+    """Copy another run's use of the chat template and its system turn, as far as the spec's data can have them."""
+    if "prompt" not in spec.inherit or not (other.chat_template or other.system):
+        return spec
+    own, task = spec.prompt, task_of(spec, earlier)
+    if other.chat_template and "prompt.chat_template" not in point and task != "text":
+        own = own.model_copy(update={"chat_template": True})
+    if (own.chat_template or task == "chat") and "prompt.system" not in point:
+        own = own.model_copy(update={"system": own.system or other.system})
+    return spec.model_copy(update={"prompt": own})
+
+
+def _inherit_from(spec: Spec, point: Point, run_id: str, trained: PlannedSpec) -> Spec:
+    """Copy a translation run's data and prompt settings. Overrides win, and so does any test set but a sample."""
     if trained.data.task != "translation" or spec.data.task == "text":
         return spec
     data, prompt, mixture = spec.data, spec.prompt, Mixture(trained.data)

@@ -1,5 +1,6 @@
 """Locate what a spec refers to, and read small files into it, so that later edits cannot change a queued run."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -21,7 +22,7 @@ from batchyard.runs.checkpoints import saved_checkpoints
 from batchyard.runs.folder import ENDS_LIKE_A_RUN, Root, Run
 from batchyard.runs.names import runs_named
 from batchyard.spec import keys
-from batchyard.spec.data import DataSpec
+from batchyard.spec.data import DataSpec, Task
 from batchyard.spec.errors import Problem, Refused, nearest
 from batchyard.spec.functions import code_folder, import_function
 from batchyard.spec.memo import remembered
@@ -88,6 +89,15 @@ def locate(spec: Spec, problems: list[Problem], awaited: Mapping[str, PlannedSpe
     if code := spec.action.code or next(filter(None, folders), None):
         located["action"] = spec.action.model_copy(update={"code": str(absolute(code))})
     return located
+
+
+def task_of(spec: Spec, awaited: Mapping[str, PlannedSpec]) -> Task:
+    """Return the task that the spec's data will be found to have, or `auto` if that cannot be told."""
+    if not (spec.dry_run and _not_downloaded(spec.data)):
+        # `locate` reports the refusal.
+        with contextlib.suppress(Refused):
+            return locate_data(spec, root_of(spec), awaited).task
+    return spec.data.task
 
 
 def _not_downloaded(data: DataSpec) -> str | None:
