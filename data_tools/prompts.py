@@ -5,6 +5,7 @@ A file maps the instruction's language, then the source language (or `any`), to 
 
 import itertools
 import random
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ SHIPPED_DIR = Path(__file__).parents[1] / "prompts"
 _SHOT_POOL = 1000
 
 
-def resolve_sources(prompt: PromptSpec, data: DataSpec, root: str) -> DataSpec:
+def resolve_sources(prompt: PromptSpec, data: DataSpec, root: str, awaited: Collection[str] = ()) -> DataSpec:
     """Return mixed data with each source's own prompt filled in."""
     if not data.is_mixed or data.random_examples:
         return data
@@ -30,7 +31,7 @@ def resolve_sources(prompt: PromptSpec, data: DataSpec, root: str) -> DataSpec:
     for source, (origin, part) in zip(data.sources or (), parts, strict=False):
         own = {key: getattr(source.prompt, key) for key in (source.prompt.model_fields_set if source.prompt else ())}
         shared = _shared_with(part, prompt, own)
-        resolved = _resolve(shared.model_copy(update=own), part, root, data, origin)
+        resolved = _resolve(shared.model_copy(update=own), part, root, data, origin, awaited)
         sources.append(source.model_copy(update={"prompt": resolved}))
     # Two sources with one name are left for the data check to refuse.
     return data.model_copy(update={"sources": sources}) if len(sources) == len(data.sources or ()) else data
@@ -50,20 +51,22 @@ def _shared_with(part: DataSpec, prompt: PromptSpec, own: dict[str, Any]) -> Pro
     return prompt.model_copy(update=unset)
 
 
-def resolve(prompt: PromptSpec, data: DataSpec, root: str) -> PromptSpec:
+def resolve(prompt: PromptSpec, data: DataSpec, root: str, awaited: Collection[str] = ()) -> PromptSpec:
     """Return the top-level prompt filled in. In mixed data it serves only the validation files."""
     if not data.is_mixed:
-        return _resolve(prompt, data, root, data, None)
+        return _resolve(prompt, data, root, data, None, awaited)
     parts = Mixture(data).parts
     _check_use(prompt.model_copy(update={"system": None}) if "chat" in Mixture(data).tasks else prompt, data.task)
     if not data.validation_inputs:
         return prompt
     own = (data.task, data.source_lang, data.target_lang)
     alike = (name for name, part in parts.items() if (part.task, part.source_lang, part.target_lang) == own)
-    return _resolve(_shared_with(data, prompt, {}), data, root, data, next(alike, ""))
+    return _resolve(_shared_with(data, prompt, {}), data, root, data, next(alike, ""), awaited)
 
 
-def _resolve(prompt: PromptSpec, data: DataSpec, root: str, whole: DataSpec, origin: str | None) -> PromptSpec:
+def _resolve(
+    prompt: PromptSpec, data: DataSpec, root: str, whole: DataSpec, origin: str | None, awaited: Collection[str]
+) -> PromptSpec:
     """Fill in the templates, the languages' names, and few-shot pairs from that origin in the whole data."""
     if data.random_examples:
         return prompt
@@ -79,7 +82,7 @@ def _resolve(prompt: PromptSpec, data: DataSpec, root: str, whole: DataSpec, ori
             templates = _read_templates(prompt.name, prompt.language, source_lang) if templates is None else templates
             changes[key] = _checked(prompt, templates[:1] if prompt.variants == "first" else templates)
     if prompt.shots and prompt.shot_pairs is None:
-        changes["shot_pairs"] = _draw_shots(prompt, data, root, whole, origin)
+        changes["shot_pairs"] = _draw_shots(prompt, data, root, whole, origin, awaited)
     return prompt.model_copy(update=changes)
 
 
@@ -123,13 +126,16 @@ def _checked(prompt: PromptSpec, templates: list[str]) -> list[str]:
 
 
 def _draw_shots(
-    prompt: PromptSpec, data: DataSpec, root: str, whole: DataSpec, origin: str | None
+    prompt: PromptSpec, data: DataSpec, root: str, whole: DataSpec, origin: str | None, awaited: Collection[str]
 ) -> list[tuple[str, str]] | None:
     if prompt.examples:
         name = prompt.examples
         path = str(Path(name).expanduser().absolute()) if inputs.is_path(name) else name
         pair = data.model_dump(include={"source_lang", "target_lang"})
         origin, whole = None, DataSpec(task="translation", path=path, validation=0, **pair)
+    if whole.names_any(awaited):
+        reason = "would be drawn from data that an earlier run has yet to write"
+        raise Refused(Problem("prompt.shots", prompt.shots, reason, "Name a file of pairs as prompt.examples."))
     try:
         pool = _pool(whole.model_dump_json(), root, origin)
     except (RunError, OSError) as error:

@@ -6,11 +6,13 @@ import pytest
 
 from batchyard.data_tools.survey import Summary, survey
 from batchyard.data_tools.token_files import _as_record
+from batchyard.launch.plan.resumption import plan_resumption
 from batchyard.spec.errors import RunError
 from batchyard.spec.spec import PlannedSpec
 from batchyard.training.preference.checks import _check_awaited
 
 from support.reading import corpus_of, write
+from support.records import write_run
 from support.toys import by_name
 
 ASK, GOOD, BAD = "Say yes.", "Da.", "Ne."
@@ -277,3 +279,14 @@ def test_pairs_are_learned_in_the_turns_that_they_were_written_in(user, planned,
     data = ("tune.data.task=auto", f"tune.data.path={path}", f"generate.data.path={path}")
     (prefer,) = by_name(planned(*chain, *(f"pipeline.{word}" for word in (*data, *words.split()))))["prefer"]
     assert (prefer["prompt"]["chat_template"], prefer["prompt"]["system"]) == expected
+
+
+def test_shots_that_a_pipeline_shares_are_those_of_its_first_run(planned, chain):
+    tune, generate, prefer = (spec["prompt"]["shot_pairs"] for spec in planned(*chain, "prompt.shots=2"))
+    assert len(tune) == 2 and tune == generate == prefer
+
+
+def test_a_run_that_began_without_its_shots_resumes_without_them(user, planned, tiny_model):
+    (spec,) = planned("experiment=mt-eval", f"model.name={tiny_model}")
+    run = write_run(user, "test", spec | {"prompt": spec["prompt"] | {"shots": 2}}, failure="stopped")
+    assert plan_resumption([run], []).runs[0].spec.prompt.shot_pairs is None

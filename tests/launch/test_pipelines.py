@@ -96,6 +96,7 @@ MISTAKES = {
     "pipeline.test.generation.max_new_tokens=99999": "pipeline.test.generation.max_new_tokens",
     "pipeline.tune.peft=lora pipeline.tune.peft.target_modules=[nope]": "the model has no such module",
     "pipeline.tune.data.validation=0": "would find no held-out pairs in tune",
+    "pipeline.test.prompt.shots=2": "an earlier run has yet to write. Name a file of pairs as prompt.examples",
     "pipeline.tnue.trainer.seed=1": "Did you mean tune?",
     "pipeline.test.model.name=from:tnue": "Did you mean tune?",
     "pipeline.test.after=[tnue]": "Did you mean tune?",

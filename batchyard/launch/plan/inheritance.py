@@ -127,6 +127,7 @@ def _prompt(own: PromptSpec, point: Point, data: DataSpec, trained: PromptSpec) 
     )
     if other_source or "prompt.variants" in point:
         values["templates"] = values["backward_templates"] = None
-    if other_source or other_target or point.keys() & {"prompt.shots", "prompt.examples"}:
+    other_shots = "prompt.examples" in point or ("prompt.shots" in point and own.shots != trained.shots)
+    if other_source or other_target or other_shots:
         values["shot_pairs"] = None
     return own.model_copy(update={name: value for name, value in values.items() if f"prompt.{name}" not in point})

@@ -44,7 +44,7 @@ def locate(spec: Spec, problems: list[Problem], awaited: Mapping[str, PlannedSpe
     readers = {
         "model": lambda: _locate_model(spec, root),
         "data": lambda: locate_data(spec, root, awaited),
-        "prompt": lambda: prompts.resolve(spec.prompt, located.get("data", spec.data), str(root.dir)),
+        "prompt": lambda: prompts.resolve(spec.prompt, located.get("data", spec.data), str(root.dir), awaited),
         "deepspeed": lambda: _read_deepspeed(spec.deepspeed),
     }
     located: keys.Tree = {"root": str(root.dir), "fingerprints": {}}
@@ -60,7 +60,7 @@ def locate(spec: Spec, problems: list[Problem], awaited: Mapping[str, PlannedSpe
             problems += refusal.problems
     if "data" in located and "prompt" in located:
         try:
-            located["data"] = prompts.resolve_sources(spec.prompt, located["data"], str(root.dir))
+            located["data"] = prompts.resolve_sources(spec.prompt, located["data"], str(root.dir), awaited)
         except Refused as refusal:
             problems += refusal.problems
     if "data" in located:

@@ -48,6 +48,9 @@ def plan_resumption(runs: Sequence[Run], overrides: Sequence[str]) -> Plan:
         tree |= {"action": _todays_action(stored, composer), "name": name}
         if stored.prompt.templates:
             tree["prompt"]["language_names"] = language_names(stored.prompt, stored.data)
+        if stored.prompt.shot_pairs is None and not stored.data.is_mixed:
+            # It began with no few-shot pairs, and drawing them now would change its prompts.
+            tree["prompt"]["shots"] = 0
         if Path(stored.root) != run.root.dir:
             tree = _moved(tree, stored.root, run.root.dir) | {"root": str(run.root.dir)}
         tree |= {key: composer.compose(groups).get(key) for key in groups}
