@@ -12,6 +12,7 @@ from batchyard.data_tools.readers.reading import Reading
 from batchyard.spec.data import DataSpec, Task
 
 _REPLIES = ("chosen", "rejected")
+_SOURCES = ("source", "src")
 _GENERATED = ("outputs", "scores")
 _OPENAI = ("input", "preferred_output", "non_preferred_output")
 
@@ -23,11 +24,20 @@ def candidates(reading: Reading) -> list[tuple[Task, tuple[str, ...]]]:
     found += [("translation", (data.source_lang, *_REPLIES))]
     found += [("chat", (name, *_REPLIES)) for name in ("instruction", "question", "conversations", "messages", "input")]
     # After those, since beside them `source` names where a record came from.
-    found += [("translation", (name, *_REPLIES)) for name in ("source", "src")]
+    found += [("translation", (name, *_REPLIES)) for name in _SOURCES]
     found += [("chat", _OPENAI), ("completion", _GENERATED), ("completion", _REPLIES)]
     if named := reading.source.columns:
-        found = [("completion", tuple(named))]
+        found = [(task_of_columns(named, data) or "completion", tuple(named))]
     return [(task if data.task == "auto" else data.task, names) for task, names in found]
+
+
+def task_of_columns(named: list[str], data: DataSpec) -> Task | None:
+    """Return the task of plain texts under `data.columns`, or None if the first one's name does not tell it."""
+    first = named[0].strip().casefold()
+    if len(named) < 3 or first == "prompt":
+        return "completion"
+    is_source = first in (*_SOURCES, data.source_lang.casefold()) or labels_for(data.source_lang, named[:1])
+    return "translation" if is_source else None
 
 
 def task_of(record: dict[str, Any], task: Task, names: tuple[str, ...]) -> Task:

@@ -290,3 +290,20 @@ def test_a_run_that_began_without_its_shots_resumes_without_them(user, planned, 
     (spec,) = planned("experiment=mt-eval", f"model.name={tiny_model}")
     run = write_run(user, "test", spec | {"prompt": spec["prompt"] | {"shots": 2}}, failure="stopped")
     assert plan_resumption([run], []).runs[0].spec.prompt.shot_pairs is None
+
+
+@pytest.mark.parametrize(
+    ("first", "task"),
+    [("source", "translation"), ("en", "translation"), ("English", "translation"), ("prompt", "completion")],
+)
+def test_the_first_named_column_tells_the_task(tmp_path, first, task):
+    read = corpus(tmp_path, {first: ASK, "good": GOOD, "bad": BAD}, columns=[first, "good", "bad"])
+    assert (read.data.task, triples(read)) == (task, [(ASK, GOOD, BAD)])
+
+
+def test_a_translator_needs_the_task_of_columns_that_do_not_tell_it(user, cli, planned, chain):
+    path = user.write("a.tsv", f"{ASK}\t{GOOD}\t{BAD}\n")
+    words = (*chain, f"pipeline.prefer.data.path={path}", "pipeline.prefer.data.columns=[1,2,3]")
+    assert "data.task=translation" in cli(*words, "dry_run=true", status=2).stderr
+    specs = by_name(planned(*words, "pipeline.prefer.data.task=translation"))
+    assert specs["prefer"][0]["prompt"] == specs["tune"][0]["prompt"]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from batchyard.data_tools.inputs import RUN_PREFIX, SAMPLE_PREFIX
 from batchyard.data_tools.mixture import Mixture
+from batchyard.data_tools.readers.preferences import task_of_columns
 from batchyard.data_tools.rendering import language_names
 from batchyard.launch.compose.composer import Point
 from batchyard.launch.plan.inputs import find_run, root_of, task_of
@@ -11,6 +12,7 @@ from batchyard.models.locate import as_trained, model_maker
 from batchyard.runs.folder import Root
 from batchyard.runs.names import ids_meant
 from batchyard.spec.data import DataSpec, PromptSpec, SourceSpec
+from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.model import split_step
 from batchyard.spec.spec import PlannedSpec, Spec
 from batchyard.spec.storage import load_spec
@@ -91,6 +93,7 @@ def _inherit_from(spec: Spec, point: Point, run_id: str, trained: PlannedSpec) -
     main = nearest_pair(point.get("data.source_lang"), point.get("data.target_lang", trained.data.target_lang))
     if "data" in spec.inherit and "data" not in point:
         data = _data(data, point, run_id, main[0])
+    _refuse_unclear_pairs(data)
     # Validation files belong to no source, and format 1 did not record which held out what.
     is_by_source = len(mixture.parts) > 1 and trained.format_version > 1 and not trained.data.validation_inputs
     if is_by_source and data.path == RUN_PREFIX + run_id and not (data.subset or data.sources):
@@ -108,6 +111,16 @@ def _inherit_from(spec: Spec, point: Point, run_id: str, trained: PlannedSpec) -
                 sources[index] = sources[index].model_copy(update={"prompt": sources[index].prompt or inherited})
             data = data.model_copy(update={"sources": sources})
     return spec.model_copy(update={"data": data, "prompt": prompt})
+
+
+def _refuse_unclear_pairs(data: DataSpec) -> None:
+    """Refuse preference pairs that may be translations, and that a translator would learn without its prompt."""
+    for index, part in enumerate(Mixture(data).parts.values() if data.preferences else ()):
+        if part.task == "auto" and part.columns and not task_of_columns(part.columns, part):
+            key = f"data.sources.{index}" if data.sources else "data"
+            reason = f"does not say whether {part.columns[0]} holds sentences to translate or whole prompts"
+            fix = f"Set {key}.task=translation for the model's own prompt, or else to completion or chat."
+            raise Refused(Problem(f"{key}.columns", part.columns, reason, fix))
 
 
 def _data(own: DataSpec, point: Point, run_id: str, trained: DataSpec) -> DataSpec:
