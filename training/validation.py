@@ -20,6 +20,7 @@ from batchyard.data_tools.examples import Example
 from batchyard.data_tools.mixture import Mixture
 from batchyard.data_tools.tokenizing import Encoder
 from batchyard.runs import files
+from batchyard.spec.errors import RunError
 from batchyard.spec.metrics import metric_of
 from batchyard.training.final_model import put_in_place, save_for_use
 from batchyard.training.trainer import StepTrainer
@@ -117,7 +118,7 @@ class Validator:
         began = time.monotonic()
         with self.without_gradients() as model, self._context.busy("validating"):
             scores = self.losses(model)
-            scores |= self._translation_scores() if self._spec.trainer.eval_translations and self._pairs else {}
+            scores |= self._translation_scores() if self._spec.trainer.eval_translations else {}
         self.seconds = time.monotonic() - began
         return scores
 
@@ -147,6 +148,9 @@ class Validator:
         from batchyard.evaluation.translator import Translator
 
         context, spec, pairs = self._context, self._spec, self._pairs
+        if not pairs:
+            reason = "trainer.eval_translations needs held-out translations with references, and there are none"
+            raise RunError(f"{reason}. Leave it out, or give such pairs as data.validation.")
         encoder = Encoder(self._trainer.processing_class, spec.prompt, spec.data, format_version=spec.format_version)
         mine = dict(list(enumerate(pairs))[context.rank :: context.world_size])
         done: dict[int, Any] = {}

@@ -1,6 +1,7 @@
 """Preference files and generation runs are read as pairs, and mistakes in them are refused before the queue."""
 
 import json
+from unittest import mock
 
 import pytest
 
@@ -9,7 +10,7 @@ from batchyard.data_tools.token_files import _as_record
 from batchyard.launch.plan.resumption import plan_resumption
 from batchyard.spec.errors import RunError
 from batchyard.spec.spec import PlannedSpec
-from batchyard.training.preference.checks import _check_awaited
+from batchyard.training.preference.checks import _check_awaited, _check_references
 
 from support.reading import corpus_of, write
 from support.records import write_run
@@ -307,3 +308,24 @@ def test_a_translator_needs_the_task_of_columns_that_do_not_tell_it(user, cli, p
     assert "data.task=translation" in cli(*words, "dry_run=true", status=2).stderr
     specs = by_name(planned(*words, "pipeline.prefer.data.task=translation"))
     assert specs["prefer"][0]["prompt"] == specs["tune"][0]["prompt"]
+
+
+def test_translations_are_refused_where_the_generation_run_will_have_no_references(user, planned, chain):
+    def problems(content):
+        path = user.write(f"{len(content)}.tsv", content)
+        _, generate, prefer = map(PlannedSpec.model_validate, planned(*chain, f"pipeline.generate.data.path={path}"))
+        prefer = prefer.model_copy(update={"awaited": {prefer.data.path.removeprefix("run:"): generate}})
+        return [problem.reason for problem in _check_references(prefer)]
+
+    assert problems(f"en\n{ASK}\n") == ["needs references, and the held-out pairs have none"]
+    assert problems(f"en\thr\n{ASK}\t{GOOD}\n") == []
+
+
+@pytest.mark.slow
+def test_a_validation_with_nothing_to_translate_says_so():
+    from batchyard.training.validation import Validator
+
+    validator = Validator(mock.MagicMock())
+    validator._pairs, validator.losses = [], lambda model: {"eval_loss": 1.0}
+    with pytest.raises(RunError, match="needs held-out translations with references"):
+        validator.record_baseline()

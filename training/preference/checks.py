@@ -79,9 +79,21 @@ def _check_loss_keys(settings: PreferenceSpec) -> Iterator[Problem]:
 
 def _check_references(spec: PlannedSpec) -> Iterator[Problem]:
     summary = check_data(spec, split=True)[0]
-    if summary and summary.lacks_references:
+    if summary.lacks_references if summary else _awaits_no_references(spec):
         reason, fix = "needs references, and the held-out pairs have none", "Leave it out, or add them to the data."
         yield Problem("trainer.eval_translations", spec.trainer.eval_translations, reason, fix)
+
+
+def _awaits_no_references(spec: PlannedSpec) -> bool:
+    """Tell whether all the held-out pairs will come from earlier runs whose own sources have no references."""
+
+    def has_none(path: str | None) -> bool:
+        earlier = spec.awaited.get((path or "").removeprefix("run:"))
+        summary = check_data(earlier, split=False)[0] if earlier and earlier.action.data_file else None
+        return summary is not None and not any(example.target for part in summary.parts for example in part.drawn)
+
+    sources = [spec.data.validation_source] if spec.data.validation_source else spec.data.all_sources
+    return all(has_none(source.path) for source in sources)
 
 
 def _check_awaited(spec: PlannedSpec, earlier: PlannedSpec) -> Iterator[Problem]:
