@@ -20,6 +20,8 @@ from support.user import User, base_environment
 os.environ["OMP_NUM_THREADS"] = "1"
 # These too are read on import, and no test may contact an outside host.
 os.environ.update(HF_HUB_OFFLINE="1", MLFLOW_DISABLE_TELEMETRY="true")
+# pytest imports readline, which exports a width of 80. Commands would then wrap what they print to a pipe.
+os.environ.pop("COLUMNS", None)
 # It settles where the cache is as it is imported, which must not happen in a test with another home folder.
 importlib.import_module("huggingface_hub.constants")
 # A shell's background job ignores Ctrl-C, and so would every command that a test sends it to.

@@ -71,7 +71,7 @@ def filled_in(words):
     sweep = max(path.name for path in format_1.STORED.glob("root/sweeps/*"))
     run = {"resume": format_1.STOPPED, "compare": format_1.SCORED}.get(words[0], format_1.FINISHED)
     names = {"RUN@STEP": f"{format_1.STOPPED}@6", "RUN": run}
-    names |= {"SWEEP": sweep, "BASELINE": BASELINE, "BASE_MODEL": "tiny"}
+    names |= {"SWEEP": sweep, "BASELINE": BASELINE, "BASE_MODEL": "tiny", "final-hr": format_1.FINISHED}
     names |= dict.fromkeys(("chain", "mt-recipe"), sweep) if words[0] in ("status", "report") else {}
     words = [re.sub(rf"\b({'|'.join(names)})\b", lambda match: names[match[1]], word) for word in words]
     return [found for word in words for found in ("*" in word and glob.glob(word)) or [word]]  # noqa: PTH207

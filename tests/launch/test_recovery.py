@@ -63,7 +63,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("strategy", ["DDP", pytest.param("ZeRO-2", marks=pytest.mark.slowest), "ZeRO-3"])
+@pytest.mark.parametrize("strategy", ["DDP", *(pytest.param(f"ZeRO-{n}", marks=pytest.mark.slowest) for n in (2, 3))])
 def test_faults_in_turn_change_no_loss(stage, strategy):
     scene, whole = stage(strategy), stage(strategy)
     can_fill_disk = faults.can_mount(scene.user.root)

@@ -86,7 +86,8 @@ def test_a_run_with_a_budget_fits_its_schedule_to_it(cli, run_here, job):
     assert f"2,000 tokens, in about {steps} steps" in shown.stdout + shown.stderr
     assert "both say when the run ends" in cli(*words, "trainer.max_steps=5", status=2).stderr
     assert "step 50 is never reached" in cli(*words, "trainer.keep_steps=50", status=2).stderr
-    assert "epochs of the data" in cli(*job, "trainer.max_tokens=2e9", "dry_run=true").stderr
+    assert "epochs of the data" in cli(*job, "trainer.max_tokens=2e6", "dry_run=true").stderr
+    assert "would be spent on a shipped sample" in cli(*job, "trainer.max_tokens=2e9", status=2).stderr
 
 
 @pytest.mark.parametrize("length", ["max_steps=1000000000", "max_tokens=1e12", "num_train_epochs=1e7"])
