@@ -1,5 +1,6 @@
 """Work out from an attempt's records how long it ran, and how much of that work was lost."""
 
+import itertools
 from collections.abc import Iterator
 
 from batchyard.runs import files
@@ -30,12 +31,14 @@ def _signs_of_life(attempt: Attempt, start: float) -> Iterator[float]:
 def unsaved_shares(run: Run) -> dict[Attempt, float]:
     """Return for each attempt the share of its steps that a later attempt had to run again."""
     attempts, shares, saved = run.attempts(), {}, 0
-    for attempt in attempts[:-1]:
+    for attempt, following in itertools.pairwise(attempts):
         progress, outcome = attempt.progress(), attempt.outcome()
-        first, saved, last = saved, progress.get("saved_step", saved), progress.get("step", 0)
+        first, last = progress.get("steps_before", saved), progress.get("step", 0)
+        # An engine that keeps its own checkpoints shows them only by where it goes on.
+        saved = progress.get("saved_step", following.progress().get("steps_before", first))
         if last > first:
             shares[attempt] = min(1, max(0, last - saved) / (last - first))
         else:
             # A script that reports no steps may keep checkpoints of its own, and is trusted to when told to stop.
-            shares[attempt] = 0 if not progress and outcome and outcome.kind == "stopped" else 1
+            shares[attempt] = 0 if "step" not in progress and outcome and outcome.kind == "stopped" else 1
     return shares | dict.fromkeys(attempts[-1:], 0)

@@ -50,6 +50,7 @@ class Progress(TypedDict, total=False):
     loss: float
     phase: str  # the slow phase that is going on; empty between steps
     saved_step: int
+    steps_before: int  # the steps that were done before this attempt's first
     step_seconds: float
     stop_seconds: float  # how long stopping cleanly is expected to take
     time: float  # when this was written
@@ -320,16 +321,15 @@ class Root:
         """Return the ids of all submissions, the oldest first."""
         return sorted(files.names_in(self.sweeps_dir))
 
-    def runs_of_sweep(self, sweep_id: str) -> list[str]:
-        return (files.read_json(self.sweeps_dir / sweep_id / "sweep.json") or {"runs": []})["runs"]
+    def sweep_record(self, sweep_id: str) -> dict[str, Any]:
+        """Return a submission's `runs`, its `name`, and whether it `resumes` an earlier one."""
+        return {"runs": []} | (files.read_json(self.sweeps_dir / sweep_id / "sweep.json") or {})
 
-    def name_of_sweep(self, sweep_id: str) -> str | None:
-        return (files.read_json(self.sweeps_dir / sweep_id / "sweep.json") or {}).get("name")
+    def runs_of_sweep(self, sweep_id: str) -> list[str]:
+        return self.sweep_record(sweep_id)["runs"]
 
     def rename_sweep(self, sweep_id: str, name: str) -> None:
-        files.write_json(
-            self.sweeps_dir / sweep_id / "sweep.json", {"runs": self.runs_of_sweep(sweep_id), "name": name}
-        )
+        files.write_json(self.sweeps_dir / sweep_id / "sweep.json", self.sweep_record(sweep_id) | {"name": name})
 
     def run(self, run_id: str) -> Run:
         return Run(self.dir / f"runs/{run_id}")

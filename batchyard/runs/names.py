@@ -12,10 +12,12 @@ def runs_named(root: Root, name: str) -> list[Run]:
     named = dict.fromkeys(run for run in runs.values() if run.name() == name)
     own = [run for run in named if run.new_name() or not run.is_in_pipeline()]
     for sweep_id in reversed(root.sweep_ids()):
-        submitted = [runs[run_id] for run_id in root.runs_of_sweep(sweep_id) if run_id in runs]
-        if root.name_of_sweep(sweep_id) == name and any(map(Run.is_in_pipeline, submitted)):
+        sweep = root.sweep_record(sweep_id)
+        submitted = [runs[run_id] for run_id in sweep["runs"] if run_id in runs]
+        if sweep.get("name") == name and any(map(Run.is_in_pipeline, submitted)):
             return submitted
-        if found := [run for run in submitted if run in named]:
+        # A resumption may hold only some of a pipeline's runs.
+        if not sweep.get("resumes") and (found := [run for run in submitted if run in named]):
             return list(dict.fromkeys(found + own))
     return list(named)
 

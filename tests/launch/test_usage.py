@@ -39,8 +39,9 @@ def billed(cluster, folder, node_price, gpu_price):
     """The cost and state of each allocation, by sacct alone."""
     fields = "--format=ElapsedRaw,NNodes,AllocTRES,State,WorkDir"
     for line in cluster.call("sacct", "-nPXD", "--starttime=now-1hour", fields).splitlines():
-        seconds, nodes, resources, state, where = line.split("|")
-        if where.startswith(str(folder)):
+        # Other tests' folders have line breaks and bars in their names.
+        if f"|{folder}" in line:
+            seconds, nodes, resources, state, _ = line.split("|")
             price = gpu_price if "gres/gpu=1," in resources else node_price * int(nodes)
             yield int(seconds) / 3600 * price, state
 
@@ -113,6 +114,15 @@ def test_usage_gives_what_the_queue_may_cost_and_the_sites_balance(member, clust
     assert not (member.cwd / "run").exists()
 
 
+def test_runs_that_share_a_node_may_cost_whole_allocations(member, cluster):
+    shared = ("resources.gpus_per_node=1", "resources.time=10h", "sweep.share_node=true", "env.N=1,2,3,4,5")
+    with cluster.closed():
+        member.run("action=command", "command.line=true", "cluster=leonardo", "cluster.account=test_project", *shared)
+        (row,) = member.json("usage")
+        cluster.empty()
+    assert row["queued"] == pytest.approx(640)
+
+
 def test_without_accounting_usage_goes_by_the_run_folders_and_says_so(user, cli, planned):
     (spec,) = planned("action=command", "command.line=true", "cluster=lumi", "cluster.account=x", "resources.nodes=2")
     write_run(user, "line", spec, seconds=1800, failure="no").attempt(1).write("job", {"id": "7"})
@@ -122,17 +132,35 @@ def test_without_accounting_usage_goes_by_the_run_folders_and_says_so(user, cli,
     assert "`lumi-allocations`, is not on this machine" in cli("usage").stdout
     cli("rename", "line", "final-hr")
     assert "\nfinal-hr  line-0123456789 " in cli("usage", "--by=run").stdout
+    (user.root / "sweeps/s/job").mkdir(parents=True)
+    cli("remove", "final-hr", "--yes")
+    assert [row["spent"] for row in json.loads(cli("usage", "final-hr", "--json").stdout)] == [4]
 
 
-def test_repeated_work_is_what_came_after_the_last_checkpoint(user, planned):
+@pytest.mark.parametrize(
+    "history",
+    [
+        [
+            ({"step": 100, "saved_step": 75}, "fault", 0.25),
+            ({"step": 75, "saved_step": 75}, "fault", 1),
+            ({"step": 200, "saved_step": 200}, "stopped", 0),
+            ({}, "stopped", 0),
+            ({}, "fault", 1),
+            ({"step": 300}, "done", 0),
+        ],
+        [({"saved_step": 1}, "stopped", 0), ({}, "done", 0)],
+        [({"steps_before": 9000, "step": 9400, "saved_step": 9200}, "fault", 0.5), ({}, "done", 0)],
+        [({"steps_before": 0, "step": 100}, "stopped", 0.2), ({"steps_before": 80, "step": 200}, "done", 0)],
+    ],
+    ids=["training", "a script that saves", "a cooldown", "an engine with its own checkpoints"],
+)
+def test_repeated_work_is_what_came_after_the_last_checkpoint(user, planned, history):
     (spec,) = planned("action=command", "command.line=true")
-    history = [({"step": 100, "saved_step": 75}, "fault"), ({"step": 75, "saved_step": 75}, "fault")]
-    history += [({"step": 200, "saved_step": 200}, "stopped"), ({}, "stopped"), ({}, "fault"), ({"step": 300}, "done")]
-    for progress, kind in history:
+    for progress, kind, _ in history:
         attempt = write_run(user, "line", spec).latest_attempt()
         attempt.write("progress", progress)
         attempt.end(Outcome(kind))
-    assert list(unsaved_shares(attempt.run).values()) == [0.25, 1, 0, 0, 1, 0]
+    assert list(unsaved_shares(attempt.run).values()) == [share for *_, share in history]
 
 
 def mails_to(cluster, address):

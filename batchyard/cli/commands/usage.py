@@ -13,7 +13,7 @@ from batchyard.cli.arguments import add_shared
 from batchyard.console import tables
 from batchyard.console.messages import as_text, warn
 from batchyard.console.tables import Column
-from batchyard.launch.control.select import select_runs, select_several
+from batchyard.launch.control.select import select_runs
 from batchyard.launch.control.usage import Charge, usage_of
 from batchyard.launch.status import statuses
 from batchyard.runs.folder import Root
@@ -37,8 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     root = Root.locate(options.root)
-    chosen = {one.id for one in select_several(root, options.runs)}
     usage = usage_of(root, statuses(select_runs(root, None)))
+    chosen = {run_id for name in options.runs for run_id in _ids_called(name, root, usage.charges)}
     for note in usage.notes:
         warn(note)
     rows = _rows([charge for charge in usage.charges if not options.runs or charge.run_id in chosen], options.by)
@@ -52,6 +52,20 @@ def run(options: argparse.Namespace) -> int:
     parts += filter(None, map(_balance, dict.fromkeys(row["cluster"] for row in rows)))
     print("\n\n".join(parts) or f"{'None of these' if options.runs else f'No run in {root.dir}'} has had a Slurm job.")
     return 0
+
+
+def _ids_called(name: str, root: Root, charges: Sequence[Charge]) -> set[str]:
+    """Return the ids of the runs that a name means, with those that have been removed."""
+    sweeps = ((sweep_id, root.sweep_record(sweep_id)) for sweep_id in reversed(root.sweep_ids()))
+    submitted = next((sweep["runs"] for sweep_id, sweep in sweeps if name in (sweep_id, sweep.get("name"))), ())
+    removed = {charge.run_id for charge in charges if name in (charge.name, charge.run_id)}.union(submitted)
+    removed.difference_update(root.run_ids())
+    try:
+        return removed.union(one.id for one in select_runs(root, name))
+    except Refused:
+        if not removed:
+            raise
+        return removed
 
 
 def _rows(charges: Sequence[Charge], by: str) -> list[dict[str, Any]]:

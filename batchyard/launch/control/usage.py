@@ -1,6 +1,7 @@
 """What runs have cost by Slurm's accounting, and what those in the queue may still cost."""
 
 import functools
+import math
 import re
 import time
 from collections import defaultdict
@@ -70,9 +71,12 @@ def usage_of(root: Root, found: Sequence[Status]) -> Usage:
             ends = following.start - _CLOCK_SECONDS if following else float("inf")
             inside = [entry for entry in own if entry.start and allocation.start - _CLOCK_SECONDS <= entry.start < ends]
             usage.charges += _divide_cost(allocation, spec, inside, own)
+    active: dict[tuple[str, int], list[Status]] = defaultdict(list)
     for status in found:
-        if status.is_active and (claim := status.run.latest_claim()) and (spec := specs.get(claim["job"])):
-            usage.charges.append(_future_cost(status, spec, _width_of(root.dir / claim["job"])))
+        if status.is_active and (claim := status.run.latest_claim()) and claim["job"] in specs:
+            active[claim["job"], claim["lane"]].append(status)
+    for (job, _), together in active.items():
+        usage.charges += (_future_cost(one, specs[job], _width_of(root.dir / job), len(together)) for one in together)
     if unaccounted:
         usage.notes.append(f"{counted(unaccounted, 'job')} not in Slurm's accounting: the run folders' times are used")
     if lost := {entry.job for entry in entries} - specs.keys():
@@ -147,12 +151,13 @@ def _width_of(job_folder: Path) -> int:
     return (files.read_json(job_folder / "manifest.json") or {}).get("width", 1)
 
 
-def _future_cost(status: Status, spec: PlannedSpec, width: int) -> Charge:
-    """Return the most that a pending or running run may still cost."""
+def _future_cost(status: Status, spec: PlannedSpec, width: int, in_task: int) -> Charge:
+    """Return the most that a run may still cost, as one of `in_task` that are pending or running in a job's task."""
     attempt, limit = status.run.attempt(status.attempt), 60 * (spec.placement.minutes or 0)
     began = allocation_of(attempt) if status.state == "running" else None
     left = max(0, limit - (time.time() - began)) if began else limit
     placement = shared_node(spec.placement, width) if width > 1 else spec.placement
-    rate = allocation_cost(spec.cluster, placement, 1) / width
+    # The allocation costs the same when fewer runs share it.
+    rate = allocation_cost(spec.cluster, placement, 1) * math.ceil(in_task / width) / in_task
     most = left + limit * requeues_left(attempt, spec, is_running=bool(began))
     return Charge(status.id, status.name, spec.cluster, queued=left * rate, queued_with_requeues=most * rate)

@@ -41,7 +41,8 @@ def send_if_all_is_over(job_folder: Path) -> None:
         pass
     names = {status.name for status in found}
     shared_name = names.pop() if len(names) == 1 else None
-    title = shared_name or root.name_of_sweep(sweep_dir.name) or (found[0].id if len(found) == 1 else sweep_dir.name)
+    name = shared_name or root.sweep_record(sweep_dir.name).get("name")
+    title = name or (found[0].id if len(found) == 1 else sweep_dir.name)
     counts = Counter(status.state for status in found)
     outcome = found[0].state if len(found) == 1 else ",".join(f"{count}-{state}" for state, count in counts.items())
     # Sites' mail programs split the subject at spaces. Without ARRAY_TASKS, Slurm would wait for the whole array.

@@ -97,7 +97,9 @@ def _estimate(job: Job, planned: PlannedRun, earlier: Run, earlier_spec: Planned
     if not seconds:
         return None
     done = [attempt.progress() for attempt in planned.run.attempts()]
-    seconds *= 1 - max((one.get("saved_step", 0) / one["total"] for one in done if one.get("total")), default=0)
+    first = spec.first_step
+    stopped = (one for one in done if one.get("total", 0) > first and one.get("saved_step", 0) > first)
+    seconds *= 1 - max(((one["saved_step"] - first) / (one["total"] - first) for one in stopped), default=0)
     # Runs that share a node share its cost.
     cost = allocation_cost(spec.cluster, job.placement, seconds) / job.width
     return Estimate(seconds, cost, _time_limit(spec, seconds), earlier.id)
