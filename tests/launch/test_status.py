@@ -190,6 +190,21 @@ def test_a_pipeline_and_its_steps_are_found_by_name(user):
 
 
 @pytest.mark.slow
+def test_a_pipelines_names_outlast_resuming_and_removing_one_run(user):
+    pipeline = (toys.write_pipeline(user, tune={}, other={}), "pipeline.tune.params.loss=1,2")
+    user.write("fail-2", "")
+    user.run(*pipeline, status=1)
+    (user.cwd / "fail-2").unlink()
+    (failed,) = user.json("status", "--state=failed")
+    user.run("resume", failed["id"])
+    assert len(user.json("status", "tune")) == 2
+    user.run(*pipeline, "name=second")
+    user.run("remove", failed["id"], "--yes")
+    user.run("rename", "second", "third")
+    assert sorted(row["name"] for row in user.json("status", "third")) == ["other", "tune"]
+
+
+@pytest.mark.slow
 def test_status_follows_a_run_to_its_end(user):
     user.write("hold", "")
     run = user.submit(user.own_action(STEPPING), "wait=false")

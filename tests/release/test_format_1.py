@@ -48,7 +48,9 @@ def test_the_stopped_run_resumes_with_the_losses_of_an_unbroken_one(user, cli):
     before = (run / "metrics.jsonl").read_text()
     # Its examples must come from the files again.
     shutil.rmtree(user.root / "cache")
+    stored = (run / "spec.yaml").read_text()
     cli("resume", STOPPED)
+    assert (run / "attempts/1/spec.yaml").read_text() == stored
     assert "format_version: 1" in (run / "spec.yaml").read_text()
     # The rows hold their steps' times, so these were not run again.
     assert before and (run / "metrics.jsonl").read_text().startswith(before)

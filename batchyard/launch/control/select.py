@@ -92,9 +92,10 @@ def _runs_of_job(root: Root, job_id: str) -> list[Run]:
 
 
 def latest_sweep_of(runs: Sequence[Run]) -> str:
-    """Return the id of the latest sweep of exactly these runs, or an empty text."""
+    """Return the id of the latest sweep of exactly these runs and any removed ones, or an empty text."""
     root, ids = runs[0].root, {run.id for run in runs}
-    return next((name for name in reversed(root.sweep_ids()) if set(root.runs_of_sweep(name)) == ids), "")
+    known = ids.union(root.run_ids())
+    return next((name for name in reversed(root.sweep_ids()) if known & {*root.runs_of_sweep(name)} == ids), "")
 
 
 def in_order_of_submission(root: Root) -> list[Run]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from batchyard.hpc_tech import secrets
 from batchyard.hpc_tech.caches import HUB_VARIABLES
 from batchyard.hpc_tech.containers import overriding_copies
+from batchyard.launch.control.select import latest_sweep_of
 from batchyard.launch.job.dependencies import submit_tasks
 from batchyard.launch.job.manifest import Manifest
 from batchyard.launch.job.records import recorded_versions
@@ -50,13 +51,9 @@ class ClaimedJob:
 def claim(submission: Submission) -> tuple[str, list[ClaimedJob]]:
     """Write the sweep and the run folders. Returns the sweep's id, and the jobs that have something to run."""
     root = Root(Path(submission.runs[0].spec.root))
-    sweep_dir = root.sweeps_dir / f"sweep-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
     _end_orphans(submission)
     try:
-        sweep_dir.mkdir(parents=True)
-        files.write_json(
-            sweep_dir / "sweep.json", {"runs": [run.id for run in submission.runs], "name": submission.name}
-        )
+        sweep_dir = _write_sweep(submission, root)
         folders = [sweep_dir / f"job-{os.urandom(5).hex()}" for _ in submission.jobs]
         deferred = [
             folder.name if job.is_deferred else None for job, folder in zip(submission.jobs, folders, strict=True)
@@ -71,8 +68,22 @@ def claim(submission: Submission) -> tuple[str, list[ClaimedJob]]:
     return sweep_dir.name, [job for job in jobs if any(job.attempts)]
 
 
+def _write_sweep(submission: Submission, root: Root) -> Path:
+    folder = root.sweeps_dir / f"sweep-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    folder.mkdir(parents=True)
+    record = {"runs": [run.id for run in submission.runs], "name": submission.name, "resumes": submission.resumes}
+    files.write_json(folder / "sweep.json", record)
+    return folder
+
+
 def rename_earlier_runs(submission: Submission) -> None:
     """Give the runs that exist already the `name` that they are submitted with. A pipeline renames no named run."""
+    root = submission.runs[0].run.root
+    if not submission.jobs and submission.name and any(run.entry for run in submission.runs):
+        # A pipeline's name is its sweep's, and `claim` writes none when nothing is left to run.
+        latest = latest_sweep_of([run.run for run in submission.runs])
+        if root.sweep_record(latest).get("name") != submission.name:
+            _write_sweep(submission, root)
     for run in submission.runs:
         earlier, name = submission.earlier.get(run.id), run.spec.label
         if earlier and name and name != earlier.name and not (run.entry and earlier.name):
@@ -159,6 +170,10 @@ def _claim_run(planned: PlannedRun, number: int, claim: Claim, job_folder: Path)
     """Claim a run's next attempt, and write its spec. Return None if another shell claimed it first."""
     run = planned.run
     if attempt := run.add_attempt(number, claim):
+        # Format 1 kept no spec with an attempt, and `usage` prices each by the resources that it had.
+        for earlier in run.attempts()[:-1] if number > 1 and run.spec_file.exists() else ():
+            if not (earlier.dir / run.spec_file.name).exists():
+                files.link_into(earlier.dir, run.spec_file)
         files.write_text(run.spec_file, dump_spec(planned.spec))
         # `load_spec` finds it there if the run's own is lost.
         files.link_into(attempt.dir, run.spec_file)

@@ -45,6 +45,7 @@ class Plan:
     repeats: list[PlannedRun] = dataclasses.field(default_factory=list)
     # The name by which commands find the whole submission.
     name: str | None = None
+    resumes: bool = False
 
     def add_sweep(self, planned: Iterable[tuple[Point, Sequence[PlannedRun]]]) -> None:
         """Add each point's runs, and warn of points that repeat another. A point repeats one with the same last run."""

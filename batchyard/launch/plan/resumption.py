@@ -35,7 +35,7 @@ _PER_SUBMISSION = ("placement", "fingerprints", "environments", "wait", "dry_run
 
 def plan_resumption(runs: Sequence[Run], overrides: Sequence[str]) -> Plan:
     """Plan these runs again with the overrides applied. Each must be listed after the runs that it waits for."""
-    planner, plan = Planner(), Plan()
+    planner, plan = Planner(), Plan(resumes=True)
     composer, planned = planner.composer, dict[str, PlannedRun]()
     all_changes, names = _read_changes(overrides, composer), set[str | None]()
     for run in runs:

@@ -38,6 +38,7 @@ class Submission:
     notes: list[Problem]
     on_site: bool
     name: str | None = None
+    resumes: bool = False
 
     @functools.cached_property
     def estimates(self) -> dict[str, Estimate]:
@@ -92,7 +93,7 @@ def _checked(plan: Plan, overruled: Sequence[str]) -> Submission:
     problems = [problem for problem in problems if problem.level != "unchecked" or spec.dry_run]
     if has_error(problems):
         raise Refused(*(problem for problem in problems if problem.level != "note"))
-    return Submission(plan.runs, jobs, earlier, problems, on_site, plan.name)
+    return Submission(plan.runs, jobs, earlier, problems, on_site, plan.name, plan.resumes)
 
 
 def _runs_to_start(runs: Sequence[PlannedRun], earlier: Mapping[str, Status]) -> list[PlannedRun]:
