@@ -143,6 +143,8 @@ def _end_with(starter: Starter) -> None:
 def _leave(starter: Starter) -> NoReturn:
     """Exit, and keep the shells above this process from going on to their next commands."""
     with contextlib.suppress(psutil.Error):
-        processes.send([parent for parent in _parents_up_to(starter) if parent.name() in SHELLS], signal.SIGTERM)
+        # The outermost first, or it would go on as soon as the shell inside it has ended.
+        shells = [parent for parent in reversed(_parents_up_to(starter)) if parent.name() in SHELLS]
+        processes.send(shells, signal.SIGTERM)
     # torchrun would report any other status as a crash, and might start the script again.
     sys.exit(0 if "TORCHELASTIC_RUN_ID" in os.environ else SAVED_STATUS)
