@@ -23,7 +23,7 @@ TATOEBA = [
 CASES = {
     "Tatoeba, from a rehearsal": (TATOEBA, ["rehearse=true"], ["trainer.max_steps=25"]),
     "NTREX with LoRA and validation, from a rehearsal": (
-        [*NTREX, "action=finetuning", "data.validation=32", "trainer.global_batch_size=4"],
+        [*NTREX, "action=finetuning", "data.validation=0.016", "trainer.global_batch_size=4"],
         ["rehearse=true"],
         ["trainer.max_steps=30", "trainer.eval_steps=10"],
     ),
