@@ -70,7 +70,7 @@ def test_running_text_with_validation_and_checkpoints_along_the_way(cli, run_her
     assert (result(run), losses(run)) == (whole, before)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slowest)])
 def test_installed_outside_the_checkout(tmp_path, laptop_env, tiny_model, source):
     """The heavy packages are borrowed from this environment; batchyard itself comes only from the install."""
 

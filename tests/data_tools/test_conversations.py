@@ -241,7 +241,7 @@ def test_a_model_an_adapter_and_its_merge_stop_at_the_token_that_was_taught(user
         assert (sorted(saved["eos_token_id"]), saved["temperature"]) == ([0, 1], 0.9)
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_pairs_in_two_languages_chat_and_text_are_learned_and_scored_each_in_its_own_form(user, cli, run_here):
     model = with_template(user.cwd / "model", "smollm2")
     user.write("hr.tsv", "en\thr\n" + "".join(f"one {n}\tjedan {n}\n" for n in range(20)))

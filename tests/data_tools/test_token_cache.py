@@ -164,6 +164,7 @@ def test_a_purged_file_is_written_again(cache_of):
     assert list(cache.examples()[0])[-1].ids.tolist() == last
 
 
+@pytest.mark.slowest
 def test_one_cpu_job_tokenizes_ahead_of_a_sweep(member, cluster, tiny_model):
     words = ("experiment=mt-train", f"model.name={tiny_model}", "trainer.max_steps=1", "trainer.seed=1,2")
     rows = member.json(*words, "cluster=slurm", "resources.gpus_per_node=1", "prepare.ahead=true", "wait=true")

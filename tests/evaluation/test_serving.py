@@ -259,7 +259,7 @@ def measure_real_server(user, model, *words):
     return all_logs(run)
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_transformers_serve(user, tiny_model):
     assert "POST /v1/completions" in measure_real_server(user, tiny_model)
 

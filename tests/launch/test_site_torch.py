@@ -121,6 +121,7 @@ def marenostrum(slurm_installed):
         yield cluster
 
 
+@pytest.mark.slowest
 def test_marenostrums_old_torch_and_its_neighbours_stay_out_of_a_job(marenostrum, cli, user, indexes, monkeypatch):
     packages = write_site(user, "marenostrum5")
     # As there, it is a checkout that a .pth file names.

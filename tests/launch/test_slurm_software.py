@@ -57,6 +57,7 @@ def image(apptainer, tmp_path_factory):
     return sites.build_image(apptainer, tmp_path_factory.mktemp("image"))
 
 
+@pytest.mark.slowest
 def test_two_nodes_in_an_image_survive_the_time_limit(member, cluster, apptainer, image, tmp_path_factory):
     wheel = sites.write_wheel(tmp_path_factory.mktemp("wheel"), "staged_here", "")
     container = {"image": str(image), "options": ["--userns"], "mounts": [f"{sites.PACKAGES}:/packages"]}

@@ -15,7 +15,7 @@ pytestmark = [
         reason="the fake device needs torch's CPU build and g++",
     ),
 ]
-IN_CI = {("gemma-2-2b", "DDP", "lora"), ("qwen3-0.6b",)}
+IN_CI = {("qwen3-0.6b", "DDP", "lora")}
 
 
 def cases(*choices):

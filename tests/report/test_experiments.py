@@ -55,6 +55,7 @@ def test_the_manuals_commands_plan(dry_run):
     assert [len(dry_run(*shlex.split(line))) for line in lines] == [4, 4, 3, 2]
 
 
+@pytest.mark.slowest
 def test_a_scaling_study_on_the_cluster_ends_in_its_report(member):
     said = member.run("experiment=strong-scaling-cpu", "cluster=slurm", "wait=true").stdout
     one, two = member.json("report", "--tokens", "1M")

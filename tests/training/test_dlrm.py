@@ -54,6 +54,7 @@ def test_two_ranks_stopped_and_resumed_on_one_learn_what_one_rank_does(user):
     assert result(run)["auroc"] == pytest.approx(metrics["auroc"], abs=0.01)
 
 
+@pytest.mark.slowest
 def test_criteo_on_two_nodes(member):
     words = ("dlrm.global_batch_size=128", "dlrm.max_steps=60", "dlrm.validation_records=500", "dlrm.precision=tf32")
     path = write_days(member.cwd / "criteo")

@@ -78,11 +78,12 @@ def test_one_rank_learns_at_any_micro_batch(plain):
     assert_same_training(plain(f"{MICRO}=1", RECOMPUTE, "trainer.logging_steps=3"), plain())
 
 
-@pytest.mark.parametrize("layout", ["deepspeed=zero0", "deepspeed=zero1"])
+@pytest.mark.parametrize("layout", ["deepspeed=zero0", pytest.param("deepspeed=zero1", marks=pytest.mark.slowest)])
 def test_one_rank_under_deepspeed(user, job, plain, layout):
     assert_same_training(user.submit(*job, f"{MICRO}=2", layout), plain())
 
 
+@pytest.mark.slowest
 def test_deepspeed_without_zero_takes_no_extra_step_in_bf16(user, job, plain):
     words = ("trainer.max_steps=2", "trainer.weight_decay=30", "model.precision=bf16")
     assert losses(user.submit(*job, *words, "deepspeed=zero0")) == pytest.approx(losses(plain(*words)), abs=0.005)
@@ -138,6 +139,7 @@ def test_bf16_with_recomputation_stays_close(user, run_here, job, plain, words):
     assert result(run)["eval_loss"] < result(run)["eval_loss_before"] - 0.01
 
 
+@pytest.mark.slowest
 def test_zero2_in_bf16_stays_close_when_its_ranks_sum_their_own_passes(user, job, plain):
     run = user.submit(*job, TWO, f"{MICRO}=1", "model.precision=bf16", "deepspeed=zero2")
     assert read_json(run / "micro_batch.json")["choice"]["sums_locally"]
@@ -193,13 +195,18 @@ def test_validating_first_does_not_change_what_qlora_learns(run_here, job, tiny_
 
 @pytest.mark.parametrize(
     ("launcher", "layout"),
-    {
-        "torchrun --nproc-per-node=2 --rdzv-backend=static --master-addr=127.0.0.1 --master-port={port}": f"{MICRO}=3",
-        "deepspeed --num_gpus 2 --master_addr 127.0.0.1 --master_port {port}": (
-            "deepspeed=zero2_offload trainer.micro_batch_tokens=150"
+    [
+        (
+            "torchrun --nproc-per-node=2 --rdzv-backend=static --master-addr=127.0.0.1 --master-port={port}",
+            f"{MICRO}=3",
         ),
-        "mpiexec -n 2 python": f"deepspeed=zero3_offload {MICRO}=2",
-    }.items(),
+        pytest.param(
+            "deepspeed --num_gpus 2 --master_addr 127.0.0.1 --master_port {port}",
+            "deepspeed=zero2_offload trainer.micro_batch_tokens=150",
+            marks=pytest.mark.slowest,
+        ),
+        ("mpiexec -n 2 python", f"deepspeed=zero3_offload {MICRO}=2"),
+    ],
     ids=["torchrun-ddp", "deepspeed-zero2_offload", "mpiexec-zero3_offload"],
 )
 def test_main_joins_another_launcher_as_one_rank(user, job, plain, launcher, layout):
