@@ -10,6 +10,8 @@ from batchyard.data_tools.survey import Summary, survey
 from batchyard.spec.data import DataSpec
 from batchyard.spec.errors import RunError
 
+pytestmark = pytest.mark.slow
+
 LEONARDO = ("cluster=leonardo", "cluster.account=a")
 
 
@@ -69,7 +71,6 @@ def test_shards_of_unequal_length_are_refused_also_after_the_sample(user):
         survey(DataSpec(source=str(user.cwd / "en"), target=str(user.cwd / "hr")), "", 2, split=True, large=False)
 
 
-@pytest.mark.slow
 def test_a_late_fault_is_left_to_the_job_only_in_a_large_corpus(user, cli, tiny_model, monkeypatch):
     user.write("a.tsv", table(pairs(4000)) + "one\ttoo\tmany\n")
     words = ("experiment=mt-train", "action=prepare", f"model.name={tiny_model}", "data.path=a.tsv")
@@ -81,7 +82,6 @@ def test_a_late_fault_is_left_to_the_job_only_in_a_large_corpus(user, cli, tiny_
     assert "line 4002, has 3 columns" in cli(*words, "dry_run=true", status=2).stderr
 
 
-@pytest.mark.slow
 def test_a_large_corpus_is_tokenized_ahead_of_the_gpus(user, dry_run, tiny_model):
     def jobs(*words):
         rows = dry_run("experiment=mt-train", f"model.name={tiny_model}", *LEONARDO, *words)

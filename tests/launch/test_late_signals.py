@@ -13,6 +13,8 @@ from batchyard.runs import context as contexts
 from batchyard.runs.folder import Run
 from batchyard.spec.storage import load_spec
 
+pytestmark = pytest.mark.slow
+
 CHILD = "import subprocess\ndef run(spec, context):\n    context.should_stop()\n"
 CHILD += "    subprocess.run('kill $$', shell=True, check=True)"
 ENGINE = """

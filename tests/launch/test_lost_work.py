@@ -26,6 +26,8 @@ from batchyard.spec.storage import dump_spec, load_spec
 
 from support.format_1 import FINISHED, STOPPED, STORED, as_if_never_moved, copy_project
 
+pytestmark = pytest.mark.slow
+
 TRAINING = load_spec(STORED / "root/runs" / STOPPED / "spec.yaml")
 MODEL = {"config.json": '{"use_cache": false}', "tokenizer.json": "{}", "pytorch_model.bin": "weights"}
 

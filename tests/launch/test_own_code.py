@@ -15,6 +15,8 @@ from batchyard.spec.spec import PlannedSpec
 from support import fake_primus
 from support.user import all_logs, read_json, result
 
+pytestmark = pytest.mark.slow
+
 SHOW = "import pathlib, sys\nimport util\nprint('ran', util.WORD, (pathlib.Path(__file__).parent / 'data').read_text())"
 PROJECT = {
     "train.py": SHOW,

@@ -13,6 +13,8 @@ from batchyard.data_tools.inputs import SAMPLES_DIR
 from support.toys import by_name, ran, write_pipeline
 from support.user import read_json, result
 
+pytestmark = pytest.mark.slow
+
 NEWS = """
 pipeline:
   adapt: {experiment: wiki-pretrain, trainer: {weight_decay: 0.5}}
@@ -180,7 +182,6 @@ def test_then_is_a_chain_of_any_length_with_one_seed(user, planned, cli, tiny_mo
     assert "never ends" in cli(*words, status=2).stderr
 
 
-@pytest.mark.slow
 def test_a_failure_holds_up_what_follows_until_it_is_resumed(user):
     chain = write_pipeline(
         user,

@@ -9,6 +9,8 @@ from batchyard.spec.errors import Refused
 
 from support.records import write_run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def trained(user, planned, tiny_model):

@@ -10,6 +10,8 @@ from support.site import write_program
 from support.toys import by_name
 from support.user import all_logs, attempts, read_json, result, wait_until
 
+pytestmark = pytest.mark.slow
+
 LEONARDO = ("cluster=leonardo", "cluster.account=a", "resources.nodes=2")
 RESULT = '"$BATCHYARD_RUN_DIR/result.json"'
 
@@ -117,7 +119,6 @@ def lines(user):
     return "experiment=lines", "pipeline.make.params.x=3,2,4", "root=a root's name"
 
 
-@pytest.mark.slow
 def test_a_line_takes_the_best_by_another_lines_own_figure(user, lines):
     runs = by_name(user.json(*lines))
     assert [row["state"] for row in runs["make"] + runs["take"]] == ["completed"] * 4

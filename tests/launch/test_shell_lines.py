@@ -15,6 +15,8 @@ from batchyard.spec.spec import PlannedSpec
 
 from support.user import processes_of, read_json, wait_until
 
+pytestmark = pytest.mark.slow
+
 STATUSES = {
     "sh -c 'exit 3' | tee log": 3,
     "sh -c 'exit 75' 2>&1 | tee log | cat": 75,
@@ -93,7 +95,6 @@ def test_resume_runs_a_line_where_it_was_submitted(cli, user, monkeypatch):
     assert f"{project}, which is gone" in cli("resume", "command", "--root", "runs-alone", status=2).stderr
 
 
-@pytest.mark.slow
 def test_a_killed_runs_line_does_not_live_on(cli, user):
     process = user.start("action=command", "command.line=[ -e ready ] && exit; (sleep 60 &); touch ready; sleep 60")
     wait_until((user.cwd / "ready").exists)

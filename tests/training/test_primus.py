@@ -8,6 +8,8 @@ import yaml
 from support.fake_primus import write_checkout
 from support.user import all_logs, attempts, losses, processes_of, read_rows, result, wait_until
 
+pytestmark = pytest.mark.slow
+
 TOKEN = "a-token-for-tests"
 MODELS = ("llama3.1-8b", "qwen3-8b", "llama3.1-70b", "qwen3-30b-a3b", "qwen3-235b-a22b")
 
@@ -127,7 +129,6 @@ def test_megatron_on_two_nodes(member, cluster):
     assert {name: member.json("report")[0][name] for name in expected} == pytest.approx(expected)
 
 
-@pytest.mark.slow
 def test_torchtitan(user):
     metrics = result(user.submit(*words_for(user, "torchtitan", "primus.skip_steps=3")))
     assert (metrics["tokens_per_step"], metrics["tokens_per_second"]) == (2 * 8 * 128, 8 * 1400)
@@ -136,7 +137,6 @@ def test_torchtitan(user):
     assert {name: metrics[name] for name in expected} == pytest.approx(expected)
 
 
-@pytest.mark.slow
 def test_failures_say_why(user):
     user.write("rows.csv", "env.FAULT,env.LOSS\nmemory,\nquiet,\n,NAN\n")
     reasons = sorted(row["reason"] for row in user.json(*words_for(user), "sweep.rows=rows.csv", status=1))
@@ -144,7 +144,6 @@ def test_failures_say_why(user):
         assert said in reason
 
 
-@pytest.mark.slow
 def test_container_gets_the_token_by_name_and_is_removed_on_a_stop(user):
     user.write("bin/docker", f'#!/bin/sh\necho "$@" > {user.cwd}/docker-was-told').chmod(0o755)
     user.env |= {"HF_TOKEN": TOKEN, "HOME": str(user.cwd), "PATH": f"{user.cwd}/bin:{user.env['PATH']}"}
