@@ -162,8 +162,8 @@ class Context:
         now = time.monotonic()
         if self._step_began is not None:
             self._progress["step_seconds"] = max(self._progress.get("step_seconds", 0), now - self._step_began)
-        self._progress.setdefault("steps_before", step - 1)
         first_step, since = self._first_step = self._first_step or (step, now)
+        self._progress["steps_before"] = first_step - 1
         if step > first_step:
             self._progress["mean_step_seconds"] = (now - since) / (step - first_step)
         first, self._step_began = self._step_began is None, now

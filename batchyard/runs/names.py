@@ -1,6 +1,7 @@
 """Find runs by the names that their user gave them."""
 
 from batchyard.runs.folder import RUN_ID, Root, Run
+from batchyard.spec.memo import remembered
 
 
 def runs_named(root: Root, name: str) -> list[Run]:
@@ -22,7 +23,11 @@ def runs_named(root: Root, name: str) -> list[Run]:
     return list(named)
 
 
+# Planning asks several times for each point of a sweep, and each answer reads every run's name.
+_runs_named_once = remembered(runs_named)
+
+
 def ids_meant(root: Root, name: str) -> list[str]:
     """Return the ids of the runs that have a name, or if none has it, the ids that it abbreviates."""
-    named = [] if RUN_ID.fullmatch(name) else runs_named(root, name)
+    named = [] if RUN_ID.fullmatch(name) else _runs_named_once(root, name)
     return [run.id for run in named] or root.matching(name)
