@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import batchyard
@@ -85,10 +85,10 @@ def run_plan(plan: Plan, *, as_json: bool) -> int:
     return int(any(status.state != "completed" for status in final or ()))
 
 
-def _report(final: Sequence[Status]) -> None:
+def _report(final: Sequence[Status]) -> Iterable[dict[str, Any]]:
     from batchyard.cli.reporting import print_report
 
-    print_report(final)
+    return print_report(final)
 
 
 def _as_json(planned: RunPlan) -> dict[str, Any]:

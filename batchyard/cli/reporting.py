@@ -2,13 +2,14 @@
 
 import contextlib
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from batchyard.console.tables import terminal_width
 from batchyard.launch.choice import winner
 from batchyard.launch.status import Status
 from batchyard.report.entries import Entry, read_run
+from batchyard.report.rows import Row, as_rows
 from batchyard.report.tables import Table, tabulate
 from batchyard.report.text import as_text
 from batchyard.runs import files
@@ -49,6 +50,8 @@ def print_tables(tables: Sequence[Table], *, tests_anew: bool = False) -> None:
     print(as_text(tables, terminal_width(), tests_anew=tests_anew))
 
 
-def print_report(found: Sequence[Status]) -> None:
+def print_report(found: Sequence[Status]) -> Iterator[Row]:
+    """Print the runs' tables, and return their rows."""
     print()
-    print_tables(tabulate(entries_of(found)))
+    print_tables(tables := tabulate(entries_of(found)))
+    return as_rows(tables)

@@ -5,7 +5,7 @@ import io
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from batchyard.report.entries import Entry
@@ -34,14 +34,15 @@ def _with_keys(tables: Sequence[Table]) -> list[tuple[Entry, list[str]]]:
     return [(entry, name + action + table.keys) for table in tables for entry in table.entries]
 
 
+def as_rows(tables: Sequence[Table]) -> Iterator[Row]:
+    """Yield each entry's row, with what tells whether its figures can be ranked against another's."""
+    for entry, keys in _with_keys(tables):
+        test_set = {"test_set": digest} if (digest := entry.test_set()) else {}
+        yield _row(entry, keys) | test_set | ({"loss_settings": entry.loss_settings} if entry.loss_settings else {})
+
+
 def as_json(tables: Sequence[Table]) -> str:
-    rows = [
-        _row(entry, keys)
-        | ({"test_set": digest} if (digest := entry.test_set()) else {})
-        | ({"loss_settings": entry.loss_settings} if entry.loss_settings else {})
-        for entry, keys in _with_keys(tables)
-    ]
-    return json.dumps(files.without_nan(rows))
+    return json.dumps(files.without_nan(list(as_rows(tables))))
 
 
 def as_csv(tables: Sequence[Table]) -> str:

@@ -24,10 +24,10 @@ def runs_named(root: Root, name: str) -> list[Run]:
 
 
 # Planning asks several times for each point of a sweep, and each answer reads every run's name.
-_runs_named_once = remembered(runs_named)
+runs_named_once = remembered(runs_named)
 
 
 def ids_meant(root: Root, name: str) -> list[str]:
     """Return the ids of the runs that have a name, or if none has it, the ids that it abbreviates."""
-    named = [] if RUN_ID.fullmatch(name) else _runs_named_once(root, name)
+    named = [] if RUN_ID.fullmatch(name) else runs_named_once(root, name)
     return [run.id for run in named] or root.matching(name)

@@ -3,7 +3,11 @@ import shutil
 
 import pytest
 
+from batchyard.cli.reporting import print_report
+from batchyard.console.messages import SITE_VARIABLE
 from batchyard.launch.control.ranking import best_of
+from batchyard.launch.control.summary import show_ends
+from batchyard.launch.status import statuses
 from batchyard.runs import files, processes
 from batchyard.spec.errors import Refused
 
@@ -92,6 +96,19 @@ def test_runs_are_not_ranked_by_losses_that_are_defined_differently(cli, planned
     assert "differ in preference.beta" in cli("remove", "sweep", "--keep-best=eval_loss", status=2).stderr
     with pytest.raises(Refused, match=r"differ in preference\.beta"):
         best_of(json.loads(cli("report", "--json").stdout), "eval_loss")
+
+
+@pytest.mark.parametrize(("swept", "hint"), [("trainer.seed=1,2", " --best eval_loss"), ("preference.beta=0.1,0.5", "")])
+def test_a_sweep_at_a_site_suggests_the_best_only_if_it_has_one(
+    planned, user, tiny_model, monkeypatch, capsys, swept, hint
+):
+    specs = planned("action=preference", f"model.name={tiny_model}", swept)
+    runs = [write_run(user, f"point{n}", spec, {"eval_loss": 1 + n, "eval_tokens": 9}) for n, spec in enumerate(specs)]
+    for run in runs:
+        user.write(run.validation_file, '{"source": "a", "target": "b"}\n')
+    monkeypatch.setenv(SITE_VARIABLE, "cluster=lumi")
+    show_ends(statuses(runs), "sweep", print_report)
+    assert f" fetch sweep{hint} cluster=lumi" in capsys.readouterr().out
 
 
 def test_keep_best_ranks_models_by_their_evaluations(cli, trained, planned, user):

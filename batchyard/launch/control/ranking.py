@@ -1,7 +1,7 @@
 """Choose the best of several runs, if their figures can be compared."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from batchyard.console.messages import counted, warn
@@ -34,6 +34,17 @@ def best_of(rows: Sequence[dict[str, Any]], metric: str, option: str = "--best")
     if count := metric_of(metric).tokens:
         _refuse_other_tokenizers(ranked, metric, count, option)
     return max(ranked, key=lambda row: metric_of(metric).sign * row[metric])
+
+
+def default_metric(rows: Iterable[dict[str, Any]]) -> str | None:
+    """Return chrF if the completed runs have it, or else the validation loss. Return None if it cannot rank them."""
+    completed = [row for row in rows if row["state"] == "completed"]
+    metric = "chrf" if any("chrf" in row for row in completed) else "eval_loss"
+    try:
+        best_of(completed, metric)
+    except Refused:
+        return None
+    return metric
 
 
 def _refuse_other_tokenizers(rows: Sequence[dict[str, Any]], metric: str, count: str, option: str) -> None:

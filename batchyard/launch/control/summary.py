@@ -1,13 +1,15 @@
 """What a submission tells its user: the plan, what was queued, and how it ended."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
+from typing import Any
 
 from batchyard.console.messages import as_text, command_line, counted, site_overrides
 from batchyard.console.tables import print_table, terminal_width, wrapped
 from batchyard.launch.control.headlines import result_line, result_rows
+from batchyard.launch.control.ranking import default_metric
 from batchyard.launch.control.submit import ClaimedJob
 from batchyard.launch.control.tree import as_tree
 from batchyard.launch.job.policy import max_requeues
@@ -23,8 +25,8 @@ from batchyard.spec.storage import load_spec
 
 _MOST_LISTED = 20
 _USERS_ROOT = ContextVar[Root]("users_root")
-# Prints a table of runs that have ended.
-Reporter = Callable[[Sequence[Status]], None]
+# Prints a table of runs that have ended, and returns its rows.
+Reporter = Callable[[Sequence[Status]], Iterable[dict[str, Any]]]
 
 
 @contextlib.contextmanager
@@ -211,8 +213,9 @@ def _hint(command: str, handle: str, root: Root, *more: str) -> str:
 
 def show_ends(final: Sequence[Status], handle: str, report: Reporter | None = None) -> None:
     """Print how the runs ended, and the commands that may follow."""
+    rows: Iterable[dict[str, Any]] = ()
     if report and (len(final) > 1 or "sets" in final[0].run.metrics()):
-        report(final)
+        rows = report(final)
         print(f"\nFor a page with plots: {_hint('report', handle, final[0].run.root, '--html', 'report.html')}")
     elif len(final) > 1:
         print_table((it.name, it.id, it.point, it.state, it.reason or result_line(it.run.metrics())) for it in final)
@@ -220,10 +223,8 @@ def show_ends(final: Sequence[Status], handle: str, report: Reporter | None = No
         _show_result(final[0].run)
     else:
         print(as_text(f"\n{final[0].id} {final[0].state}: {final[0].reason}"))
-    completed = [status for status in final if status.state == "completed"]
-    if len(final) > 1 and handle and completed and site_overrides():
-        known = {name for status in completed for name in status.run.metrics()}
-        best = next((["--best", name] for name in ("chrf", "eval_loss") if name in known), [])
+    if len(final) > 1 and handle and site_overrides() and any(status.state == "completed" for status in final):
+        best = ["--best", metric] if (metric := default_metric(rows)) else []
         print(f"Bring {'the best' if best else 'them'} home with: {_hint('fetch', handle, final[0].run.root, *best)}")
     if unfinished := [status for status in final if status.state != "completed"]:
         root = unfinished[0].run.root

@@ -20,7 +20,7 @@ from batchyard.models.metric_inputs import locate_checkpoints
 from batchyard.models.pinning import pin
 from batchyard.runs.checkpoints import saved_checkpoints
 from batchyard.runs.folder import ENDS_LIKE_A_RUN, Root, Run
-from batchyard.runs.names import runs_named
+from batchyard.runs.names import runs_named_once
 from batchyard.spec import keys
 from batchyard.spec.data import DataSpec, Task
 from batchyard.spec.errors import Problem, Refused, nearest
@@ -110,7 +110,7 @@ def find_run(name: str, root: Root, key: str = "model.name") -> str | None:
     Only `run:NAME` and names that end like an id's hash count, so that a Hub id is never mistaken for a run.
     """
     if (label := name.removeprefix(data_inputs.RUN_PREFIX)) != name:
-        named = runs_named(root, label)
+        named = runs_named_once(root, label)
         found = [run.id for run in named if run.model_dir.is_dir() or saved_checkpoints(run)]
         if not (found := found if named else root.matching(label)):
             raise Refused(Problem(key, name, f"no run of this name has a model in {root.dir}", "See `status`."))
