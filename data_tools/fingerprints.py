@@ -19,15 +19,17 @@ def fingerprint(data: DataSpec, root: str, *, remember: bool = False) -> str:
     return hashlib.sha256("|".join(map(hashed, data.read_sources)).encode()).hexdigest()[:16]
 
 
+def digest_of(path: Path, root: str, remember: bool) -> str:
+    """Return a file's SHA-256. With `remember`, that of a large file is cached under the root."""
+    return findings.file_digest(path, "sha256", ("sha256", str(path)), root, remember, _WORTH_REMEMBERING_BYTES)
+
+
 def _hash_input(name: str, subset: str | None, root: str, remember: bool) -> str:
     # A run's id already stands for the content of what it held out.
     if name.startswith(inputs.RUN_PREFIX):
         return name
     try:
-        return ",".join(
-            findings.file_digest(path, "sha256", ("sha256", str(path)), root, remember, _WORTH_REMEMBERING_BYTES) + role
-            for path, role in _files_of(name, subset, root)
-        )
+        return ",".join(digest_of(path, root, remember) + role for path, role in _files_of(name, subset, root))
     except (OSError, RunError):
         return f"unreadable {name}"
 

@@ -30,11 +30,11 @@ def _is_sound(path: Path) -> bool:
 def _saved_copy(run: Run) -> list[Path]:
     """Return the model's files in the checkpoint that the result was measured on. Others hold a different model."""
     metrics = run.metrics()
-    if "best_step" in metrics:
-        records = sorted(run.checkpoints_dir.glob(f"best-{metrics['best_step']}-*/selection.json"))
-        paths = list(records[-1].parent.iterdir()) if records else []
+    step = metrics.get("best_step", metrics.get("steps"))
+    if "best_step" in metrics and (records := sorted(run.checkpoints_dir.glob(f"best-{step}-*/selection.json"))):
+        paths = list(records[-1].parent.iterdir())
     else:
-        folder = run.checkpoints_dir / f"checkpoint-{metrics.get('steps')}"
+        folder = run.checkpoints_dir / f"checkpoint-{step}"
         paths = [path for path in listed_files(folder) if path.parent == folder]
     return [path for path in paths if not _ONLY_FOR_TRAINING.fullmatch(path.name) and not path.is_dir()]
 
@@ -43,12 +43,15 @@ def _lost(run: Run) -> list[Path]:
     return [path for path in _saved_copy(run) if not _is_sound(run.model_dir / path.name)]
 
 
+def is_loadable(folder: Path) -> bool:
+    """Return whether a folder has a model's config, tokenizer and weights, and none is cut short."""
+    has_config = _is_sound(folder / "config.json") or locate.adapter_base(folder)
+    return bool(has_config) and locate.is_whole(folder) and all(map(_is_sound, locate.weight_files(folder)))
+
+
 def has_model(run: Run) -> bool:
     """Return whether `model/` is whole, and lacks no file that the checkpoint has of it."""
-    folder = run.model_dir
-    has_config = _is_sound(folder / "config.json") or locate.adapter_base(folder)
-    has_weights = locate.is_whole(folder) and all(map(_is_sound, locate.weight_files(folder)))
-    return bool(has_config) and has_weights and not _lost(run)
+    return is_loadable(run.model_dir) and not _lost(run)
 
 
 def can_restore_model(run: Run) -> bool:

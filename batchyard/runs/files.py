@@ -93,6 +93,19 @@ def names_in(folder: Path) -> list[str]:
         return []
 
 
+def under(folder: Path) -> Iterator[Path]:
+    """Yield every file under a folder, following links, and skipping hidden files and `__pycache__`."""
+    visited = set[str]()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        # A link may lead in a circle.
+        if (real := os.path.realpath(parent)) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__pycache__")
+        yield from (Path(parent, name) for name in names if not name.startswith("."))
+
+
 @contextlib.contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Fill a folder, then put it in place. Of several processes one wins; the others get `FileExistsError`."""

@@ -3,6 +3,9 @@
 import os
 from pathlib import Path
 
+# Set on a site for a command that was typed on another machine. It holds the overrides that name the site there.
+SITE_VARIABLE = "BATCHYARD_SITE_WORDS"
+
 
 def absolute(path: str) -> Path:
     """Make a path absolute and expand `~`, without resolving links.

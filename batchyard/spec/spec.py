@@ -152,6 +152,11 @@ class Spec(Section):
         return next(filter(None, (section.shell_line() for section in self.own_sections)), None)
 
     @property
+    def runs_our_model(self) -> bool:
+        """Whether batchyard's own code runs the model, and not a user's action or script."""
+        return self.action.is_shipped and "model" in self.action.reads and not self.shell_line
+
+    @property
     def loss_settings(self) -> dict[str, Any]:
         """The values that define an action's own loss, by key. The usual loss over tokens has none."""
         return {key: value for section in self.own_sections for key, value in section.loss_settings(self).items()}

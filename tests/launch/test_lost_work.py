@@ -25,6 +25,7 @@ from batchyard.spec.spec import PlannedSpec
 from batchyard.spec.storage import dump_spec, load_spec
 
 from support.format_1 import FINISHED, STOPPED, STORED, as_if_never_moved, copy_project
+from support.records import write_run
 
 pytestmark = pytest.mark.slow
 
@@ -163,6 +164,28 @@ def test_clean_removes_each_kind_of_leftover(cli, user):
     make_old(root)
     assert {Path(row["path"]) for row in json.loads(cli("clean", "--yes", "--json").stdout)} == set(spare)
     assert not any(folder.exists() for folder in spare)
+
+
+def test_a_scripts_best_checkpoint_stays_and_gives_its_model_back(cli, user):
+    run = add_run(Root(user.root), 1, "stopped", steps=(1, 2))
+    checkpoints = Checkpoints(Context(run.attempt(1)), keep=None)
+    write(checkpoints.staging_dir / "checkpoint-3/trainer_state.json", '{"best_global_step": 2}')
+    checkpoints.commit(3, checkpoints.context.peers)
+    cli("clean", "--yes")
+    assert sorted(path.name for path in run.checkpoints_dir.iterdir()) == ["checkpoint-2", "checkpoint-3"]
+    files.write_json(run.result_file, {"metrics": {"steps": 3, "best_step": 2}})
+    assert lost_files.restore_model(run) and (run.model_dir / "pytorch_model.bin").read_text() == "weights  "
+
+
+def test_clean_spares_the_run_that_an_unfinished_line_names(cli, user, planned):
+    run = add_run(Root(user.root), 1, "completed", steps=(1,))
+    (spec,) = planned("action=command", f"command.line=python average.py run:{run.id}")
+    line = write_run(user, "average", spec, failure="a bug")
+    cli("clean", "--yes")
+    assert (run.checkpoints_dir / "checkpoint-1").exists()
+    files.write_json(line.result_file, {"metrics": {}})
+    cli("clean", "--yes")
+    assert not (run.checkpoints_dir / "checkpoint-1").exists()
 
 
 def test_clean_looks_again_before_it_removes(user):

@@ -4,12 +4,12 @@ import shutil
 import pytest
 
 from batchyard.cli.reporting import print_report
-from batchyard.console.messages import SITE_VARIABLE
 from batchyard.launch.control.ranking import best_of
 from batchyard.launch.control.summary import show_ends
 from batchyard.launch.status import statuses
 from batchyard.runs import files, processes
 from batchyard.spec.errors import Refused
+from batchyard.spec.paths import SITE_VARIABLE
 
 from support.records import write_run
 
@@ -98,7 +98,9 @@ def test_runs_are_not_ranked_by_losses_that_are_defined_differently(cli, planned
         best_of(json.loads(cli("report", "--json").stdout), "eval_loss")
 
 
-@pytest.mark.parametrize(("swept", "hint"), [("trainer.seed=1,2", " --best eval_loss"), ("preference.beta=0.1,0.5", "")])
+@pytest.mark.parametrize(
+    ("swept", "hint"), [("trainer.seed=1,2", " --best eval_loss"), ("preference.beta=0.1,0.5", "")]
+)
 def test_a_sweep_at_a_site_suggests_the_best_only_if_it_has_one(
     planned, user, tiny_model, monkeypatch, capsys, swept, hint
 ):
@@ -136,6 +138,25 @@ def test_keep_best_always_leaves_a_model(cli, trained):
     cli("remove", runs[0].id, "--weights", "--yes")
     cli("remove", *ids, "--keep-best=eval_loss", "--yes")
     assert with_weights(*runs) == [False, True, False, True]
+
+
+def test_a_run_whose_weights_were_purged_does_not_win(cli, trained):
+    purged, second, third = trained("a", loss=1.0), trained("b", loss=2.0), trained("c", loss=3.0)
+    (purged.model_dir / "model.safetensors").unlink()
+    said = cli("remove", "sweep", "--keep-best=eval_loss", "--yes").stdout
+    assert with_weights(second, third) == [True, False] and f"{purged.id}, which has no whole model" in said
+
+
+def test_a_checkpoint_of_a_failed_run_can_be_the_best(cli, trained, planned, user):
+    diverged, other = trained("a", failure="the loss diverged"), trained("b")
+    diverged.model_dir.rename(diverged.checkpoints_dir / "checkpoint-3")
+    (spec,) = planned("experiment=mt-eval", f"model.name={other.id}")
+    for number, (name, chrf) in enumerate(((f"{diverged.id}@3", 40.0), (other.id, 30.0))):
+        test = write_run(user, f"test{number}", spec | {"model": spec["model"] | {"name": name}}, {"chrf": chrf})
+        user.write(test.predictions_file, '{"source": "a", "reference": "b"}\n')
+        test.rename("sweep")
+    cli("remove", "sweep", "--keep-best=chrf", "--yes")
+    assert with_weights(diverged, other) == [True, False]
 
 
 def test_a_failed_evaluation_that_is_named_too_does_not_hold_the_weights(cli, trained, planned, user):

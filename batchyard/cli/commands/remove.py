@@ -13,8 +13,10 @@ from batchyard.launch.control import removal
 from batchyard.launch.control.leftover import sizes
 from batchyard.launch.control.ranking import best_of
 from batchyard.launch.control.select import select_several
+from batchyard.launch.lost_files import can_restore_model, has_model, is_loadable
 from batchyard.launch.status import Status, statuses
 from batchyard.models.locate import source_run
+from batchyard.report.rows import Row
 from batchyard.runs.folder import Root, Run
 from batchyard.runs.rates import finite
 from batchyard.spec.errors import Problem, Refused, nearest
@@ -77,17 +79,30 @@ def _losers(found: Sequence[Status], metric: str) -> tuple[list[Run], list[str]]
     if not steps:
         fix = "`report` shows their figures."
         raise Refused(Problem("--keep-best", metric, "no completed run of these has it", fix))
-    # A run whose weights are gone must not win, or no model would be left.
-    contests = {step: [row for row in rows if row["id"] in with_weights] for step, rows in steps.items()}
-    contests = {step: rows for step, rows in contests.items() if rows}
+    contests = {step: ranked for step, rows in steps.items() if (ranked := _contestants(rows, with_weights, found))}
+    scored_ids = {row["id"] for rows in steps.values() for row in rows}
     winners = {row["id"]: row[metric] for row in (best_of(rows, metric, "--keep-best") for rows in contests.values())}
     beaten = {row["id"] for rows in contests.values() for row in rows}
     # A failed run keeps its checkpoints where no other run has done its step.
-    beaten |= {one.id for one in found if one.state == "failed" and step_of[one.run] in contests}
+    beaten |= {one.id for one in found if one.state == "failed" and step_of[one.run] in contests} - scored_ids
     beaten -= winners.keys()
     kept = [f"Keeping {run_id}, with the best {metric}: {value:.4g}." for run_id, value in winners.items()]
-    kept += [f"Keeping {run_id}, which has no {metric}." for run_id in sorted(with_weights - beaten - winners.keys())]
+    for run_id in sorted(with_weights - beaten - winners.keys()):
+        kept.append(f"Keeping {run_id}, which has no {'whole model' if run_id in scored_ids else metric}.")
     return [run for run in step_of if run.id in beaten], kept
+
+
+def _contestants(rows: Sequence[Row], with_weights: set[str], found: Sequence[Status]) -> list[Row]:
+    """Return the rows that may be ranked. A model that is gone must not win, or none would be left."""
+    # A run that may still go on is not judged by one of its checkpoints.
+    ended = {one.id: one.run for one in found if one.id in with_weights and one.state in ("completed", "failed")}
+
+    def is_whole(run: Run, step: int | None) -> bool:
+        return has_model(run) or can_restore_model(run) if step is None else is_loadable(run.model_at(step))
+
+    rows = [row for row in rows if row["id"] in ended]
+    # Where none is whole, they may be in a form of the user's own.
+    return [row for row in rows if is_whole(ended[row["id"]], row.get("model.step"))] or rows
 
 
 def _show(listed: Sequence[Status], freed: Sequence[int], kept: Sequence[str], options: argparse.Namespace) -> None:

@@ -153,7 +153,7 @@ def _of_run(status: Status, is_sound: Callable[[Path], bool] = is_whole) -> Iter
     if run.dir.is_symlink() or run.checkpoints_dir.is_symlink() or not run.checkpoints_dir.is_dir():
         return
     # A user's own code may save anything there, under any name.
-    is_ours = bool(spec and spec.action.is_shipped and "model" in spec.action.reads and not spec.shell_line)
+    is_ours = bool(spec and spec.runs_our_model)
     folders, is_completed = _folders(run.checkpoints_dir), status.state == "completed"
     if is_completed and ((is_ours and spec and spec.learns_noise) or lost_files.has_model(run)):
         spare = dict.fromkeys(folders, "checkpoint of a completed run")
@@ -163,6 +163,9 @@ def _of_run(status: Status, is_sound: Callable[[Path], bool] = is_whole) -> Iter
         spare = {}
         if last_good:
             spare = dict.fromkeys(saved[: saved.index(last_good)], f"older than {last_good.name}")
+            # A script's trainer goes back to its best checkpoint at the end.
+            best = (files.read_json(last_good / "trainer_state.json") or {}).get("best_global_step")
+            spare.pop(run.checkpoints_dir / f"checkpoint-{best}", None)
             broken = _folders(run.checkpoints_dir, r"damaged-checkpoint-.*|unfinished|resharded")
             spare |= dict.fromkeys(broken, "damaged or unfinished")
     # Where the spec is lost, any of them may be meant to stay.

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from batchyard.launch.control.leftover import files_in
 from batchyard.launch.job.manifest import submitted_from
+from batchyard.launch.shell.inputs import runs_named_in
 from batchyard.models.locate import adapter_base
 from batchyard.runs.folder import Root, Run
 from batchyard.spec.errors import Refused
@@ -48,6 +49,10 @@ class Needs:
         named = (place for text in others for place in self._named(text, cwd))
         self._places.update(place for place in named if not (is_completed and place.startswith(spent)))
         self.add_links(run)
+        if not is_completed:
+            with contextlib.suppress(Refused):
+                given = map(self._root.run, runs_named_in(load_spec(run.spec_file)))
+                self._places.update(f"{os.path.realpath(other.dir)}/" for other in given)
 
     def __bool__(self) -> bool:
         return bool(self._places)

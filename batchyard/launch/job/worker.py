@@ -110,17 +110,13 @@ def run_rank(attempt: Attempt, spec: PlannedSpec, rank: Rank, display: ProgressD
     return outcome
 
 
-def _runs_our_model(spec: PlannedSpec) -> bool:
-    return spec.action.is_shipped and "model" in spec.action.reads and not spec.shell_line
-
-
 def _run_action(spec: PlannedSpec, context: Context) -> None:
     if spec.cluster.scheduler == "slurm" and spec.placement.gpus_per_node:
         require_driver(spec.placement.gpus_per_node)
     require_unchanged(context.attempt, spec)
     action = _import_action(spec, context)
     # Accelerate would import DeepSpeed at the first save, which may have only the grace time before preemption.
-    unused = ["deepspeed"] if _runs_our_model(spec) and spec.deepspeed.config is None else []
+    unused = ["deepspeed"] if spec.runs_our_model and spec.deepspeed.config is None else []
     with hidden(*unused), context.as_current():
         metrics = action(spec.with_users_classes(), context) or {}
     if not isinstance(metrics, Mapping):
@@ -174,7 +170,7 @@ def _set_environment(spec: PlannedSpec, rank: Rank, attempt: Attempt) -> None:
     if placement.node:
         drop_second_gpu_filter(placement.node.vendor)
     env.update(spec.env)
-    if _runs_our_model(spec):
+    if spec.runs_our_model:
         # torch would send some matrix products to Triton, which needs a C compiler on the node in the middle of a run.
         env.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
     is_training_alone = rank.world_size == 1 and "deepspeed" in spec.action.reads and spec.deepspeed.config is None

@@ -6,13 +6,18 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
+from batchyard.data_tools.fingerprints import digest_of
 from batchyard.data_tools.inputs import RUN_PREFIX, data_path, is_hub_id
+from batchyard.data_tools.readers.arrow import is_saved_dataset
 from batchyard.launch.shell.settings import PATH_VARIABLES, CommandSpec
 from batchyard.models.checks import check_model
 from batchyard.models.source import ModelSource, model_path
+from batchyard.runs import files
 from batchyard.runs.folder import Root
+from batchyard.spec.data import DataSpec
+from batchyard.spec.digest import json_digest
 from batchyard.spec.errors import Problem, RunError
-from batchyard.spec.spec import PlannedSpec
+from batchyard.spec.spec import PlannedSpec, Spec
 
 _RUN = re.compile(rf"(?<![^\s='\"]){RUN_PREFIX}([\w.-]+-[0-9a-f]{{10}}(?:-\d+)?)(?![\w-])")
 _QUOTED_OR_BARE = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|(?:\\.|[^'"\\])+""", re.S)
@@ -43,6 +48,27 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
 def _missing_data(spec: PlannedSpec) -> str | None:
     path = data_path(spec)
     return None if is_hub_id(path) or Path(path).exists() else f"{path} does not exist"
+
+
+def folder_fingerprint(spec: Spec, data: DataSpec, root: Root) -> dict[str, str]:
+    """Fingerprint the names and content of all files in a line's folder of data, since a script may read any.
+
+    The fingerprint of other data covers only the files that batchyard's readers take.
+    """
+    folder = Path(data.path) if spec.shell_line and data.path and os.path.isabs(data.path) else None  # noqa: PTH117
+    if not (folder and os.path.isdir(folder)) or is_saved_dataset(folder):  # noqa: PTH112
+        return {}
+    own = [path for path in files.under(folder) if path.suffix != ".lock"]
+    if root.dir.is_relative_to(folder):
+        own = [path for path in own if not path.is_relative_to(root.dir)]
+    paths = sorted(path for path in own if path.is_file() and os.access(path, os.R_OK))
+    digests = {str(path.relative_to(folder)): digest_of(path, str(root.dir), not spec.dry_run) for path in paths}
+    return {"data_folder": json_digest(digests, 16)}
+
+
+def runs_named_in(spec: PlannedSpec) -> list[str]:
+    """Return the ids of the runs whose folders the line gets, as `run:RUN` in itself or in `env`."""
+    return [run_id for text in (spec.shell_line, *spec.env.values()) for run_id in _RUN.findall(text or "")]
 
 
 def variables(spec: PlannedSpec) -> dict[str, str]:
