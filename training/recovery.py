@@ -147,7 +147,8 @@ class Recovery(TrainerCallback):
         overdue = time.monotonic() - self._saved_at >= to_seconds(self._spec.recovery.save_every)
         # The last step is saved too, so that a kill during what follows the training loses nothing.
         is_due = overdue or self._trainer.control.should_training_stop
-        return self._trainer.args.save_strategy != "no" and self._context.peers.any(is_due)
+        # The spec's setting counts, and not that of a script, whose author asked for recovery by calling us.
+        return self._spec.trainer.save_strategy != "no" and self._context.peers.any(is_due)
 
     def _save_checkpoint(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         trainer, step = self._trainer, self._trainer.state.global_step

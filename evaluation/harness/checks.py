@@ -8,12 +8,13 @@ from pathlib import Path
 
 from batchyard.data_tools.readers.arrow import cached_snapshot
 from batchyard.evaluation.harness.settings import LmEvalSpec
-from batchyard.evaluation.harness.tasks import Task, files_under, tasks_of
+from batchyard.evaluation.harness.tasks import Task, tasks_of
 from batchyard.evaluation.system_checks import has_chat_template
 from batchyard.hpc_tech.side_environments import make_ready
 from batchyard.models import fingerprints
 from batchyard.models.checks import check_installed, check_model
 from batchyard.models.source import tokenizer_files
+from batchyard.runs import files
 from batchyard.runs.folder import Root
 from batchyard.spec import keys
 from batchyard.spec.errors import Problem, Refused
@@ -41,7 +42,7 @@ def locate(spec: Spec) -> keys.Tree:
 
 
 def fingerprint(folder: Path, root: str) -> str:
-    return fingerprints.of_files(files_under(folder), root, remember=False)
+    return fingerprints.of_files(files.under(folder), root, remember=False)
 
 
 def find_data(path: str, settings: LmEvalSpec) -> str:

@@ -1,9 +1,8 @@
 """Look up a spec's tasks, and the data that they read, in the harness's index without importing torch."""
 
 import json
-import os
 import subprocess
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from batchyard.data_tools import findings
 from batchyard.hpc_tech import side_environments
 from batchyard.hpc_tech.containers import container_command
 from batchyard.models import fingerprints, locate
+from batchyard.runs import files
 from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.memo import remembered
 from batchyard.spec.paths import absolute
@@ -60,13 +60,6 @@ def with_paths(data_files: Any, change: Callable[[str], Any]) -> Any:
     return data_files and change(data_files)
 
 
-def files_under(folder: Path) -> Iterator[Path]:
-    """Yield every file under a folder, following links, and skipping hidden files and `__pycache__`."""
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".") and name != "__pycache__"]
-        yield from (Path(parent, name) for name in names if not name.startswith("."))
-
-
 def tasks_here(names: Sequence[str], include_path: str | None) -> list[Task]:
     """Look up tasks with this machine's harness, for staging. None are found if only the site has `include_path`."""
     folder = absolute(include_path) if include_path else None
@@ -87,7 +80,7 @@ def tasks_of(spec: PlannedSpec, names: Sequence[str], include_path: str | None) 
 @remembered
 def _tasks(python: Sequence[str], names: Sequence[str], folder: Path | None, root: str, remember: bool) -> list[Task]:
     """Run `program.py` by the command `python` to look up the tasks, unless the root's cache has its answer."""
-    own = [path for path in files_under(folder) if path.suffix in (".yaml", "")] if folder else []
+    own = [path for path in files.under(folder) if path.suffix in (".yaml", "")] if folder else []
     request = [names, folder and str(folder)]
     key = ["harness", python[-1], request, fingerprints.of_files(own, root, remember=False)]
     if not (answer := findings.recall(key, root)):

@@ -191,6 +191,23 @@ def test_a_scripts_data_may_have_any_form(user, dry_run, cli, tiny_model, name, 
     assert "does not exist" in cli("experiment=mine", "dry_run=true", status=2).stderr
 
 
+@pytest.mark.parametrize(("kinds", "place"), [(1, "outputs/staged/inputs/corpus"), (20, "corpus")])
+def test_any_change_to_a_scripts_folder_of_data_is_a_new_run(user, dry_run, cli, kinds, place):
+    for name in ("metadata.json", *(f"a.kind{chr(97 + number)}" for number in range(kinds))):
+        corpus = user.write(f"{place}/{name}", "{}").parent
+    (corpus / "dangling").symlink_to("nowhere")
+    (corpus / "circle").symlink_to(".")
+    words = ("action=command", 'command.line=test ! -d "$BATCHYARD_DATA"', f"data.path={place}")
+    cli(*words, status=1)
+    (run,) = user.root.glob("runs/*")
+    cli("resume", run.name, status=1)
+    (corpus / "metadata.json").write_text("[]")
+    assert "has changed since" in cli("resume", run.name, status=2).stderr
+    edited = dry_run(*words)[0]["id"]
+    (corpus / "a.kinda").rename(corpus / "b.kinda")
+    assert len({run.name, edited, dry_run(*words)[0]["id"]}) == 3
+
+
 def test_a_sites_packages_are_not_taken_for_the_scripts_own_code(user, dry_run, monkeypatch):
     user.write("train.py", "import sites_own")
     user.write("module/sites_own-1.dist-info/METADATA", "")

@@ -99,6 +99,11 @@ def test_a_trainer_that_stops_and_goes_on_ends_as_it_does_outside_a_run(user, cl
     cli("experiment=mt-eval", f"model.name={run.name}", "dry_run=true")
 
 
+def test_a_trainer_that_asks_for_no_checkpoints_can_still_be_recovered(user, run_here, words):
+    run = run_here(*words(save_strategy="no"))
+    assert [path.name for path in run.glob("checkpoints/*")] == ["checkpoint-9"]
+
+
 def test_a_loss_that_diverges_across_a_stop_ends_the_run_at_the_same_step(user, cli, words):
     ruined = {"learning_rate": 1, "max_steps": 24, "save_steps": 100}
     cli(*words(**ruined), status=1)

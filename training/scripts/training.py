@@ -33,7 +33,8 @@ def train_in_run(trainer: Any, context: Context, started_by: int, start: str | N
     _refuse_unsuited(trainer, spec, context, started_by)
     context.begin("starting")
     # Keep at least two checkpoints, so that there is one to fall back on.
-    keep = arguments.save_total_limit and max(arguments.save_total_limit, 2)
+    limit = 1 if arguments.save_strategy == "no" else arguments.save_total_limit
+    keep = limit and max(limit, 2)
     checkpoints = Checkpoints(context, keep, stays=lambda step: step == trainer.state.best_global_step)
     checkpoint = checkpoints.latest_whole()
     if checkpoint and checkpoint.world_size != context.world_size:

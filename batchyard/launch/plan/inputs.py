@@ -15,6 +15,7 @@ from batchyard.data_tools.readers.arrow import would_download
 from batchyard.hpc_tech.storage import project_root
 from batchyard.launch import lost_files
 from batchyard.launch.plan.environment import side_pythons
+from batchyard.launch.shell.inputs import folder_fingerprint
 from batchyard.models import locate as model_files
 from batchyard.models.metric_inputs import locate_checkpoints
 from batchyard.models.pinning import pin
@@ -65,6 +66,7 @@ def locate(spec: Spec, problems: list[Problem], awaited: Mapping[str, PlannedSpe
             problems += refusal.problems
     if "data" in located:
         located["fingerprints"]["data"] = fingerprint(located["data"], str(root.dir), remember=not spec.dry_run)
+        located["fingerprints"] |= folder_fingerprint(spec, located["data"], root)
     if "model" in located:
         located["model"], versions = pin(located["model"], spec, str(root.dir), problems)
         located["fingerprints"] |= versions

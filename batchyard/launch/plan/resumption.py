@@ -15,8 +15,9 @@ from batchyard.launch.job.manifest import submitted_from
 from batchyard.launch.plan.planned import Plan, PlannedRun
 from batchyard.launch.plan.planner import Planner
 from batchyard.launch.plan.runs import specs_up_to
+from batchyard.launch.shell.inputs import folder_fingerprint
 from batchyard.runs import files
-from batchyard.runs.folder import Run
+from batchyard.runs.folder import Root, Run
 from batchyard.spec import keys
 from batchyard.spec.errors import Problem, Refused, nearest
 from batchyard.spec.spec import PlannedSpec
@@ -59,7 +60,7 @@ def plan_resumption(runs: Sequence[Run], overrides: Sequence[str]) -> Plan:
         spec = planner.spec_of(apply_values(tree, changes), plan.problems, earlier)
         if spec is None:
             continue
-        if "data" in stored.fingerprints and fingerprint(spec.data, spec.root) != stored.fingerprints["data"]:
+        if "data" in stored.fingerprints and _has_other_data(spec, stored.fingerprints):
             fix = "Restore the data, or submit the command again to start a new run on it."
             plan.problems.append(Problem("data", None, f"has changed since {run.id} was submitted", fix))
         spec = spec.model_copy(update={"fingerprints": stored.fingerprints})
@@ -117,6 +118,11 @@ def _todays_action(spec: PlannedSpec, composer: Composer) -> keys.Tree:
         return stored.model_dump()
     added = [name for name in stored.checks if not name.startswith("batchyard.")]
     return today | {"checks": list(dict.fromkeys([*today.get("checks", []), *added])), "code": stored.code}
+
+
+def _has_other_data(spec: PlannedSpec, stored: dict[str, str]) -> bool:
+    now = {"data": fingerprint(spec.data, spec.root)} | folder_fingerprint(spec, spec.data, Root(Path(spec.root)))
+    return any(now[name] != stored[name] for name in now.keys() & stored.keys())
 
 
 def _moved(value: Any, old_root: str, root: Path) -> Any:
