@@ -42,7 +42,7 @@ def run_at_site(name: str, parser: argparse.ArgumentParser, arguments: list[str]
     arguments = [argument for argument in arguments if not argument.startswith(("cluster=", *site_keys))]
     options, site = parser.parse_intermixed_args(arguments), link.open()
     if name == "resume":
-        is_own = link.own_code == str(Path.cwd())
+        is_own = str(Path.cwd()) in link.own_code
         link = dataclasses.replace(link, bundle=send_bundle(site, [], link.secrets, own_code=is_own))
         return link.call(site, {"arguments": [name, *arguments], "overruled": True})
     # An option that takes a path names a file to write, which the user wants on this machine.

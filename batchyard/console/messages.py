@@ -8,13 +8,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from batchyard.spec.errors import Problem, Refused, has_error
+from batchyard.spec.paths import SITE_VARIABLE
 
 _LABELS = {"error": ("error", 31), "warning": ("warning", 33), "unchecked": ("not checked", 2), "note": ("note", 2)}
 _CONTROLS = re.compile(
     r"(?P<drawing>\x1b\[[0-9;]*m|\r)|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u2028-\u202e\u2066-\u2069]"
 )
 _MOST_PER_KEY, _MOST_NOTES = 4, 20
-SITE_VARIABLE = "BATCHYARD_SITE_WORDS"
 STOPPING = "\nStopping after this step, with its work saved. Press Ctrl-C again to stop at once."
 # Read now, because a rank that runs in this process puts its own Python first on the PATH.
 _IN_ACTIVE_ENVIRONMENT = Path(sys.executable).parent == Path(os.environ.get("PATH", "").split(os.pathsep)[0])

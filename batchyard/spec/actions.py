@@ -12,6 +12,7 @@ from pydantic import StringConstraints, model_validator
 import batchyard
 from batchyard.spec.errors import Problem, Refused
 from batchyard.spec.functions import import_function
+from batchyard.spec.paths import SITE_VARIABLE
 from batchyard.spec.section import Section, Text
 from batchyard.spec.settings import Settings
 from batchyard.spec.yaml_files import read_yaml
@@ -138,8 +139,9 @@ def user_folders() -> list[Path]:
         if not folder.is_dir():
             raise Refused(Problem("BATCHYARD_CONF", folder, "no such folder"))
     personal = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "batchyard"
+    # On a site, a laptop's configs come in BATCHYARD_CONF. The copy in ./conf is for its scripts, and may be older.
+    folders = (*[Path("conf")] * (SITE_VARIABLE not in os.environ), *named, personal)
     # In a checkout ./conf is the shipped folder, which must not win over the user's.
-    folders = (Path("conf"), *named, personal)
     return [folder.absolute() for folder in folders if folder.is_dir() and not folder.samefile(SHIPPED_DIR)]
 
 

@@ -22,13 +22,17 @@ from batchyard.hpc_tech.staging.shell import Shell, Ssh
 from batchyard.hpc_tech.staging.wheelhouse import Wheelhouse
 from batchyard.launch.control.ranking import best_of
 from batchyard.launch.remote import environment, fetch, hub, work_folder
-from batchyard.launch.remote.forward import forward_spec
+from batchyard.launch.remote.bundle import send_bundle
+from batchyard.launch.remote.forward import forward_spec, link_to
 from batchyard.launch.remote.inputs import HubInput, LocalInput, specs_of
 from batchyard.launch.remote.own_packages import stamp_of_own_packages
 from batchyard.launch.remote.site import Site
+from batchyard.runs import files
 from batchyard.runs.folder import Root
+from batchyard.spec.actions import user_folders
 from batchyard.spec.cluster import ClusterSpec, Container
 from batchyard.spec.errors import Refused, RunError
+from batchyard.spec.paths import SITE_VARIABLE
 from batchyard.spec.trainer import Optimizer
 
 from support import fake_hub
@@ -289,10 +293,52 @@ def test_the_work_folder_takes_edits_and_keeps_what_jobs_wrote(user):
     result = user.write("there/result.txt", "kept")
     for text, is_executable in (("old", False), ("new", True)):
         user.write("bundle/work/bin/run.sh", text)
-        user.write("bundle/work.json", json.dumps({"bin/run.sh": is_executable}))
+        user.write("bundle/work.json", json.dumps({"files": {"bin/run.sh": is_executable}, "own_code": True}))
         work_folder.update(user.cwd / "bundle", result.parent, Root(user.root), overruled=False)
         script = result.parent / "bin/run.sh"
         assert (script.read_text(), os.access(script, os.X_OK), result.read_text()) == (text, is_executable, "kept")
+
+
+def test_the_work_folder_follows_the_laptops(user, cli, monkeypatch):
+    there, bundle = user.cwd.parent / f"{user.cwd.name}-there", user.cwd.parent / f"{user.cwd.name}-bundle"
+    there.mkdir()
+
+    def arrive(site, sources, *_):
+        shutil.rmtree(bundle, ignore_errors=True)
+        shutil.copytree(sources[0], bundle)
+
+    def sent(own_code):
+        send_bundle(Site(Nearby(), Root(there)), [], [], own_code=own_code)
+        work_folder.update(bundle, there, Root(user.root), overruled=False)
+        return {str(path.relative_to(there)) for path in files.under(there)}
+
+    monkeypatch.setattr(Site, "send_version", arrive)
+    names = {"conf/peft/lora.yaml", "prompts/mine.yaml", "utils/__init__.py", "rewritten.py"}
+    for name in names:
+        user.write(name, "{method: lora, r: 3}")
+    assert sent(own_code=True) == names
+    with monkeypatch.context() as on_site:
+        on_site.setenv(SITE_VARIABLE, "cluster=far")
+        assert user.cwd / "conf" not in user_folders()
+
+    (there / "rewritten.py").write_text("by a job")
+    for name in names:
+        (user.cwd / name).unlink()
+    assert sent(own_code=False) == names - {"prompts/mine.yaml"}
+    assert sent(own_code=True) == {"rewritten.py"}
+
+
+def test_a_link_knows_every_folder_whose_scripts_were_sent(user, cli, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(user.cwd / "state"))
+    monkeypatch.setattr(Site, "send_version", lambda *arguments: None)
+    site, staged = Site(Nearby(), Root(user.root)), StagedEnvironment("python", "python3", [], {})
+    link_to(site, specs_of([*ECHO, "cluster.host=far"]), [], staged)
+    (file,) = user.cwd.glob("state/batchyard/sites/*.json")
+    # As format 1 stored it.
+    files.write_json(file, files.read_json(file) | {"own_code": "/other"})
+    link_to(site, specs_of([*ECHO, "cluster.host=far"]), [], staged)
+    link = link_to(site, specs_of(["experiment=mt-train", "cluster=slurm", "cluster.host=far"]), [], staged)
+    assert link.own_code == ["/other", str(user.cwd)]
 
 
 def test_own_packages_change_with_their_sources_alone(cli, user):

@@ -51,12 +51,12 @@ def send_bundle(
     contents |= {names[one.name]: one.path.read_bytes() for one in settings}
     work = {f"prompts/{path.name}": path.read_bytes() for path in Path("prompts").glob("*.yaml")}
     if own_code:
-        found = read_user_files(Path.cwd(), outputs, _CODE_SUFFIXES, left_out)
-        work |= {name: content for name, content in found.items() if not name.startswith("conf/")}
+        work |= read_user_files(Path.cwd(), outputs, _CODE_SUFFIXES, left_out)
     contents |= {f"{work_folder.FILES}/{name}": content for name, content in work.items()}
     print_or_refuse(not_overruled(check_contents(contents, left_out, telltale_values(secrets)), skipped))
 
-    contents[work_folder.LISTING] = json.dumps({name: os.access(name, os.X_OK) for name in sorted(work)}).encode()
+    listing = {"files": {name: os.access(name, os.X_OK) for name in sorted(work)}, "own_code": own_code}
+    contents[work_folder.LISTING] = json.dumps(listing).encode()
     code = site.root.staged_dir / "code" / digest_of(contents)
     cwd = site.root.staged_dir / "work" / hashlib.sha256(os.fsencode(Path.cwd())).hexdigest()[:12]
     with tempfile.TemporaryDirectory() as temporary:

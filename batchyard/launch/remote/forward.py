@@ -56,7 +56,7 @@ def link_to(site: Site, specs: Sequence[Spec], overrides: Sequence[str], environ
         environment.host_python,
         send_bundle(site, settings, cluster.secrets, own_code=own_code, skipped=specs[0].skip_checks),
         cluster.secrets,
-        str(Path.cwd()) if own_code else None,
+        sorted({*(before.own_code if before else ()), *[str(Path.cwd())] * own_code}),
         [f"cluster={cluster.name}", *(override for override in overrides if override.startswith("cluster.host="))],
         sorted({*(before.staged if before else ()), *(str(one.path) for one in inputs)}),
     )

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from batchyard.console.messages import SITE_VARIABLE
 from batchyard.console.tables import terminal_width
 from batchyard.hpc_tech.secrets import named
 from batchyard.hpc_tech.staging import listings
@@ -22,6 +21,7 @@ from batchyard.launch.remote.site import Site
 from batchyard.runs import files
 from batchyard.runs.folder import Root
 from batchyard.spec.errors import Problem, Refused
+from batchyard.spec.paths import SITE_VARIABLE
 
 _BROKEN = "error: The staged environment does not start on the site. Run the stage command again."
 
@@ -41,8 +41,8 @@ class Link:
     python: str
     bundle: Bundle
     secrets: list[str]
-    # The local folder whose scripts were sent, if any were.
-    own_code: str | None
+    # The local folders whose scripts have been sent.
+    own_code: list[str]
     # The overrides that name the site on a command line.
     words: list[str]
     # The files and folders here that have been staged.
@@ -54,7 +54,9 @@ class Link:
         for path in sorted(_folder().glob("*.json"), key=lambda path: -path.stat().st_mtime):
             record = files.read_json(path)
             if record and cluster in (None, record["cluster"]) and host in (None, record["host"]):
-                return cls(**record | {"bundle": Bundle(**record["bundle"])})
+                # Format 1 stored one folder or none.
+                folders = own if isinstance(own := record["own_code"], list) else [own] * bool(own)
+                return cls(**record | {"bundle": Bundle(**record["bundle"]), "own_code": folders})
         return None
 
     def remember(self) -> None:
