@@ -130,9 +130,14 @@ class Corpus:
                 raise RunError(f"data.exclude and data.validation take out {which}. Train on other sentences.")
             raise RunError(f"data.validation={self.data.validation} holds out {which}. Set it to 0 or add data.")
 
+    def directions(self, origin: str) -> int:
+        """Return how many examples each of a source's records gives: two for pairs that are learned both ways."""
+        return 2 if self.adds_backward and self.mixture.data_of(origin).task == "translation" else 1
+
     def weighted(self, counts: list[int]) -> list[int]:
         """Return how many examples of each source make an epoch that meets the weights, and uses every example."""
-        weights = [source.weight or 1.0 for source in self.data.all_sources]
+        sources = zip(self.data.all_sources, self._names, strict=True)
+        weights = [(source.weight or 1.0) / self.directions(name) for source, name in sources]
         scale = max(count / weight for count, weight in zip(counts, weights, strict=True))
         wanted_counts = [round(scale * weight) for weight in weights]
         for name, count, wanted in zip(self._names, counts, wanted_counts, strict=True):

@@ -12,7 +12,7 @@ from batchyard.spec.digest import json_digest
 from batchyard.spec.memo import remembered
 
 # Part of every key. Raise it when a finding changes its form.
-_VERSION = 4
+_VERSION = 5
 
 
 def _file(key: Any, root: str) -> Path:

@@ -1,11 +1,12 @@
 """Decide which examples are held out, by their content, so that none of their sentences is trained on."""
 
+import collections
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from batchyard.data_tools.examples import Example
-from batchyard.data_tools.sentences import Identifying, SentenceSearch, TaskOf
+from batchyard.data_tools.sentences import Identifying, SentenceSearch, TaskOf, parts_of
 
 # Up to this many examples, exactly the validation share is held out.
 LOOK_AHEAD = 10_000
@@ -38,10 +39,16 @@ class SentenceSplit:
         self._task_of, self._identifying = task_of, Identifying(task_of, (*first, *validation))
         self._keys = set[int]()
         if share and len(first) > LOOK_AHEAD:
-            chosen = self._by_chance(first, examples, share)
+            texts = self._texts_of(self._by_chance(first, self._learning_labels(examples), share))
+        elif share:
+            texts = self._texts_of(self._exactly(first, share))
         else:
-            chosen = iter(self._exactly(first, share) if share else validation)
-        self._search = SentenceSearch(self._texts_of(chosen))
+            if any(map(self._identifying.has_replies, validation)):
+                collections.deque(self._learning_labels(examples), maxlen=0)
+            # Not the sentences of prompts or documents, since most training examples may share a stock one.
+            paragraphs = self._texts_of(one for one in validation if task_of(one) == "translation")
+            texts = itertools.chain(self._texts_of(validation), *map(parts_of, paragraphs))
+        self._search = SentenceSearch(texts)
 
     def holds_out(self, key: int) -> bool:
         return key in self._keys
@@ -49,7 +56,13 @@ class SentenceSplit:
     def gives_away(self, example: Example) -> bool:
         return bool(self._search.found_in(example, self._task_of(example)))
 
-    def _texts_of(self, chosen: Iterator[Example]) -> Iterator[str]:
+    def _learning_labels(self, examples: Iterator[Example]) -> Iterator[Example]:
+        """Yield the examples, each after the labels among its neighbours are known. Later sources have their own."""
+        while block := list(itertools.islice(examples, LOOK_AHEAD)):
+            self._identifying.learn(block)
+            yield from block
+
+    def _texts_of(self, chosen: Iterable[Example]) -> Iterator[str]:
         for example in chosen:
             self._keys.add(key_of(example))
             yield from self._identifying(example)

@@ -35,6 +35,17 @@ class Mixture:
         data = self.data_of(example.origin)
         return (data.target_lang, data.source_lang) if example.backward else (data.source_lang, data.target_lang)
 
+    def data_of_set(self, name: str) -> DataSpec:
+        """Return the source of a test set, which is named after its source if there are several, then its direction."""
+        first = next(iter(self.parts.values()), self._data)
+        return self.parts.get(name) or self.parts.get(name.rpartition(" ")[0]) or first
+
+    def languages_of_set(self, name: str) -> tuple[str, str]:
+        """Return the languages that a test set is translated from and into."""
+        data = self.data_of_set(name)
+        is_backward = data.both_directions and name.endswith(f"{data.target_lang}-{data.source_lang}")
+        return (data.target_lang, data.source_lang) if is_backward else (data.source_lang, data.target_lang)
+
 
 def _alone(source: SourceSpec, data: DataSpec) -> DataSpec:
     """Return the data as if this source were all of it."""

@@ -43,28 +43,32 @@ class Identifying:
     """
 
     def __init__(self, task_of: TaskOf, sample: Iterable[Example]) -> None:
-        self._task_of = task_of
-        distinct = {tuple(self._exchange(example)) for example in sample if self._has_replies(example)}
+        self._task_of, self._stock = task_of, set[str]()
+        self.learn(sample)
+
+    def learn(self, sample: Iterable[Example]) -> None:
+        """Note the labels and stock replies of a further sample."""
+        distinct = {tuple(self._exchange(example)) for example in sample if self.has_replies(example)}
         prompts = Counter(texts[0] for texts in distinct)
         replies = Counter(reply for texts in distinct for reply in set(texts[1:]))
-        self._stock = {text for text, count in prompts.items() if count > max(3, len(distinct) / 2)}
+        self._stock |= {text for text, count in prompts.items() if count > max(3, len(distinct) / 2)}
         self._stock |= {text for text, count in replies.items() if count > 3}
 
     def __call__(self, example: Example) -> list[str]:
-        if not self._has_replies(example):
+        if not self.has_replies(example):
             # A held-out preference pair is scored against its reference, which is the other direction's source.
             return [plain(text) for text in (example.source, example.target, example.reference) if text.strip()]
         prompt, *replies = self._exchange(example)
         texts = (prompt, *(reply for reply in replies if len(reply) >= _SHORTEST_INSIDE))
-        return [text for text in texts if text not in self._stock]
+        return [text for text in texts if text and text not in self._stock]
 
     def first(self, example: Example) -> str | None:
         """Return the first identifying text, without working out the others where that is possible."""
-        if self._has_replies(example):
+        if self.has_replies(example):
             return next(iter(self(example)), None)
         return plain(example.source or example.target)
 
-    def _has_replies(self, example: Example) -> bool:
+    def has_replies(self, example: Example) -> bool:
         return self._task_of(example) in ("completion", "chat")
 
     @staticmethod

@@ -187,7 +187,7 @@ def _with_split_of(sampled: Summary, sample: Sample, whole: Summary) -> Summary:
     for origin, part in unsplit.items():
         lost = {reason: sample.dropped_of[origin][reason] for reason in SPLIT_REASONS}
         kept = sum(one.count for one in sampled.parts if one.origin == origin and not _is_of_files(one, sample))
-        scales[origin] = part.count / max(1, kept + sum(lost.values()) * _directions(origin, sample))
+        scales[origin] = part.count / max(1, kept + sum(lost.values()) * sample.directions(origin))
         dropped.update({reason: round(count * scales[origin]) for reason, count in lost.items()})
     parts = [_times(part, _scale_of(part, sample, scales)) for part in sampled.parts]
     for number, part in enumerate(parts):
@@ -196,7 +196,7 @@ def _with_split_of(sampled: Summary, sample: Sample, whole: Summary) -> Summary:
             alike = _times(unsplit[part.origin], part.count / unsplit[part.origin].count)
             parts[number] = dataclasses.replace(alike, held_out=True, longest=()) if part.held_out else alike
     parts = _weighted(parts, sample)
-    sample.warn_of_sharing(dropped, sum(part.count // _directions(origin, sample) for origin, part in unsplit.items()))
+    sample.warn_of_sharing(dropped, sum(part.count // sample.directions(origin) for origin, part in unsplit.items()))
     found = _with(whole, parts, dropped, [*whole.warnings, *sample.warnings])
     longest = max(whole.longest_bytes, sampled.longest_bytes)
     is_exact = not sample.data.validation and not any(source.weight for source in sample.data.all_sources)
@@ -212,10 +212,6 @@ def _scale_of(part: Part, sample: Sample, scales: dict[str, float]) -> float:
     return 1 if _is_of_files(part, sample) else scales[part.origin]
 
 
-def _directions(origin: str, corpus: Corpus) -> int:
-    return 2 if corpus.adds_backward and corpus.mixture.data_of(origin).task == "translation" else 1
-
-
 def _times(part: Part, scale: float) -> Part:
     return dataclasses.replace(part, count=round(part.count * scale), bytes=round(part.bytes * scale))
 
@@ -225,7 +221,7 @@ def _weighted(parts: list[Part], corpus: Corpus) -> list[Part]:
     if not any(source.weight for source in corpus.data.all_sources):
         return parts
     trained = {part.origin: part.count for part in parts if not part.held_out}
-    counts = {origin: max(1, trained[origin] // _directions(origin, corpus)) for origin in corpus.mixture.parts}
+    counts = {origin: max(1, trained[origin] // corpus.directions(origin)) for origin in corpus.mixture.parts}
     wanted = dict(zip(counts, corpus.weighted(list(counts.values())), strict=True))
     return [part if part.held_out else _times(part, wanted[part.origin] / counts[part.origin]) for part in parts]
 

@@ -23,7 +23,7 @@ from batchyard.runs import files
 from batchyard.spec.errors import Interrupted, RunError
 
 # Part of the cache's key. Raise it when any file here changes its form, or the same inputs come to give other tokens.
-VERSION = 2
+VERSION = 3
 HELD_OUT_TEXTS, BOOKMARK, _MANIFEST = "held-out.jsonl", "bookmark.json", "manifest.json"
 PARTS = ("train", "held-out")
 _ENDS_SAMPLED, _BOOKMARK_SECONDS = 2000, 10

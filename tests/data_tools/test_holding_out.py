@@ -103,6 +103,49 @@ def test_a_prompt_is_held_out_whole_and_a_label_is_still_learned(tmp_path, label
     assert {example.source for example in trained}.isdisjoint(example.source for example in held_out)
 
 
+def write_replies(path, rows):
+    path.write_text("".join(json.dumps({"prompt": prompt, "completion": reply}) + "\n" for prompt, reply in rows))
+    return str(path)
+
+
+@pytest.mark.parametrize("has_file", [False, True])
+def test_labels_that_first_come_late_in_a_corpus_are_still_learned(tmp_path, monkeypatch, has_file):
+    monkeypatch.setattr(holding_out, "LOOK_AHEAD", 50)
+    rows = [(f"Review {number}", f"The feeling of this review is number {number // 101}.") for number in range(303)]
+    validation = write_replies(tmp_path / "dev.jsonl", [("Another review", rows[-1][1])]) if has_file else 0.2
+    corpus, trained, held_out = split(path=write_replies(tmp_path / "a.jsonl", rows), validation=validation)
+    assert held_out and not corpus.dropped and len({example.target for example in trained}) == 3
+
+
+def test_the_sentences_of_a_validation_paragraph_are_not_trained_on(tmp_path):
+    pairs = [(f"This is sentence number {number}.", f"Ovo je rečenica broj {number}.") for number in range(10)]
+    paragraph = [" ".join(side) for side in zip(*pairs[:3], strict=True)]
+    files = {
+        "path": write_pairs(tmp_path / "a.jsonl", pairs),
+        "validation": write_pairs(tmp_path / "b.jsonl", [paragraph]),
+    }
+    assert [example[:2] for example in split(**files)[1]] == pairs[3:]
+
+    preamble = "Below is an instruction for a task. Write a response that completes it."
+    prompts = [(f"{preamble} {source}", target) for source, target in pairs]
+    files = {"path": write_replies(tmp_path / "c.jsonl", prompts[3:])}
+    assert len(split(**files, validation=write_replies(tmp_path / "d.jsonl", prompts[:3]))[1]) == 7
+
+
+def test_an_excluded_record_with_an_empty_side_takes_out_no_text(tmp_path):
+    (text := tmp_path / "text.txt").write_text("Jedan dokument.\nDrugi dokument.\n")
+    excluded = write_replies(tmp_path / "test.jsonl", [("A question", "An answer"), ("", "No question")])
+    assert len(split(path=str(text), validation=0, exclude=excluded)[1]) == 2
+
+
+def test_weights_count_the_examples_of_both_directions(tmp_path):
+    rows = [(f"One {number}", f"Jedan {number}") for number in range(12)]
+    pairs = {"name": "pairs", "path": write_pairs(tmp_path / "a.jsonl", rows), "weight": 1}
+    replies = {"name": "replies", "path": write_replies(tmp_path / "b.jsonl", rows), "weight": 1}
+    _, trained, _ = split(sources=[pairs, replies], validation=0, both_directions=True)
+    assert [sum(example.origin == name for example in trained) for name in ("pairs", "replies")] == [24, 24]
+
+
 def test_a_test_set_is_excluded_in_any_format_and_inside_running_text(tmp_path):
     lines = [f"Ovo je rečenica broj {number}" for number in range(30)]
     documents = [f"Naslov bez točke {line.upper()}, i još nešto." for line in lines]
