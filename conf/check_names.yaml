@@ -4,5 +4,5 @@
  local-cluster, local-nodes, lora-targets, managed-option, max-node-hours, max-nodes, max-time, memory, memory-request,
  metrics, min-nodes, model, no-gpus, offline, overlap, packages, parallelism, peft, positions, precision, primus,
  primus-options, purge, qlora-zero3, queue, queued-scripts, ranks-per-gpu, refused-option, repeats, root, sampling,
- secrets, server, shared-root, shell-syntax, shots, slurm, snapshot, software, staged, torch-build, tracker, variables,
- warmup, zero]
+ schedule, secrets, server, shared-root, shell-syntax, shots, slurm, snapshot, software, staged, torch-build, tracker,
+ variables, warmup, zero]

@@ -36,6 +36,7 @@ def check_system(spec: PlannedSpec, summary: Summary | None, *, needs_gpu: bool 
     lengths = Lengths(spec, summary, split=False)
     yield from lengths.check()
     yield from check_tokenizer(spec, summary)
+    yield from _check_shots(spec) if summary else ()
     yield from check_memory(spec, lengths)
     if is_text:
         yield from check_positions(spec, "data.max_length", spec.data.block_length)
@@ -62,6 +63,16 @@ def has_chat_template(folder: Path) -> bool:
     """Return whether the tokenizer in this folder has a chat template, without loading it."""
     in_config = (files.read_json(folder / "tokenizer_config.json") or {}).get("chat_template")
     return bool(in_config) or any(folder.glob("chat_template.*"))
+
+
+def _check_shots(spec: PlannedSpec) -> Iterator[Problem]:
+    """Refuse few-shot prompts for which no pairs could be drawn, as from a dataset with no training split."""
+    mixture = Mixture(spec.data)
+    pairs = (name for name, part in mixture.parts.items() if part.task == "translation")
+    prompts = (mixture.prompt_of(name, spec.prompt) for name in pairs)
+    if prompt := next((one for one in prompts if one.shots and one.shot_pairs is None), None):
+        fix = "Name a file of pairs as prompt.examples."
+        yield Problem("prompt.shots", prompt.shots, "the data has no training pairs to draw them from", fix)
 
 
 def _check_encoder_decoder(spec: PlannedSpec, summary: Summary | None) -> Iterator[Problem]:

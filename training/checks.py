@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from batchyard.console.messages import counted
 from batchyard.data_tools.checks import Summary, check_data, describe_sources
@@ -19,20 +19,19 @@ from batchyard.models.shape import read_tensors
 from batchyard.models.source import ModelSource
 from batchyard.models.trial import check_tokenizer
 from batchyard.runs.folder import Root
-from batchyard.spec.errors import Problem, nearest
+from batchyard.spec.errors import Problem, has_error, nearest
 from batchyard.spec.memo import remembered
 from batchyard.spec.spec import PlannedSpec
 from batchyard.training.cooldown import check_cooldown
 from batchyard.training.deepspeed_checks import check_deepspeed
 from batchyard.training.memory_checks import check_memory
+from batchyard.training.schedule_checks import check_schedule
 from batchyard.training.steps import last_step
 
 # Hundreds of epochs of any shipped sample.
 _MOST_SAMPLE_TOKENS = 10_000_000
 # Beyond this many epochs, `trainer.max_tokens` was probably meant for a larger corpus.
 _MOST_USEFUL_EPOCHS = 5
-_DECAYS = ("linear", "cosine", "1-sqrt")
-_WSD_KEYS = ("num_decay_steps", "num_stable_steps", "warmup_type", "decay_type", "min_lr_ratio", "num_cycles")
 _TRACKERS = ("tensorboard", "mlflow", "wandb")
 
 
@@ -56,14 +55,16 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
     yield from _describe_steps(spec, lengths)
     yield from check_validation_overlap(spec) if summary else ()
     yield from _check_batch(spec)
-    yield from _check_schedule(spec)
+    yield from _check_settings(spec)
+    yield from check_schedule(spec)
     yield from _check_budget(spec, lengths)
     yield from _check_kept_steps(spec, lengths)
     yield from check_cooldown(spec)
     yield from _check_validation(spec, summary)
     yield from check_deepspeed(spec)
+    yield from (of_adapter := list(_check_adapter(spec)))
     # Memory cannot be estimated for an adapter that is refused.
-    yield from list(_check_adapter(spec)) or check_memory(spec, lengths)
+    yield from () if has_error(of_adapter) else check_memory(spec, lengths)
 
 
 def _describe_steps(spec: PlannedSpec, lengths: Lengths) -> Iterator[Problem]:
@@ -116,24 +117,17 @@ def _check_batch(spec: PlannedSpec) -> Iterator[Problem]:
         yield Problem("trainer.gradient_accumulation_steps", steps, reason, fix, "batch")
 
 
-def _check_schedule(spec: PlannedSpec) -> Iterator[Problem]:
+def _check_settings(spec: PlannedSpec) -> Iterator[Problem]:
     trainer = spec.trainer
     for name in ("logging_steps", "eval_steps", "save_steps", "warmup_steps", "cooldown_steps"):
         if (value := getattr(trainer, name) or 0) > 1 and value != int(value):
             yield Problem(f"trainer.{name}", value, "must be a whole number of steps, or a share below 1")
-    if trainer.warmup_steps > 1 and 0 < (last := last_step(spec) or 0) < trainer.warmup_steps:
-        reason = f"exceeds the run's {counted(last, 'step')}, so the learning rate is never reached"
-        yield Problem("trainer.warmup_steps", int(trainer.warmup_steps), reason, "Lower it.", "warmup", "warning")
-    needs_floor = trainer.lr_scheduler_type.endswith("with_min_lr")
-    if needs_floor and not {"min_lr", "min_lr_rate"} & set(trainer.lr_scheduler_kwargs or {}):
-        fix = "Set trainer.lr_scheduler_kwargs.min_lr_rate=0.1, for example."
-        yield Problem("trainer.lr_scheduler_type", trainer.lr_scheduler_type, "needs a lowest rate", fix)
-    if trainer.lr_scheduler_type == "warmup_stable_decay":
-        yield from _check_decay(trainer.lr_scheduler_kwargs or {})
     if spec.data.max_length == 1:
         yield Problem("data.max_length", spec.data.max_length, "leaves no token to predict", "Raise it.")
     if spec.model.precision == "fp16" and spec.resources.gpus_per_node == 0:
         yield Problem("model.precision", "fp16", "training in fp16 needs a GPU", "Use bf16 or fp32.", "precision")
+    if trainer.tf32 and spec.resources.gpus_per_node == 0:
+        yield Problem("trainer.tf32", "true", "needs a GPU", "Leave it out.", "precision")
     if trainer.needs_bitsandbytes:
         yield from check_installed("qlora", "bitsandbytes")
     for tracker in trainer.trackers:
@@ -141,22 +135,6 @@ def _check_schedule(spec: PlannedSpec) -> Iterator[Problem]:
             yield from check_installed(tracker, tracker)
         else:
             yield Problem("trainer.report_to", tracker, "not a tracker", nearest(tracker, _TRACKERS), "tracker")
-
-
-def _check_decay(options: dict[str, Any]) -> Iterator[Problem]:
-    key = "trainer.lr_scheduler_kwargs"
-    if "num_decay_steps" not in options:
-        fix = f"Set {key}.num_decay_steps."
-        yield Problem("trainer.lr_scheduler_type", "warmup_stable_decay", "needs the length of its decay", fix)
-    for name, value in options.items():
-        if name not in _WSD_KEYS:
-            yield Problem(f"{key}.{name}", value, "this schedule has no such option", nearest(name, _WSD_KEYS))
-        elif name.endswith("_type") and value not in _DECAYS:
-            yield Problem(f"{key}.{name}", value, "no such shape", nearest(str(value), _DECAYS))
-        elif not name.endswith("_type") and not (isinstance(value, int | float) and value >= 0):
-            yield Problem(f"{key}.{name}", value, "must be a number, and not negative")
-        elif name.endswith("_steps") and value != int(value):
-            yield Problem(f"{key}.{name}", value, "must be a whole number of steps")
 
 
 def _check_kept_steps(spec: PlannedSpec, lengths: Lengths) -> Iterator[Problem]:
@@ -214,23 +192,32 @@ def _check_adapter(spec: PlannedSpec) -> Iterator[Problem]:
             reason = "has no effect, as the run continues to train the model's own adapter"
             fix = "For a new one, merge it first with action=prepare prepare.merge=true."
         yield Problem(f"peft.{changed[0]}", getattr(peft, changed[0]), reason, fix, "peft")
-    elif folder and peft.target_modules != "all-linear":
-        targets = peft.target_modules
-        yield from _check_targets(folder, targets if isinstance(targets, str) else tuple(targets))
+    elif folder:
+        for key in ("target_modules", "exclude_modules", "modules_to_save"):
+            if (names := getattr(peft, key)) and names != "all-linear":
+                yield from _check_modules(folder, key, names if isinstance(names, str) else tuple(names))
 
 
 @remembered
-def _check_targets(folder: Path, targets: str | tuple[str, ...]) -> list[Problem]:
-    # A head that is tied to the embedding has no tensor of its own.
-    modules = {name.removesuffix(".weight") for name, shape in read_tensors(folder).items() if len(shape) == 2}
-    names, problems = {module.rpartition(".")[2] for module in modules}, []
-    for target in [targets] if isinstance(targets, str) else targets:
+def _check_modules(folder: Path, key: str, wanted: str | tuple[str, ...]) -> list[Problem]:
+    """Check that each name or pattern under a `peft` key matches a module. PEFT passes over one that does not."""
+    tensors = read_tensors(folder)
+    if key == "modules_to_save":
+        # These may also be norms, or hold other modules.
+        modules = {name[: dot.start()] for name in tensors for dot in re.finditer(r"\.", name)}
+    else:
+        modules = {name.removesuffix(".weight") for name, shape in tensors.items() if len(shape) == 2}
+    names, problems = {name for module in modules if not (name := module.rpartition(".")[2]).isdigit()}, []
+    for one in [wanted] if isinstance(wanted, str) else wanted:
+        # PEFT takes any end of a name for `modules_to_save`, such as `norm`.
+        target = f".*{re.escape(one)}" if key == "modules_to_save" else one if isinstance(wanted, str) else [one]
         try:
-            wanted = target if isinstance(targets, str) else [target]
-            missing = modules and not any(matches_target(module, wanted) for module in modules | {"lm_head"})
+            # A head that is tied to the embedding has no tensor of its own.
+            missing = modules and not any(matches_target(module, target) for module in modules | {"lm_head"})
         except re.error:
             missing = True
         if missing:
-            fix = f"Write it as a list: [{target},...]." if target in names else f"It has: {', '.join(sorted(names))}."
-            problems.append(Problem("peft.target_modules", target, "the model has no such module", fix, "lora-targets"))
+            fix = f"Write it as a list: [{one},...]." if one in names else f"It has: {', '.join(sorted(names))}."
+            level: Literal["warning", "error"] = "warning" if key == "exclude_modules" else "error"
+            problems.append(Problem(f"peft.{key}", one, "the model has no such module", fix, "lora-targets", level))
     return problems

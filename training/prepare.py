@@ -41,15 +41,16 @@ def _save_model(source: ModelSource, context: Context) -> dict[str, Any]:
     import torch
 
     from batchyard.hpc_tech import devices
-    from batchyard.models.loading import load_model, merged, quantized
+    from batchyard.models.loading import load_merged, load_model, quantized
     from batchyard.models.work import parameter_counts
 
     context.begin("loading the model")
     spec, device = source.spec, devices.connect(source.spec, context)
     # Merge in fp32, since 16 bits would round a small update away, and on the CPU, since that may not fit a GPU.
-    model = load_model(source, torch.device("cpu"), torch.float32 if source.base else "auto", quantization=None)
     if source.base:
-        model = merged(model)
+        model = load_merged(source, torch.float32)
+    else:
+        model = load_model(source, torch.device("cpu"), "auto", quantization=None)
     if spec.model.precision != "auto":
         model = model.to(devices.DTYPES[spec.model.precision])
     if bits := PrepareSpec.of(spec).quantize:

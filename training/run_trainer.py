@@ -109,7 +109,8 @@ class RunTrainer(StepTrainer):
         tr_loss.zero_()
 
         epoch_ended = step == total or float(self.state.epoch).is_integer()
-        if self.eval_dataset and (control.should_evaluate or (epoch_ended and self.args.eval_strategy == "epoch")):
+        is_due = epoch_ended and self.args.eval_strategy == "epoch" and self.state.epoch >= self.args.eval_delay
+        if self.eval_dataset and (control.should_evaluate or is_due):
             row |= self.validator.validate()
         control.should_evaluate = False
         if step == total or (control.should_log and self.recorder.is_cheap_to_write()):

@@ -9,7 +9,7 @@ import transformers
 from batchyard.export.subject import Subject
 from batchyard.hpc_tech.devices import DTYPES
 from batchyard.models.ancestry import record_maker
-from batchyard.models.loading import keep_published_settings, load_model, merged
+from batchyard.models.loading import keep_published_settings, load_merged, load_model
 from batchyard.runs import files
 
 _TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -18,12 +18,11 @@ _TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id")
 def write_model(subject: Subject, folder: Path, precision: str) -> Any:
     """Write the weights, with any adapter merged in, and the tokenizer. Return the tokenizer."""
     source = subject.source.open()
-    # A QLoRA adapter was trained against the quantized base, so it is merged into those rounded weights.
-    quantization = source.quantization if source.base else source.saved_quantization
-    model = load_model(
-        source, torch.device("cpu"), DTYPES[precision], quantization=quantization, dequantize=bool(source.base)
-    )
-    model, tokenizer = merged(model) if source.base else model, source.load_tokenizer()
+    if source.base:
+        model = load_merged(source, DTYPES[precision])
+    else:
+        model = load_model(source, torch.device("cpu"), DTYPES[precision], quantization=source.saved_quantization)
+    tokenizer = source.load_tokenizer()
     if subject.last.data.task == "translation":
         # Drop the base model's sampling and penalties, since the translations were scored without them.
         tokens = {name: getattr(model.generation_config, name) for name in _TOKENS}

@@ -81,6 +81,9 @@ def _check_config_alone(spec: PlannedSpec, name: str) -> Iterator[Problem]:
         yield Problem("model.name", name, "no such sample", nearest(name, SAMPLES))
     elif not spec.model.random_weights:
         yield Problem("model.name", name, "is a config with no weights", "Add model.random_weights=true.")
+    elif spec.model.step is not None:
+        reason, fix = f"would throw away the weights of {name}", "Leave it out, to go on from that checkpoint."
+        yield Problem("model.random_weights", "true", reason, fix, "model")
     elif folder is None:
         yield from _check_download(name, spec.model.revision, spec.cluster.internet)
     elif not (folder / "config.json").exists():

@@ -93,6 +93,14 @@ def merged(adapted: Any) -> Any:
     return adapted.merge_and_unload(safe_merge=True)
 
 
+def load_merged(source: ModelSource, dtype: torch.dtype) -> Any:
+    """Load an adapter on the CPU, merged into its base.
+
+    A QLoRA adapter was trained against the quantized base, so it is merged into those rounded weights.
+    """
+    return merged(load_model(source, torch.device("cpu"), dtype, quantization=source.quantization, dequantize=True))
+
+
 def keep_published_settings(generation_config: Any) -> None:
     """Let a generation config be saved with flaws that it came with, such as a temperature without sampling.
 

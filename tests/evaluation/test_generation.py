@@ -10,6 +10,7 @@ import pytest
 from batchyard.data_tools.corpus import Corpus
 from batchyard.spec.data import DataSpec
 
+from support.records import write_run
 from support.user import read_rows, result, wait_until
 
 SAMPLES = ("generation.num_return_sequences=3", "generation.do_sample=true", "generation.max_new_tokens=5")
@@ -135,3 +136,20 @@ def test_translate_prints_a_line_for_each_with_the_runs_own_prompt(user, cli, ru
     assert cli("translate", trained.name, "-", short).stdout == printed
     assert "cannot be read" in cli("translate", trained.name, "gone.txt", status=2).stderr
     assert "submit action=generation" in cli("translate", trained.name, "-", "cluster=lumi", status=2).stderr
+
+
+@pytest.mark.slow
+def test_a_model_of_both_directions_translates_plain_text_in_its_first(user, planned, dry_run, tiny_model):
+    (spec,) = planned("experiment=mt-train", f"model.name={tiny_model}", "data.both_directions=true")
+    shutil.copytree(tiny_model, (run := write_run(user, "both", spec)).model_dir)
+    assert dry_run("action=generation", f"model.name={run.id}", f"data.path={user.write('test.en', 'Good day.')}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("words", ["action=generation", "experiment=mt-eval"])
+def test_shots_that_cannot_be_drawn_are_refused(user, cli, tiny_model, words):
+    for split in ("dev", "devtest"):
+        user.write(f"flores/{split}.tsv", "en\thr\n" + "".join(f"Day {n} {split}.\tDan {n}.\n" for n in range(9)))
+    job = (words, f"model.name={tiny_model}", "data.path=flores", "prompt.shots=2", "dry_run=true")
+    assert "no training pairs to draw them from" in cli(*job, status=2).stderr
+    cli(*job, "prompt.examples=flores/dev.tsv")

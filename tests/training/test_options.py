@@ -1,11 +1,15 @@
 """Validation during a run, trackers, speed figures, quantized and random weights, and adapters as a start."""
 
+import inspect
 import json
 import shutil
+import typing
 
 import pytest
 
 from batchyard.hpc_tech.peaks import peak_tflops
+from batchyard.spec.trainer import Scheduler
+from batchyard.training.schedule_checks import OPTIONS
 
 from support.tiny_model import tiny
 from support.user import all_logs, losses, read_json, read_rows, result
@@ -119,6 +123,55 @@ def test_an_adapter_is_resumed_trained_on_merged_quantized_and_evaluated(cli, ru
     adapter, whole, small = (result(run)["perplexity"] for run in scored)
     assert whole == pytest.approx(adapter, rel=1e-5)
     assert small == pytest.approx(adapter, rel=0.02) and small != adapter
+
+
+@slow
+def test_a_merged_qlora_adapter_is_the_model_that_was_trained(run_here, job):
+    tuned = run_here(*job, "action=finetuning", "peft=qlora", "trainer.max_steps=1")
+    merged = run_here("action=prepare", f"model.name={tuned.name}", "prepare.merge=true")
+    adapter, whole = (result(run_here("experiment=text-eval", f"model.name={run.name}")) for run in (tuned, merged))
+    assert whole["perplexity"] == pytest.approx(adapter["perplexity"], rel=1e-5)
+
+
+@slow
+def test_validation_waits_for_its_delay_and_a_checkpoints_weights_are_not_thrown_away(run_here, cli, job):
+    epochs = ("trainer.max_steps=-1", "trainer.num_train_epochs=3", "trainer.eval_strategy=epoch")
+    run = run_here(*job, *epochs, "trainer.eval_delay=2")
+    rows = read_rows(run / "metrics.jsonl")
+    assert [row["epoch"] for row in rows if "eval_loss" in row and row["step"]] == [2, 3]
+    anew = (f"model.name={run.name}@{rows[-1]['step']}", "model.random_weights=true")
+    assert "would throw away the weights" in cli(*job, *anew, status=2).stderr
+
+
+@slow
+def test_settings_without_effect_get_a_warning(cli, job):
+    words = (
+        "trainer.lr_scheduler_type=constant",
+        "trainer.warmup_steps=2",
+        "peft=lora",
+        "peft.exclude_modules=up_proj",
+    )
+    said = cli(*job, *words, "dry_run=true").stderr
+    assert "ignored by the constant schedule" in said and "Write it as a list: [up_proj" in said
+
+
+@slow
+def test_a_rehearsal_and_a_cooldowns_parent_may_describe_a_decay(dry_run, job):
+    kind, option = "trainer.lr_scheduler_type", "trainer.lr_scheduler_kwargs"
+    assert dry_run(
+        *job, f"{kind}=warmup_stable_decay", f"{option}.num_decay_steps=200", "trainer.max_steps=1000", "rehearse=true"
+    )
+    assert dry_run(*job, f"{kind}=constant_with_warmup", f"{option}.decay_type=1-sqrt")
+
+
+@slow
+def test_the_schedules_options_are_those_of_transformers():
+    from transformers.optimization import TYPE_TO_SCHEDULER_FUNCTION
+
+    given = {"optimizer", "num_warmup_steps", "num_training_steps", "last_epoch"}
+    for kind in typing.get_args(Scheduler):
+        taken = inspect.signature(TYPE_TO_SCHEDULER_FUNCTION[kind]).parameters.keys() - given
+        assert set(OPTIONS.get(kind, ())) == taken, kind
 
 
 @slow

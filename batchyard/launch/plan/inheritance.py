@@ -125,6 +125,8 @@ def _refuse_unclear_pairs(data: DataSpec) -> None:
 
 def _data(own: DataSpec, point: Point, run_id: str, trained: DataSpec) -> DataSpec:
     values = {name: getattr(trained, name) for name in _DATA_KEYS}
+    # A source with no target cannot be turned round.
+    values["both_directions"] &= not own.optional_target
     # What a run held out has no rejected replies.
     if own.path and own.path.startswith(SAMPLE_PREFIX) and not own.preferences:
         values["path"] = RUN_PREFIX + run_id
