@@ -62,7 +62,7 @@ def _combined(sets: list[dict[str, Any]], spec: PlannedSpec) -> dict[str, Any]:
         return {key: value for key, value in sets[0].items() if key != "name"}
     names = ("perplexity", "bits_per_byte") if spec.data.task == "text" else spec.metrics
     scores = [key for name in names for key in (name, f"{name}_baseline", f"{name}_difference") if key in sets[0]]
-    totals = {key: sum(row[key] for row in sets) for key, value in sets[0].items() if isinstance(value, int)}
+    totals = {key: sum(row[key] for row in sets) for key in sets[0] if all(type(row[key]) is int for row in sets)}
     return totals | {name: statistics.fmean(row[name] for row in sets) for name in scores} | {"sets": sets}
 
 
@@ -117,6 +117,7 @@ def _translate_and_score(
         options: dict[str, Any] = {"sources": [rows[index]["source"] for index in members], "spec": spec}
         if of_baseline:
             before = [of_baseline[index].text for index in members]
+            counts["cut_short_baseline"] = sum(of_baseline[index].cut_short for index in members)
             return counts | compare(before, hypotheses, [references], spec.metrics, language, **options)
         return counts | score(hypotheses, [references], spec.metrics, language, **options)
 

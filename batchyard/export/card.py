@@ -1,6 +1,7 @@
 """Write a model card: what the model came from, how to use it, its scores, and how it was made."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from batchyard.models import locate
 from batchyard.report import columns, cost
 from batchyard.report.entries import Entry, read_run
 from batchyard.report.grids import Grid
+from batchyard.report.scored_on import Scored
 from batchyard.report.scores import scores_grid
 from batchyard.report.tables import tabulate
 from batchyard.report.text import markdown_grid, markdown_text
@@ -133,7 +135,7 @@ def _evaluations(subject: Subject) -> Iterator[Entry]:
         return original(str(spec.model.name)) if spec and is_plain else name
 
     for run_id, spec in specs.items():
-        is_ours = spec.action.scores and original(str(spec.model.name)) == original(subject.name)
+        is_ours = spec.action.scores and not spec.rehearse and original(str(spec.model.name)) == original(subject.name)
         if is_ours and (run := root.run(run_id)).is_completed():
             yield read_run(run, "completed")
 
@@ -150,15 +152,25 @@ def _scores(subject: Subject) -> Iterator[str]:
 
 
 def _test_sets(entries: Sequence[Entry], redact: Redactor) -> Iterator[str]:
-    """Yield a caption for each test set: its file, its size, and how it was decoded."""
-    found = {part.digest: (entry, part) for entry in entries for part in entry.scored}
-    for entry, part in found.values():
-        count, beams = part.metrics.get("examples"), entry.settings.get("generation.num_beams", 1)
-        how = f"{beams} beams" if beams > 1 else "greedy decoding"
-        how = "sampling" if entry.settings.get("generation.do_sample") else how
-        facts = [part.file, f"{count:,} examples" if count else "", how if part.languages else ""]
+    """Yield a caption for each test set: its file, its size, and what all its rows share in how they were made."""
+    by_set = defaultdict(list)
+    for entry in entries:
+        for part in entry.scored:
+            by_set[part.digest].append((part, _conditions(entry, part)))
+    for rows in by_set.values():
+        part, conditions = rows[-1]
+        shared = [one for one in conditions if all(one in others for _, others in rows)]
+        facts = [part.file, f"{count:,} examples" if (count := part.metrics.get("examples")) else "", *shared]
         if any(facts):
             yield f"{part.name or '-'.join(part.languages) or 'Test set'}: {', '.join(filter(None, facts))}."
+
+
+def _conditions(entry: Entry, part: Scored) -> list[str]:
+    """Say how an evaluation decoded, and whether it quantized the weights."""
+    beams, bits = entry.settings.get("generation.num_beams", 1), entry.settings.get("model.quantization")
+    how = f"{beams} beams" if beams > 1 else "greedy decoding"
+    how = "sampling" if entry.settings.get("generation.do_sample") else how
+    return [how] * bool(part.languages) + [f"this model in {bits}"] * (bits not in (None, "none"))
 
 
 def _stage(run: Run, spec: PlannedSpec | None, earlier: PlannedSpec | None) -> Iterator[str]:

@@ -45,6 +45,7 @@ HEADLINES = {
 DETAILS = {
     "steps": "steps",
     "examples": "examples",
+    "cut_short_baseline": "cut short, base",
     "tokens": "tokens",
     "eval_tokens": "validation tokens",
     "tokens_per_step": "tokens a step",

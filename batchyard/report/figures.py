@@ -66,7 +66,11 @@ def scaling_plots(table: Table, styles: Styles) -> Iterator[Plot]:
             continue
         shown = studies[: len(COLOURS)]
         counts = sorted({point.entry.devices for study in shown for point in study.points})
-        speedups = [Line("ideal", IDEAL, [(count, count / counts[0]) for count in counts])]
+        # Each study's speed-up is over its own smallest run.
+        speedups: list[Line] = []
+        for fewest in sorted({min(point.entry.devices for point in study.points) for study in shown}):
+            ideal: list[Point] = [(count, count / fewest) for count in counts if count >= fewest]
+            speedups.append(Line(f"ideal from {fewest}" if speedups else "ideal", IDEAL, ideal))
         efficiencies = [Line("ideal", IDEAL, [(count, 100) for count in counts])]
         for study in shown:
             label, style = study.label or "measured", styles["scaling", table.kind, study.label]

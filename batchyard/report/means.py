@@ -19,6 +19,8 @@ from batchyard.spec.metrics import CAVEATS, METRICS
 from batchyard.spec.storage import load_spec
 
 Figures = dict[str, Any]
+# Most fingerprints are named after their section. These sections have another.
+_SECOND_FINGERPRINTS = {"model": "base", "data": "data_folder"}
 
 
 def averaged(entries: Sequence[Entry], keys: Sequence[str]) -> list[Entry]:
@@ -40,7 +42,7 @@ def averaged(entries: Sequence[Entry], keys: Sequence[str]) -> list[Entry]:
         # A file may change under its name. What came from a run, or from one of the keys, is meant to differ.
         varied = {key.partition(".")[0] for key, value in settings.items() if RUN_IN_TEXT.search(str(value))}
         varied |= {key.partition(".")[0] for key in keys}
-        varied |= {"base"} if "model" in varied else set()
+        varied |= {_SECOND_FINGERPRINTS[section] for section in varied & _SECOND_FINGERPRINTS.keys()}
         content = sorted(item for item in spec.fingerprints.items() if item[0] not in varied)
         return json_digest([RUN_IN_TEXT.sub(of_named, text), content], 64)
 
@@ -109,7 +111,7 @@ def mean_of(runs: Sequence[Figures]) -> Figures:
             # A gain counts as significant only if it is in every run.
             signs = {run.get(f"{stem}_difference", 0) > 0 for run in runs}
             found[name] = max(values) if is_number and len(signs) == 1 else 1.0
-        elif name in CAVEATS:
+        elif name.removesuffix("_baseline") in CAVEATS:
             found[name] = max(values) if is_number else None
         elif all(value == values[0] for value in values) and not (name in METRICS and is_number):
             found[name] = values[0]

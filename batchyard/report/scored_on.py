@@ -50,16 +50,13 @@ def aligned(*parts: Scored) -> list[list[dict[str, Any]]]:
 
 def scored_sets(run: Run, spec: PlannedSpec, sets: Sequence[dict[str, Any]], baseline: str | None) -> list[Scored]:
     """Return a run's figures on each test set, with the set's languages and the digest of its content."""
-    by_set, parts, found = _pairs_by_set(run), Mixture(spec.data).parts, []
+    by_set, mixture, found = _pairs_by_set(run), Mixture(spec.data), []
     has_data = "data" in spec.action.reads
     whole = scored_on(run, spec) if has_data and not by_set else None
     for metrics in sets:
         name = str(metrics.get("name", ""))
-        # A set is called after its source, if there are several, and then after its direction, if there are two.
-        data = parts.get(name) or parts.get(name.rpartition(" ")[0]) or next(iter(parts.values()), spec.data)
-        languages = (data.source_lang, data.target_lang) if has_data and data.task == "translation" else ()
-        if data.both_directions and name.endswith("-".join(languages[::-1])):
-            languages = languages[::-1]
+        data = mixture.data_of_set(name)
+        languages = mixture.languages_of_set(name) if has_data and data.task == "translation" else ()
         path = (*data.inputs, "")[0] if has_data else ""
         file = "held out" if path.startswith(RUN_PREFIX) else Path(path).stem
         digest = _digest(by_set.get(name) or by_set.get("None") or [name, whole])

@@ -13,7 +13,8 @@ from batchyard.report.labels import Labels, short_path
 from batchyard.report.scored_on import Scored
 from batchyard.report.settings import RUN_IN_TEXT, TEMPLATES, Settings
 from batchyard.runs.rates import finite
-from batchyard.spec.metrics import METRICS
+from batchyard.spec.metrics import CAVEATS, METRICS
+from batchyard.spec.model import split_step
 
 # The keys that follow from the test set, or say where it was translated, and so do not tell systems apart.
 _OF_THE_TEST = (
@@ -73,7 +74,9 @@ class Comparison:
         """Return each training's evaluated checkpoints in the order of their steps, under the training's label."""
         checkpoints, trainings = defaultdict(list), {}
         for system in (system for system in self.systems if _STEP in system.settings):
-            own = _without(system.settings, (_STEP, "model.name"))
+            own = _without(system.settings, (_STEP,))
+            if "model.name" in own:
+                own["model.name"] = split_step(own["model.name"])[0]
             trainings[key := repr(sorted(own.items()))] = own
             checkpoints[key].append((system.settings[_STEP], system))
         labels = Labels(list(trainings.values()), [steps[0][1].entries[0].id for steps in checkpoints.values()])
@@ -114,6 +117,11 @@ def _is_score(name: str, metrics: dict[str, Any], shown: Sequence[str]) -> bool:
 def _without(settings: Settings, left_out: tuple[str, ...]) -> Settings:
     """Return the settings whose keys start with none of `left_out`."""
     return {key: value for key, value in settings.items() if not key.startswith(left_out)}
+
+
+def _only(settings: Settings, kept: tuple[str, ...]) -> Settings:
+    """Return the settings whose keys start with one of `kept`."""
+    return {key: value for key, value in settings.items() if key.startswith(kept)}
 
 
 def _is_trained(settings: Settings) -> bool:
@@ -192,9 +200,10 @@ def _baselines_within(systems: list[System]) -> list[System]:
         if not scores:
             continue
         origins = {_model_name(part.baseline or "baseline") for part in scores.values()}
-        new = System({"name": origins.pop() if len(origins) == 1 else "baseline"}, system.entries[:1], scores)
-        namesakes = (one for one in (*found, *systems) if one.settings["name"] == new.settings["name"])
-        same = next((one for one in namesakes if one is not system and one.agrees_with(new)), None)
+        name = origins.pop() if len(origins) == 1 else "baseline"
+        new = System({"name": name} | _only(system.settings, ("generation.", "prompt.")), system.entries[:1], scores)
+        namesakes = (one for one in (*found, *systems) if one is not system and one.settings["name"] == name)
+        same = next((one for one in namesakes if _may_be_same(one, new)), None)
         covering = (one for one in systems if one is not system and one.scores.keys() >= scores.keys())
         same = same or next((one for one in covering if one.agrees_with(new)), new)
         same.scores = scores | same.scores
@@ -202,10 +211,18 @@ def _baselines_within(systems: list[System]) -> list[System]:
     return list(dict.fromkeys(found))
 
 
+def _may_be_same(one: System, other: System) -> bool:
+    """Tell whether two systems have equal scores, or where they share no test set, were decoded alike."""
+    if one.scores.keys() & other.scores.keys():
+        return one.agrees_with(other)
+    return _only(one.settings, ("generation.",)) == _only(other.settings, ("generation.",))
+
+
 def _of_baseline(part: Scored, name: str) -> Scored:
     """Return the baseline's figures in a run's result, as if they were a run's own."""
     ends = {"": "_baseline", "_std": "_baseline_std", "_signature": "_signature"}
     figures = {name + own: part.metrics.get(name + stored) for own, stored in ends.items()}
+    figures |= {own: part.metrics[f"{own}_baseline"] for own in CAVEATS if f"{own}_baseline" in part.metrics}
     # The runs of a mean may have a baseline each.
     runs = [_of_baseline(one, name) for one in part.runs] if figures[f"{name}_std"] else []
     return dataclasses.replace(part, metrics=figures, side="baseline", runs=runs)

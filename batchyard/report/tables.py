@@ -18,7 +18,10 @@ from batchyard.report.significance import Resample
 from batchyard.runs import rates
 from batchyard.spec.actions import TableSpec
 from batchyard.spec.errors import Problem, Refused
-from batchyard.spec.metrics import metric_of
+from batchyard.spec.metrics import TRANSLATION_METRICS, is_function, metric_of
+
+# The figures that are shown beside a score NAME or in its place, such as NAME_baseline.
+_SCORE_ENDINGS = ("baseline", "difference", "p", "mean", "best")
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,8 @@ class Table:
         if self.entries[-1].table is None:
             return name in columns.DETAILS
         is_score = self.comparison is not None and name in self.comparison.metrics
+        stem, _, ending = name.rpartition("_")
+        is_score |= ending in _SCORE_ENDINGS and (stem in TRANSLATION_METRICS or is_function(stem))
         return name not in columns.HEADLINES and name not in self.spec.columns and not is_score
 
     def figures(self, names: Sequence[str], entries: Sequence[Entry]) -> list[Column]:

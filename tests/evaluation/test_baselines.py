@@ -30,6 +30,7 @@ def test_a_named_baseline_is_translated_once_while_it_stays_the_same(run_here, t
     alone = run_here("experiment=mt-eval", f"model.name={other}", SHORT)
     assert column(first, "baseline") == column(second, "baseline") == column(alone, "hypothesis")
     assert result(second)["chrf_baseline"] == result(alone)["chrf"] != result(second)["chrf"]
+    assert result(second)["cut_short_baseline"] == result(alone)["cut_short"] > 0
     assert (translated_elsewhere(first), translated_elsewhere(second)) == (0, 16)
 
     assert translated_elsewhere(run_here(*words, "prompt.language=hr")) == 0

@@ -6,6 +6,7 @@ import yaml
 
 from batchyard.data_tools.corpus import Corpus
 from batchyard.spec.data import DataSpec
+from batchyard.spec.spec import PlannedSpec
 
 from support.user import REPO, result
 
@@ -107,3 +108,12 @@ def test_the_count_is_in_the_result_and_the_tables_also_for_a_copied_adapter(use
     unknown = run_here(*words, "model.name=./copy", "fresh=true")
     assert result(unknown)["seen_in_training"] is None
     assert "unknown" in cli("report", unknown.name).stdout
+
+
+@pytest.mark.slow
+def test_sets_are_combined_though_the_count_of_one_is_unknown(planned, tiny_model):
+    from batchyard.evaluation.action import _combined
+
+    sets = [{"name": "a", "examples": 2, "seen_in_training": 1}, {"name": "b", "examples": 3, "seen_in_training": None}]
+    spec = PlannedSpec.model_validate(planned("experiment=mt-eval", f"model.name={tiny_model}")[0])
+    assert _combined(sets, spec) == {"examples": 5, "sets": sets}

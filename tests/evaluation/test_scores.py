@@ -7,7 +7,9 @@ import sys
 import numpy as np
 import pytest
 
+from batchyard.data_tools.mixture import Mixture
 from batchyard.runs import files
+from batchyard.spec.data import DataSpec
 from batchyard.spec.spec import PlannedSpec
 from batchyard.spec.storage import dump_spec
 
@@ -133,3 +135,10 @@ def test_compare_tests_each_set_of_each_run_and_refuses_other_test_sets(cli, use
     cli("rename", "tuned", "final-hr")
     assert re.search(r"^final-hr +tuned-0123456789 +chrf", cli("compare", "base", "final-hr").stdout, re.M)
     assert "holds 3 evaluations" in cli("compare", "all", "tuned", status=2).stderr
+
+
+def test_a_test_sets_languages_are_those_of_its_source_and_direction():
+    german, croatian = ({"path": f"/{language}.tsv", "target_lang": language} for language in ("de", "hr"))
+    alone, both = (Mixture(DataSpec(sources=own, both_directions=True)) for own in ([german], [croatian, german]))
+    assert list(map(alone.languages_of_set, ("en-de", "de-en"))) == [("en", "de"), ("de", "en")]
+    assert list(map(both.languages_of_set, ("hr hr-en", "de en-de"))) == [("hr", "en"), ("en", "de")]

@@ -162,6 +162,23 @@ def test_a_stored_run_and_what_is_refused(user, cli):
     assert "## Scores" in (user.cwd / "made/README.md").read_text()
 
 
+@pytest.mark.slow
+def test_the_card_says_how_each_score_was_made(user, cli, planned):
+    format_1.copy_project(user)
+    format_1.as_if_never_moved(user)
+    shutil.rmtree(user.root / "runs" / format_1.SCORED)
+    (spec,) = planned("experiment=mt-eval", f"model.name={format_1.FINISHED}", "data.path=sample:en-hr-test")
+    spec["model"]["quantization"] = "4bit"
+    for beams, chrf, rehearse in ((1, 11.1, False), (4, 22.2, False), (2, 33.3, True)):
+        changes = {"generation": spec["generation"] | {"num_beams": beams}, "rehearse": rehearse}
+        run = write_run(user, f"beams{beams}", spec | changes, {"chrf": chrf, "examples": 1})
+        user.write(run.predictions_file, '{"source": "a", "reference": "b", "hypothesis": "c"}\n')
+    cli("export", format_1.FINISHED, "made")
+    scores = (user.cwd / "made/README.md").read_text().partition("## Scores")[2].partition("\n## ")[0]
+    assert "11.1" in scores and "22.2" in scores and "33.3" not in scores
+    assert "1 examples, this model in 4bit." in scores and "4 beams" not in scores
+
+
 def test_what_is_private_is_left_out(user, planned):
     (spec,) = planned("action=command", "command.line=true", "cluster=leonardo", "cluster.account=EUHPC_7")
     public = Redactor(write_run(user, "r", spec), PlannedSpec.model_validate(spec))

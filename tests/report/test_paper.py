@@ -9,7 +9,9 @@ from xml.etree import ElementTree
 
 import pytest
 
+from batchyard.report.entries import read_run
 from batchyard.report.latex import escaped
+from batchyard.report.tables import tabulate
 
 from support.records import write_run
 from support.scored_runs import Lab
@@ -113,6 +115,23 @@ def test_a_mean_is_marked_only_if_every_run_is_and_leaves_out_a_failed_run(lab, 
     assert "a bug" in cli("report", *SEEDS).stdout
     assert "Did you mean trainer.seed" in cli("report", "--mean-over", "trainer.sed", status=2).stderr
     assert "no two completed runs differ" in cli("report", "--mean-over", "trainer.optim,peft", status=2).stderr
+
+
+def test_a_baseline_has_its_own_decoding_and_its_own_outputs_cut_short(lab, table):
+    model, counts = lab.train(), {"cut_short": 1, "cut_short_baseline": 7}
+    for beams, sets in ((1, {"a": "hr"}), (4, {"b": "de"})):
+        lab.score(model, 0.9, baseline=0.5, sets=sets, counts=counts, generation={"num_beams": beams})
+    (headings, *rows), caption = table()
+    assert headings[:3] == ["system", r"num\_beams", "chrF"]
+    assert [row[:2] for row in rows] == [[name, beams] for name in ("base", lab.tuned) for beams in "14"]
+    assert r"7 for base num\_beams=4; 1 for" in caption
+
+
+def test_each_training_has_a_curve_of_its_own(lab, user):
+    models = [lab.train(data={"max_examples": count}) for count in (10, 20)]
+    runs = [lab.score(f"{model}@{step}", step / 5 + n / 10) for n, model in enumerate(models) for step in (2, 4)]
+    (scores,) = tabulate([read_run(run, "completed") for run in runs])
+    assert [[step for step, _ in curve] for curve in scores.comparison.by_step().values()] == [[2, 4], [2, 4]]
 
 
 def test_a_model_for_each_pair_is_one_row_and_a_template_is_a_column(lab, table, cli):

@@ -7,6 +7,10 @@ import sys
 import pytest
 from markdown_it import MarkdownIt
 
+from batchyard.report.entries import read_run
+from batchyard.report.figures import scaling_plots
+from batchyard.report.plots import Styles
+from batchyard.report.tables import tabulate
 from batchyard.runs import files
 from batchyard.runs.folder import Run
 from batchyard.runs.outcome import Outcome
@@ -153,6 +157,23 @@ def test_scaling_compares_only_runs_that_differ_in_nothing_else(user, planned, r
         "c": ("strong", 2, 0.5),
         "weak": ("weak", 6.4, 0.8),
     }
+
+
+def test_each_study_has_the_ideal_speed_up_from_its_own_smallest_run(user, planned):
+    runs = []
+    for seed, nodes in ((1, 1), (1, 4), (2, 2), (2, 4)):
+        (spec,) = planned(*LEONARDO, f"resources.nodes={nodes}", f"trainer.seed={seed}", "trainer.global_batch_size=32")
+        runs.append(write_run(user, f"s{seed}n{nodes}", spec, {"tokens_per_second": 100 * nodes}))
+    (table,) = tabulate([read_run(run, "completed") for run in runs])
+    lines = next(scaling_plots(table, Styles())).lines
+    assert [line.points[-1][1] for line in lines] == [4, 2, 4, 2] and lines[1].label.startswith("ideal from")
+
+
+@pytest.mark.slow
+def test_the_scores_of_generated_outputs_are_in_the_main_table(user, planned, cli, tiny_model):
+    (spec,) = planned("action=generation", f"model.name={tiny_model}", "data.path=sample:en-hr", "metrics=[chrf]")
+    write_run(user, "made", spec, {"chrf_mean": 12.25, "chrf_best": 17.75, "mine:length_mean": 3.5})
+    assert all(figure in cli("report").stdout for figure in ("12.2", "17.", "3.5"))
 
 
 @pytest.mark.slow

@@ -35,14 +35,16 @@ class Lab:
         changes |= {"trainer": {"learning_rate": rate, "seed": seed}}
         return self._write("train", self._training, changes, {"eval_loss": steps[-1]["loss"]}, steps=steps).id
 
-    def score(self, model, quality, seed=0, *, baseline=None, sets=SETS, failure=None, **changes):
+    def score(self, model, quality, seed=0, *, baseline=None, sets=SETS, failure=None, counts=(), **changes):
         """`baseline` is the quality of org/base, where the run scores that too."""
         parts, rows, pairs = [], [], corpora.sample_pairs()[:20]
         for name, language in sets.items():
             references, ours = [target for _, target in pairs], translations(quality, f"{seed}{name}")
             theirs = baseline and translations(baseline, f"0{name}")
             found = scores.compare(theirs, ours, [references], METRICS, language) if theirs else None
-            parts.append({"name": name} | (found or scores.score(ours, [references], METRICS, language)))
+            parts.append(
+                {"name": name, **dict(counts)} | (found or scores.score(ours, [references], METRICS, language))
+            )
             for place, (source, reference) in enumerate(pairs):
                 row = {"source": f"{language} {source}", "reference": reference, "hypothesis": ours[place], "set": name}
                 rows.append(row | ({"baseline": theirs[place]} if theirs else {}))

@@ -70,17 +70,13 @@ def _compare(baseline: Run, other: Run, metrics: Sequence[str], judges: Judges) 
 
     theirs, ours = (files.read_json_lines(each.predictions_file) for each in (baseline, other))
     _refuse_other_tests(theirs, ours, f"{baseline.id} and {other.id}")
-    data, claim = load_spec(other.spec_file).data, other.latest_claim()
-    parts = Mixture(data).parts
+    mixture, claim = Mixture(load_spec(other.spec_file).data), other.latest_claim()
     about = {"baseline": baseline.id, "run": other.id, "name": other.name(), "point": claim["point"] if claim else ""}
     for name in dict.fromkeys(row.get("set", "") for row in ours):
         members = [index for index, row in enumerate(ours) if row.get("set", "") == name]
         before, after = ([rows[index]["hypothesis"] for index in members] for rows in (theirs, ours))
         references = [[ours[index]["reference"] for index in members]]
-        part = next((part for origin, part in parts.items() if f"{name} ".startswith(f"{origin} ")), data)
-        is_backward = part.both_directions and name.endswith(f"{part.target_lang}-{part.source_lang}")
-        language = part.source_lang if is_backward else part.target_lang
-        sources = [ours[index]["source"] for index in members]
+        sources, language = [ours[index]["source"] for index in members], mixture.languages_of_set(name)[1]
         found = scores.compare(before, after, references, metrics, language, sources=sources, spec=judges)
         counts = _caveats(other, name) | {f"{key}_baseline": count for key, count in _caveats(baseline, name).items()}
         yield about | {"set": name, "examples": len(members)} | found | counts
