@@ -16,6 +16,8 @@ from batchyard.spec.storage import load_spec
 
 SAMPLES_DIR = Path(__file__).parent / "samples"
 SAMPLE_PREFIX, RUN_PREFIX = "sample:", "run:"
+# `run:ID` as a word of a shell line or of a variable's value.
+NAMED_RUN = re.compile(rf"(?<![^\s='\"]){RUN_PREFIX}([\w.-]+-[0-9a-f]{{10}}(?:-\d+)?)(?![\w-])")
 WILDCARD = re.compile(r"[*?[]")
 _HUB_ID = re.compile(r"(?!data/|datasets/)[A-Za-z0-9][\w-]*/[A-Za-z0-9][\w.-]*", re.ASCII)
 _FILE_SUFFIX = re.compile(r"\.([a-z]{2,3}|jsonl?|ndjson|parquet|xlsx|bz2)$", re.I)

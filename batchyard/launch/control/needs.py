@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from batchyard.data_tools.inputs import NAMED_RUN
 from batchyard.launch.control.leftover import files_in
 from batchyard.launch.job.manifest import submitted_from
-from batchyard.launch.shell.inputs import runs_named_in
 from batchyard.models.locate import adapter_base
 from batchyard.runs.folder import Root, Run
 from batchyard.spec.errors import Refused
@@ -50,9 +50,7 @@ class Needs:
         self._places.update(place for place in named if not (is_completed and place.startswith(spent)))
         self.add_links(run)
         if not is_completed:
-            with contextlib.suppress(Refused):
-                given = map(self._root.run, runs_named_in(load_spec(run.spec_file)))
-                self._places.update(f"{os.path.realpath(other.dir)}/" for other in given)
+            self._places.update(f"{os.path.realpath(other.dir)}/" for other in _runs_given_to(run))
 
     def __bool__(self) -> bool:
         return bool(self._places)
@@ -102,6 +100,16 @@ def _texts_of(run: Run) -> tuple[list[str], list[str]]:
     except Refused:
         return [*base, run.spec_file.read_text(errors="replace") if run.spec_file.is_file() else ""], []
     return [*base, *_strings(tree.pop("model"))], list(_strings(tree))
+
+
+def _runs_given_to(run: Run) -> list[Run]:
+    """Return the runs whose folders a shell line gets, as `run:ID` in itself or in `env`."""
+    try:
+        spec = load_spec(run.spec_file)
+    except Refused:
+        return []
+    texts = filter(None, (spec.shell_line, *spec.env.values()))
+    return [run.root.run(run_id) for text in texts for run_id in NAMED_RUN.findall(text)]
 
 
 def _strings(value: object) -> Iterator[str]:

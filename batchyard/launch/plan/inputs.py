@@ -9,13 +9,12 @@ from collections.abc import Collection, Mapping, Sequence
 
 from batchyard.data_tools import inputs as data_inputs
 from batchyard.data_tools import prompts
-from batchyard.data_tools.fingerprints import fingerprint
+from batchyard.data_tools.fingerprints import fingerprint, folder_fingerprint
 from batchyard.data_tools.locate import locate_data
 from batchyard.data_tools.readers.arrow import would_download
 from batchyard.hpc_tech.storage import project_root
 from batchyard.launch import lost_files
 from batchyard.launch.plan.environment import side_pythons
-from batchyard.launch.shell.inputs import folder_fingerprint
 from batchyard.models import locate as model_files
 from batchyard.models.metric_inputs import locate_checkpoints
 from batchyard.models.pinning import pin

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from batchyard.data_tools.fingerprints import fingerprint
+from batchyard.data_tools.fingerprints import fingerprint, folder_fingerprint
 from batchyard.data_tools.rendering import language_names
 from batchyard.launch.choice import chosen_spec
 from batchyard.launch.compose.composer import Composer, apply_values
@@ -15,7 +15,6 @@ from batchyard.launch.job.manifest import submitted_from
 from batchyard.launch.plan.planned import Plan, PlannedRun
 from batchyard.launch.plan.planner import Planner
 from batchyard.launch.plan.runs import specs_up_to
-from batchyard.launch.shell.inputs import folder_fingerprint
 from batchyard.runs import files
 from batchyard.runs.folder import Root, Run
 from batchyard.spec import keys

@@ -6,20 +6,14 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from batchyard.data_tools.fingerprints import digest_of
-from batchyard.data_tools.inputs import RUN_PREFIX, data_path, is_hub_id
-from batchyard.data_tools.readers.arrow import is_saved_dataset
+from batchyard.data_tools.inputs import NAMED_RUN, data_path, is_hub_id
 from batchyard.launch.shell.settings import PATH_VARIABLES, CommandSpec
 from batchyard.models.checks import check_model
 from batchyard.models.source import ModelSource, model_path
-from batchyard.runs import files
 from batchyard.runs.folder import Root
-from batchyard.spec.data import DataSpec
-from batchyard.spec.digest import json_digest
 from batchyard.spec.errors import Problem, RunError
-from batchyard.spec.spec import PlannedSpec, Spec
+from batchyard.spec.spec import PlannedSpec
 
-_RUN = re.compile(rf"(?<![^\s='\"]){RUN_PREFIX}([\w.-]+-[0-9a-f]{{10}}(?:-\d+)?)(?![\w-])")
 _QUOTED_OR_BARE = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|(?:\\.|[^'"\\])+""", re.S)
 
 
@@ -37,7 +31,7 @@ def check(spec: PlannedSpec) -> Iterator[Problem]:
     elif "data" in reads and not taken["data"] and (missing := _missing_data(spec)):
         yield Problem("data.path", spec.data.path, missing, check="data")
     for key, text in {"command.line": line, **{f"env.{name}": value for name, value in spec.env.items()}}.items():
-        for found in _RUN.finditer(text):
+        for found in NAMED_RUN.finditer(text):
             if text.startswith("@", found.end()):
                 fix = f"Give it as model.name, and pass the script ${PATH_VARIABLES['model']}."
                 yield Problem(key, None, "names a step of a run, which only a model's name can", fix)
@@ -50,32 +44,11 @@ def _missing_data(spec: PlannedSpec) -> str | None:
     return None if is_hub_id(path) or Path(path).exists() else f"{path} does not exist"
 
 
-def folder_fingerprint(spec: Spec, data: DataSpec, root: Root) -> dict[str, str]:
-    """Fingerprint the names and content of all files in a line's folder of data, since a script may read any.
-
-    The fingerprint of other data covers only the files that batchyard's readers take.
-    """
-    folder = Path(data.path) if spec.shell_line and data.path and os.path.isabs(data.path) else None  # noqa: PTH117
-    if not (folder and os.path.isdir(folder)) or is_saved_dataset(folder):  # noqa: PTH112
-        return {}
-    own = [path for path in files.under(folder) if path.suffix != ".lock"]
-    if root.dir.is_relative_to(folder):
-        own = [path for path in own if not path.is_relative_to(root.dir)]
-    paths = sorted(path for path in own if path.is_file() and os.access(path, os.R_OK))
-    digests = {str(path.relative_to(folder)): digest_of(path, str(root.dir), not spec.dry_run) for path in paths}
-    return {"data_folder": json_digest(digests, 16)}
-
-
-def runs_named_in(spec: PlannedSpec) -> list[str]:
-    """Return the ids of the runs whose folders the line gets, as `run:RUN` in itself or in `env`."""
-    return [run_id for text in (spec.shell_line, *spec.env.values()) for run_id in _RUN.findall(text or "")]
-
-
 def variables(spec: PlannedSpec) -> dict[str, str]:
     """Return the variables with the model's and the data's paths, and those of `env` with `run:RUN` filled in."""
     root = Root(Path(spec.root))
-    naming = (name for name, value in spec.env.items() if _RUN.search(value))
-    found = {name: _RUN.sub(lambda run: str(root.run(run[1]).dir), os.environ[name]) for name in naming}
+    naming = (name for name, value in spec.env.items() if NAMED_RUN.search(value))
+    found = {name: NAMED_RUN.sub(lambda run: str(root.run(run[1]).dir), os.environ[name]) for name in naming}
     if "model" in spec.action.reads:
         if (folder := ModelSource(spec).folder) and not folder.is_dir():
             raise RunError(f"{spec.model.name} has left no model in {folder}.")
@@ -90,11 +63,11 @@ def variables(spec: PlannedSpec) -> dict[str, str]:
 def with_folders(line: str, spec: PlannedSpec) -> str:
     """Replace each `run:RUN` in the line by that run's folder, as one shell word however it is quoted."""
     # The line may be a copy that was kept before `best:` had its winner.
-    runs = iter(_RUN.findall(CommandSpec.of(spec).line or ""))
+    runs = iter(NAMED_RUN.findall(CommandSpec.of(spec).line or ""))
     root = Root(Path(spec.root))
 
     def filled_in(piece: re.Match[str]) -> str:
         quote = piece[0][0] if piece[0][0] in "'\"" else ""
-        return _RUN.sub(lambda run: quote + shlex.quote(str(root.run(next(runs, run[1])).dir)) + quote, piece[0])
+        return NAMED_RUN.sub(lambda run: quote + shlex.quote(str(root.run(next(runs, run[1])).dir)) + quote, piece[0])
 
-    return _QUOTED_OR_BARE.sub(filled_in, line) if _RUN.search(line) else line
+    return _QUOTED_OR_BARE.sub(filled_in, line) if NAMED_RUN.search(line) else line
