@@ -12,6 +12,8 @@ from safetensors.numpy import save_file
 
 from support.tiny_model import write_tiny_model
 
+pytestmark = pytest.mark.slow
+
 TRAIN = "experiment=mt-train model.name=tiny"
 LEONARDO = "cluster=leonardo cluster.account=a dry_run=true"
 MN5 = "cluster=marenostrum5 cluster.account=a dry_run=true"
@@ -265,7 +267,6 @@ def test_a_secrets_value_is_refused_and_not_shown(among_props, monkeypatch):
     assert "planted" not in said
 
 
-@pytest.mark.slow
 def test_own_action_adds_a_check(user):
     check = "from batchyard.spec.errors import Problem\ndef check(spec):\n    yield Problem('params.x', 1, 'is odd', check='odd')"
     user.write("my_checks.py", check)
