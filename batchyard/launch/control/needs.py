@@ -42,7 +42,7 @@ class Needs:
         # A submission claims a run before it writes the spec.
         if run.spec_file.exists():
             self._read.add(key)
-        cwd, (of_model, others) = submitted_from(run) or Path.cwd(), _texts_of(run)
+        cwd, (of_model, others, given) = submitted_from(run) or Path.cwd(), _texts_of(run)
         self._places.update(place for text in of_model for place in self._named(text, cwd))
         # A completed run has no more use for its staged data. It still needs the model that it started from.
         spent = f"{os.path.realpath(self._root.staged_dir)}/"
@@ -50,7 +50,7 @@ class Needs:
         self._places.update(place for place in named if not (is_completed and place.startswith(spent)))
         self.add_links(run)
         if not is_completed:
-            self._places.update(f"{os.path.realpath(other.dir)}/" for other in _runs_given_to(run))
+            self._places.update(f"{os.path.realpath(run.root.run(run_id).dir)}/" for run_id in given)
 
     def __bool__(self) -> bool:
         return bool(self._places)
@@ -92,24 +92,16 @@ class Needs:
                         yield from (f"{os.path.realpath(cwd / match)}/" for match in matches)
 
 
-def _texts_of(run: Run) -> tuple[list[str], list[str]]:
-    """Return the texts of a run's spec in two lists: those that name its model, and all others."""
+def _texts_of(run: Run) -> tuple[list[str], list[str], list[str]]:
+    """Return a spec's texts that name its model, all its others, and the ids that its line or `env` has as `run:ID`."""
     base = [adapter_base(run.model_dir) or ""]
-    try:
-        tree = load_spec(run.spec_file).model_dump(mode="json", exclude={"root", "placement"})
-    except Refused:
-        return [*base, run.spec_file.read_text(errors="replace") if run.spec_file.is_file() else ""], []
-    return [*base, *_strings(tree.pop("model"))], list(_strings(tree))
-
-
-def _runs_given_to(run: Run) -> list[Run]:
-    """Return the runs whose folders a shell line gets, as `run:ID` in itself or in `env`."""
     try:
         spec = load_spec(run.spec_file)
     except Refused:
-        return []
-    texts = filter(None, (spec.shell_line, *spec.env.values()))
-    return [run.root.run(run_id) for text in texts for run_id in NAMED_RUN.findall(text)]
+        return [*base, run.spec_file.read_text(errors="replace") if run.spec_file.is_file() else ""], [], []
+    tree = spec.model_dump(mode="json", exclude={"root", "placement"})
+    given = [run_id for text in (spec.shell_line, *spec.env.values()) for run_id in NAMED_RUN.findall(text or "")]
+    return [*base, *_strings(tree.pop("model"))], list(_strings(tree)), given
 
 
 def _strings(value: object) -> Iterator[str]:
