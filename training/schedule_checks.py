@@ -11,6 +11,7 @@ from batchyard.training.steps import last_step
 
 _KEY = "trainer.lr_scheduler_kwargs"
 _DECAYS = ("linear", "cosine", "1-sqrt")
+_MAY_BE_NULL = ("min_lr", "min_lr_rate", "warmup_lr_rate", "timescale")
 # What Transformers' schedules take. With any other option they raise, or for the constant ones, ignore it.
 OPTIONS = {
     "cosine": ("num_cycles",),
@@ -57,7 +58,7 @@ def _check_options(trainer: TrainerSpec) -> Iterator[Problem]:
         elif name.endswith("_type"):
             if value not in _DECAYS:
                 yield Problem(key, value, "no such shape", nearest(str(value), _DECAYS))
-        elif value is None and not name.endswith("_steps"):
+        elif value is None and name in _MAY_BE_NULL:
             continue
         elif not (isinstance(value, int | float) and value >= 0):
             yield Problem(key, value, "must be a number, and not negative")

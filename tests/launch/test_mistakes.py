@@ -63,6 +63,7 @@ MISTAKES = {
     f"{TRAIN} peft=lora peft.modules_to_save=[norm,mlp,embed_token]": "embed_token: the model has no such module",
     f"{TRAIN} trainer.lr_scheduler_kwargs.min_lr_rate=0.1": "the cosine schedule has no such option. It is for cosine_with_min_lr",
     f"{TRAIN} trainer.max_steps=100 trainer.lr_scheduler_type=warmup_stable_decay trainer.lr_scheduler_kwargs.num_decay_steps=91": "100 steps, of which 10 warm up",
+    f"{TRAIN} trainer.lr_scheduler_kwargs.num_cycles=null": "must be a number",
     f"{TRAIN} trainer.tf32=true resources.gpus_per_node=0": "tf32=true: needs a GPU",
     f"{TRAIN} model.precision=fp16 resources.gpus_per_node=0": "fp16 needs a GPU",
     f"{TRAIN} {LEONARDO} cluster.node.bf16=false model.precision=bf16": "has no bf16",
